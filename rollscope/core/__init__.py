@@ -1,0 +1,1 @@
+"""Levels, signals, records, the callback protocol, the monitor and the reporter."""

@@ -1,0 +1,23 @@
+"""Errors that the user can mend. The command line prints them without a traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """An argument, setting or file is wrong; the message names the cause."""
+
+
+class MissingExtraError(ImportError):
+    """An optional dependency is not installed; the message says what to install."""
+
+
+def require(module: str, *, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{error.name} is not installed. It comes with rollscope's '{extra}' extra: "
+            f'in the checkout, run pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,49 @@
+"""The interface between a run and a destination."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollscope.core.records import Record
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What a logger knows before the first record.
+
+    Attributes:
+        config: Hyperparameters.
+        total_steps: Where the run will end, if known.
+        id: The run's identity in the trackers. A resumed run has the same one.
+        resume_step: Set when the run continues: what was written after this step is void.
+    """
+
+    config: Mapping[str, Any] = field(default_factory=dict)
+    total_steps: int | None = None
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
+    resume_step: int | None = None
+
+
+class Logger:
+    """A destination for records. Only `write` must be defined.
+
+    `start` runs in the caller's thread and raises for bad settings. The other methods run in one worker
+    thread for each logger, where blocking or raising harms neither training nor the other loggers.
+    """
+
+    prints_alarms = False
+    """Whether alarms reach the terminal through this logger, so that they need no second showing."""
+
+    def start(self, info: RunInfo) -> None:
+        """Check the settings and get ready. After `close`, it may be called again to resume."""
+
+    def write(self, record: Record) -> None:
+        """Take one record."""
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """Make what was written readable by others."""
+
+    def close(self) -> None:
+        """Flush and let go of everything. A second call does nothing."""

@@ -1,0 +1,145 @@
+"""What loggers receive: plain Python values, with no trace of JAX."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, Self
+
+HISTOGRAM_BINS = 32
+
+SUMMARY_RUN = -1
+"""The `run` of a record that summarises all seeds."""
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """`counts[i]` values lie between `edges[i]` and `edges[i + 1]`. Edges are finite and rise strictly."""
+
+    edges: tuple[float, ...]
+    counts: tuple[int, ...]
+
+    @classmethod
+    def between(cls, low: float, high: float, counts: Iterable[int]) -> Self:
+        """Equal bins from `low` to `high`, or a single bin where the range is too narrow to divide."""
+        counts = tuple(counts)
+        shares = (index / len(counts) for index in range(len(counts) + 1))
+        edges = tuple(low * (1 - share) + high * share for share in shares)
+        if low < high and all(left < right for left, right in pairwise(edges)):
+            return cls(edges, counts)
+        margin = max(0.5, abs(low) * 1e-6)
+        return cls((low - margin, high + margin), (sum(counts),))
+
+    @classmethod
+    def of(cls, values: Iterable[float], bins: int = HISTOGRAM_BINS) -> Self | None:
+        """The histogram of the finite values, or None when there are none."""
+        finite = [float(value) for value in values if math.isfinite(value)]
+        if not finite:
+            return None
+        low, high = min(finite), max(finite)
+        half_range = (high / 2 - low / 2) or 1.0  # halves cannot overflow
+        counts = [0] * bins
+        for value in finite:
+            counts[min(int((value / 2 - low / 2) / half_range * bins), bins - 1)] += 1
+        return cls.between(low, high, counts)
+
+
+Cell = str | float | int | bool | None
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of plain cells. `note` is shown with the table, such as how many rows were left out."""
+
+    columns: tuple[str, ...]
+    rows: tuple[tuple[Cell, ...], ...]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Video:
+    """An animated GIF. One frame makes a still picture."""
+
+    gif: bytes = field(repr=False)
+    width: int
+    height: int
+
+    @classmethod
+    def of(cls, frames: Iterable[Any], fps: float = 25) -> Self:
+        """Encode uint8 frames shaped `[height, width, 3]`."""
+        import io
+
+        import numpy as np
+        from PIL import Image
+
+        images = [Image.fromarray(np.asarray(frame)) for frame in frames]
+        if not images:
+            raise ValueError("A video needs at least one frame.")
+        gif = io.BytesIO()
+        images[0].save(gif, "GIF", save_all=True, append_images=images[1:], duration=1000 / fps, loop=0)
+        return cls(gif.getvalue(), *images[0].size)
+
+
+Media = Video | str
+"""A string is plain text, never markup."""
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """Something broke. `message` says what it means and what to try."""
+
+    name: str
+    message: str
+
+
+@dataclass
+class Record:
+    """One report of one run.
+
+    Attributes:
+        step: Env steps so far.
+        run: The seed's index, or `SUMMARY_RUN`.
+        num_runs: How many seeds train side by side.
+    """
+
+    step: int
+    scalars: dict[str, float] = field(default_factory=dict)
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)
+    media: dict[str, Media] = field(default_factory=dict)
+    alarms: list[Alarm] = field(default_factory=list)
+    run: int = 0
+    num_runs: int = 1
+
+    def add(self, values: Mapping[str, Any]) -> Self:
+        """File each value by its type. Nested mappings become `name/child`, and None is left out."""
+        for key, value in values.items():
+            if not isinstance(key, str) or not key:
+                raise TypeError(f"A key must be a non-empty string, not {key!r}.")
+            match value:
+                case None:
+                    pass
+                case Mapping():
+                    self.add({f"{key}/{name}": child for name, child in value.items()})
+                case Histogram():
+                    self.histograms[key] = value
+                case Table():
+                    self.tables[key] = value
+                case Video() | str():
+                    self.media[key] = value
+                case _:
+                    self.scalars[key] = _as_float(key, value)
+        return self
+
+    def keys(self) -> set[str]:
+        """Every key in the record, of any type."""
+        return {*self.scalars, *self.histograms, *self.tables, *self.media}
+
+
+def _as_float(key: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{key!r} must be a number, text, Histogram, Table or Video, not {type(value).__name__}."
+        ) from None

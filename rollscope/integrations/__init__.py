@@ -1,0 +1,1 @@
+"""Metrics from training loops that other libraries own: one module for each library."""

@@ -1,0 +1,1 @@
+"""Mergeable, masked, NaN-aware statistics that run inside jit."""
