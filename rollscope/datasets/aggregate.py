@@ -1,0 +1,136 @@
+"""Aggregate metrics of a file, in the layout of NeMo Gym's `example_metrics.json`."""
+
+import json
+import math
+import sys
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
+
+from rollscope.core.errors import InputError
+from rollscope.datasets.rows import BadLines, Row, read_rows
+from rollscope.datasets.sources import Progress, StrPath, as_paths, display_name
+
+EXAMPLES = "Number of examples"
+_TOOLS = "Number of tools"
+_WORDS = "Json-dumped number of words (proxy for token count)"
+_TURNS = "Number of turns"
+_TEMPERATURE = "Temperature"
+
+
+def aggregate_metrics(
+    paths: StrPath | Iterable[StrPath],
+    *,
+    median: bool = False,
+    bad_lines: BadLines | None = None,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Summarise the requests and the top-level columns of task or rollout files.
+
+    Args:
+        paths: One file or several shards.
+        median: Add each column's exact median, which keeps its distinct values in memory.
+        bad_lines: Takes the lines that are skipped. Without it, a bad line raises `InputError`.
+        progress: Called with each number of bytes read.
+    """
+    paths, aggregate = as_paths(paths), Aggregate(median=median)
+    for path in paths:
+        for _, row in read_rows(path, bad_lines, progress=progress):
+            aggregate.add(row)
+    if not aggregate.rows:
+        skipped = bad_lines.describe() if bad_lines else ""
+        raise InputError(f"No rows in {', '.join(map(display_name, paths))}. {skipped}".strip())
+    return aggregate.metrics()
+
+
+class Aggregate:
+    """The metrics of the rows added so far."""
+
+    def __init__(self, *, median: bool = False) -> None:
+        self.rows = 0
+        self._median = median
+        self._request = {name: _Column(median) for name in (_TOOLS, _WORDS, _TURNS, _TEMPERATURE)}
+        self._columns: dict[str, _Column] = {}
+
+    def add(self, row: Row) -> None:
+        self.rows += 1
+        if isinstance(request := row.get("responses_create_params"), dict):
+            self._add_request(request)
+        for key, value in row.items():
+            if key in ("response", "responses_create_params"):
+                continue
+            for item in value if isinstance(value, list) else (value,):
+                if isinstance(item, str | int | float):
+                    if key not in self._columns:
+                        self._columns[key] = _Column(self._median)
+                    self._columns[key].add(item)
+
+    def _add_request(self, request: Row) -> None:
+        if isinstance(tools := request.get("tools"), list):
+            self._request[_TOOLS].add(len(tools))
+        self._request[_WORDS].add(len(json.dumps(request).split()))
+        if turns := _user_turns(request.get("input")):
+            self._request[_TURNS].add(turns)
+        if isinstance(temperature := request.get("temperature"), int | float):
+            self._request[_TEMPERATURE].add(temperature)
+
+    def metrics(self) -> dict[str, Any]:
+        metrics = {EXAMPLES: self.rows} | {name: column.metrics() for name, column in self._request.items()}
+        for name, column in self._columns.items():
+            metrics[f"{name} (column)" if name in metrics else name] = column.metrics()
+        return metrics
+
+
+def _user_turns(request_input: Any) -> int:
+    if isinstance(request_input, list):
+        return sum(isinstance(item, dict) and item.get("role") == "user" for item in request_input)
+    return int(isinstance(request_input, str))
+
+
+class _Column:
+    """Running statistics of numbers and of strings. A column that has both reports both."""
+
+    def __init__(self, median: bool) -> None:
+        self._count, self._total, self._mean, self._spread = 0, 0.0, 0.0, 0.0
+        self._min, self._max = math.inf, -math.inf
+        self._values: Counter[float] | None = Counter() if median else None
+        self._strings = 0
+        self._hashes: set[int] = set()  # not the strings themselves, which may be most of the file
+
+    def add(self, value: str | float) -> None:
+        if isinstance(value, str):
+            self._strings += 1
+            self._hashes.add(hash(value))
+        elif abs(value) <= sys.float_info.max:  # false for NaN too
+            value = float(value)
+            self._count += 1
+            self._total += value
+            before, self._mean = self._mean, self._total / self._count
+            self._spread += (value - before) * (value - self._mean)
+            self._min, self._max = min(self._min, value), max(self._max, value)
+            if self._values is not None:
+                self._values[value] += 1
+
+    def metrics(self) -> dict[str, float]:
+        strings = {"unique_count": len(self._hashes), "total_count": self._strings} if self._strings else {}
+        if strings and not self._count:
+            return {**strings}
+        figures = {"Average": self._mean, "Min": self._min, "Max": self._max}
+        if self._values is not None:
+            figures["Median"] = _median(self._values) if self._count else 0.0
+        figures["Standard deviation"] = math.sqrt(max(self._spread, 0) / max(self._count - 1, 1))
+        rounded = {name: _round(value) if self._count else 0.0 for name, value in figures.items()}
+        return {"Total # non-null values": self._count, **rounded, **strings}
+
+
+def _median(counts: Counter[float]) -> float:
+    values = sorted(counts)
+    ranks = list(accumulate(counts[value] for value in values))
+    low, high = (values[bisect_right(ranks, rank)] for rank in ((ranks[-1] - 1) // 2, ranks[-1] // 2))
+    return (low + high) / 2
+
+
+def _round(value: float) -> float:
+    return round(value, 2 if abs(value) >= 1 else 3)

@@ -1,0 +1,164 @@
+"""Parse lines into rows, and keep account of the lines that cannot be parsed."""
+
+import codecs
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from rollscope.core.errors import InputError
+from rollscope.datasets.sources import Progress, RowError, StrPath, display_name, lines_in
+
+MAX_DEPTH = 200
+
+Row = dict[str, Any]
+
+_EXAMPLES_KEPT = 20
+_PADDING = b" \t\r\n\x0c\x1a\x1e"  # with DOS's end-of-file mark and the record separator of `jq --seq`
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+
+
+class BadLine(NamedTuple):
+    file: str
+    line: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.reason}"
+
+
+@dataclass
+class BadLines:
+    """Counts skipped lines and remembers the first few. When `strict`, the first one is an error."""
+
+    strict: bool = False
+    count: int = 0
+    examples: list[BadLine] = field(default_factory=list)
+
+    def add(self, path: str, line: int, reason: str) -> None:
+        bad = BadLine(display_name(path), line, reason)
+        if self.strict:
+            raise InputError(str(bad))
+        self.count += 1
+        if len(self.examples) < _EXAMPLES_KEPT:
+            self.examples.append(bad)
+
+    def describe(self) -> str:
+        """A few lines for the user, or nothing when every line was good."""
+        if not self.count:
+            return ""
+        lines = [f"Skipped {counted(self.count, 'bad line')}:", *(f"  {bad}" for bad in self.examples)]
+        if self.count > len(self.examples):
+            lines.append(f"  and {self.count - len(self.examples):,} more")
+        return "\n".join(lines)
+
+
+def read_rows(
+    path: StrPath, bad_lines: BadLines | None = None, *, progress: Progress | None = None
+) -> Iterator[tuple[int, Row]]:
+    """Stream `(line number, row)` from JSONL or a JSON array: plain or gzipped, or `-` for standard input.
+
+    Bad lines are skipped and added to `bad_lines`. Without it, the first one raises `InputError`.
+    """
+    path, bad_lines = os.fspath(path), bad_lines or BadLines(strict=True)
+    for number, _, line in lines_in(path, progress):
+        try:
+            row = parse_row(line)
+        except RowError as error:
+            bad_lines.add(path, number, str(error))
+        else:
+            if row is not None:
+                yield number, row
+
+
+def strip_line(line: bytes) -> bytes:
+    # Joining files with `cat` leaves a byte-order mark on any line.
+    return line.removeprefix(codecs.BOM_UTF8).strip(_PADDING)
+
+
+def parse_row(line: bytes | RowError) -> Row | None:
+    """The object on a line, or None for a blank line. Raises `RowError`."""
+    if isinstance(line, RowError):
+        raise line
+    if not (line := strip_line(line).removesuffix(b",")):
+        return None
+    try:
+        row = from_json(line, cache_strings="keys")  # takes NaN, and stops at 200 levels
+    except ValueError:
+        row = _parse_slowly(line)
+    if not isinstance(row, dict):
+        kind = {list: "an array", str: "a string"}.get(type(row), "a bare value")
+        raise RowError(f"expected a JSON object, found {kind}")
+    return row
+
+
+def _parse_slowly(line: bytes) -> Any:
+    """The standard parser also takes half an emoji or a raw tab in a string, and explains itself better."""
+    try:
+        value = json.loads(line.decode(), strict=False)
+    except UnicodeDecodeError as error:
+        raise RowError(f"not UTF-8 (byte {line[error.start]:#04x}): save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise RowError(_explain(error)) from None
+    except RecursionError:
+        raise RowError(_TOO_DEEP) from None
+    except ValueError:
+        raise RowError("a number has too many digits") from None
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [child for parent in level for child in _children(parent)]
+    if level:
+        raise RowError(_TOO_DEEP)
+    return value
+
+
+def _children(value: Any) -> Any:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    text = error.doc
+    if "\0" in text:
+        return "has NUL bytes: UTF-16 was appended to UTF-8, or the writer crashed"
+    if text.startswith("{'"):
+        return "a Python dict, not JSON: write rows with json.dumps"
+    if not text.startswith(("{", "[")):
+        return f"not a JSON object: starts with {text[:30]!r}"
+    if error.msg.startswith("Unterminated") or error.pos == len(text):
+        return "the JSON is cut off"
+    if error.msg == "Extra data" and text[error.pos :].lstrip(",\ufeff").startswith("{"):
+        return f"a second object starts at column {error.colno}: a newline is missing"
+    return f"not valid JSON ({error.msg} at column {error.colno}: {text[error.pos : error.pos + 20]!r})"
+
+
+def dig(value: Any, path: str) -> Any:
+    """The value at a dotted path such as `info.scores.0`, or None. A key that itself has dots wins."""
+    head, _, rest = path.partition(".")
+    if isinstance(value, Mapping):
+        if path in value:
+            return value[path]
+        child = value.get(head)
+    elif isinstance(value, list) and head.removeprefix("-").isdecimal():
+        child = value[int(head)] if -len(value) <= int(head) < len(value) else None
+    else:
+        return None
+    return dig(child, rest) if rest else child
+
+
+def key_paths(row: Row, most: int = 40) -> str:
+    """A row's keys, and those of its small nested objects, for an error message."""
+    nested = [
+        f"{key}.{child}"
+        for key, value in row.items()
+        if isinstance(value, dict) and len(value) <= 8
+        for child in value
+    ]
+    paths = [*row, *nested]
+    return ", ".join(path[:80] for path in paths[:most]) + (", ..." if len(paths) > most else "") or "none"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
