@@ -1,7 +1,22 @@
 """Reading rollout files, reward profiles and aggregate metrics. Nothing here imports JAX."""
 
 from rollscope.datasets.aggregate import aggregate_metrics
+from rollscope.datasets.profile import RewardProfile, profile_rewards
 from rollscope.datasets.report import TaskSummary, report_tasks
 from rollscope.datasets.rows import BadLines, read_rows
+from rollscope.datasets.schema import ProfileConfig, TaskFilter, TaskProfile
+from rollscope.datasets.tracking import log_profile
 
-__all__ = ["BadLines", "TaskSummary", "aggregate_metrics", "read_rows", "report_tasks"]
+__all__ = [
+    "BadLines",
+    "ProfileConfig",
+    "RewardProfile",
+    "TaskFilter",
+    "TaskProfile",
+    "TaskSummary",
+    "aggregate_metrics",
+    "log_profile",
+    "profile_rewards",
+    "read_rows",
+    "report_tasks",
+]

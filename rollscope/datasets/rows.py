@@ -90,7 +90,7 @@ def parse_row(line: bytes | RowError) -> Row | None:
     except ValueError:
         row = _parse_slowly(line)
     if not isinstance(row, dict):
-        kind = {list: "an array", str: "a string"}.get(type(row), "a bare value")
+        kind = "an array" if isinstance(row, list) else "a string" if isinstance(row, str) else "a bare value"
         raise RowError(f"expected a JSON object, found {kind}")
     return row
 

@@ -1,0 +1,228 @@
+"""A rollout of any producer as one list of entries, numbered by turn and step."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from pydantic_core import from_json
+
+from rollscope.datasets.rows import Row, dig
+
+_SAMPLING = (
+    "model", "temperature", "top_p", "max_output_tokens", "reasoning.effort", "tool_choice",
+    "parallel_tool_calls", "max_tool_calls", "presence_penalty", "frequency_penalty",
+)  # fmt: skip
+_INLINE_IMAGE = re.compile(r"data:image/(png|jpe?g|gif|webp|avif|bmp);base64,[A-Za-z0-9+/=\s]*")
+
+
+class Part(NamedTuple):
+    """An `image` is a `data:` URL of a bitmap. Anything that would have to be fetched stays `json`."""
+
+    kind: Literal["text", "json", "image"]
+    value: str
+
+
+@dataclass
+class Entry:
+    """A message, a piece of reasoning, a tool call with its output, or an item of an unknown kind.
+
+    A user message starts a turn, and a tool call adds a step.
+    """
+
+    kind: Literal["message", "reasoning", "call", "output", "unknown"]
+    name: str
+    parts: list[Part]
+    call_id: str | None = None
+    output: list[Part] | None = None
+    turn: int = 0
+    step: int = 0
+
+    @property
+    def position(self) -> str:
+        return f"Turn {self.turn} · Step {self.step}"
+
+
+@dataclass
+class Conversation:
+    """`other` has every field of the row that is not shown elsewhere."""
+
+    entries: list[Entry]
+    sampling: dict[str, Any] = field(default_factory=dict)
+    tools: list[Any] = field(default_factory=list)
+    other: Row = field(default_factory=dict)
+
+    def as_text(self, most_per_part: int = 2000) -> str:
+        def text(parts: list[Part]) -> str:
+            values = ("[image]" if kind == "image" else value for kind, value in parts)
+            return "\n".join(v if len(v) <= most_per_part else f"{v[:most_per_part]} [...]" for v in values)
+
+        blocks = []
+        for entry in self.entries:
+            blocks.append(f"[{entry.position}] {entry.name}\n{text(entry.parts)}")
+            if entry.output is not None:
+                blocks[-1] += f"\n-> {text(entry.output)}"
+        return "\n\n".join(blocks).encode(errors="replace").decode()
+
+
+def conversation_of(row: Row) -> Conversation:
+    other = dict(row)
+    request, response = _take_object(other, "responses_create_params"), _take_object(other, "response")
+    asked = [
+        *_items(request.pop("instructions", None), "system"),
+        *_items(_take(request, "input") or _take(other, "prompt", "input", "messages"), "user"),
+    ]
+    output = _take(response, "output") or _take(other, "completion", "output", "response")
+    entries = [entry for item in [*asked, *_items(output, "assistant")] for entry in _entries(item)]
+    tools = _take(request, "tools") or _take(response, "tools") or _take(other, "tools", "tool_defs")
+    sampling = {
+        name: value
+        for name in _SAMPLING
+        for source in (other.get("sampling_args"), response, request)  # what was asked for wins
+        if (value := dig(source, name)) is not None
+    }
+    for name, rest in ("responses_create_params", request), ("response", response):
+        shown = sampling | {"tools": tools}
+        if rest := {key: value for key, value in rest.items() if value not in (None, shown.get(key))}:
+            other[name] = rest
+    tools = tools if isinstance(tools, list) else [tools] if tools else []
+    return Conversation(_numbered(_with_outputs(entries)), sampling, tools, other)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def _take_object(row: Row, name: str) -> Row:
+    return dict(row.pop(name)) if isinstance(row.get(name), dict) else {}
+
+
+def _take(row: Row, *names: str) -> Any:
+    """Remove and return the first of these fields that is not empty."""
+    return next((row.pop(name) for name in names if row.get(name)), None)
+
+
+def _items(value: Any, role: str) -> list[Any]:
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    if not isinstance(value, list):
+        return [] if value is None else [value]
+    items: list[Any] = []
+    for item in value:
+        inner = _items(item, role)
+        # Some agents save the whole conversation so far at each transition.
+        is_continuation = isinstance(item, list) and inner[: len(items)] == items
+        items = inner if is_continuation else [*items, *inner]
+    return items
+
+
+def _entries(item: Any) -> Iterator[Entry]:
+    match item:
+        case {"type": "function_call" | "custom_tool_call"}:
+            yield _call(item)
+        case {"type": "mcp_call"}:
+            call = _call(item)
+            call.output = _payload(item.get("error") or item.get("output"))
+            yield call
+        case {"type": "function_call_output" | "custom_tool_call_output"}:
+            yield Entry("output", "tool output", _payload(item.get("output")), _text(item.get("call_id")))
+        case {"type": "reasoning"}:
+            yield Entry("reasoning", "reasoning", _parts(item.get("summary")) + _parts(item.get("content")))
+        case {"role": "tool"}:
+            yield Entry(
+                "output", "tool output", _payload(item.get("content")), _text(item.get("tool_call_id"))
+            )
+        case {"role": str(role)} if item.get("type") in (None, "message"):
+            yield from _message(role, item)
+        case _:
+            yield Entry("unknown", _text(dig(item, "type")) or "item", [Part("json", as_json(item))])
+
+
+def _message(role: str, item: Row) -> Iterator[Entry]:
+    thoughts = _parts(item.get("reasoning_content") or item.get("reasoning"))
+    parts = _parts(item.get("content")) + _parts(item.get("refusal"))
+    if role == "assistant" and parts and parts[0].kind == "text" and "</think>" in parts[0].value:
+        thought, _, answer = parts[0].value.partition("</think>")
+        thoughts += _parts(thought.strip().removeprefix("<think>").strip())
+        parts[:1] = _parts(answer.strip())
+    calls = item.get("tool_calls") or []
+    if thoughts:
+        yield Entry("reasoning", "reasoning", thoughts)
+    if parts or not calls:
+        yield Entry("message", role, parts)
+    for call in calls if isinstance(calls, list) else [calls]:
+        call = _decoded(call)
+        yield _call(call) if isinstance(call, dict) else Entry("call", "tool call", _payload(call))
+
+
+def _call(call: Row) -> Entry:
+    function = call["function"] if isinstance(call.get("function"), dict) else call
+    arguments = function.get("arguments", function.get("input"))
+    name = _text(function.get("name")) or "tool call"
+    return Entry("call", name, _payload(arguments), _text(call.get("call_id") or call.get("id")))
+
+
+def _parts(content: Any) -> list[Part]:
+    match content:
+        case None | "":
+            return []
+        case list():
+            return [part for item in content for part in _parts(item)]
+        case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+            return [Part("text", text)]
+        case {"image_url": str(url) | {"url": str(url)}} if _INLINE_IMAGE.fullmatch(url):
+            return [Part("image", url)]
+        case _:
+            return [Part("json", as_json(content))]
+
+
+def _payload(value: Any) -> list[Part]:
+    """A tool's arguments or output, which are usually JSON inside a string."""
+    value = _decoded(value)
+    is_content = isinstance(value, list) and value and all(_is_content_part(item) for item in value)
+    return (
+        _parts(value) if is_content or not isinstance(value, dict | list) else [Part("json", as_json(value))]
+    )
+
+
+def _is_content_part(item: Any) -> bool:
+    return dig(item, "type") in ("text", "input_text", "output_text", "input_image", "image_url")
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        try:
+            return from_json(value)
+        except (ValueError, TypeError):
+            pass
+    return value
+
+
+def _text(value: Any) -> str | None:
+    return None if value is None else str(value)
+
+
+def _with_outputs(entries: list[Entry]) -> list[Entry]:
+    """Move each tool output to the call that it answers."""
+    kept = []
+    waiting: dict[str | None, list[Entry]] = {}
+    for entry in entries:
+        if entry.kind == "output" and waiting.get(entry.call_id):
+            waiting[entry.call_id].pop(0).output = entry.parts
+            continue
+        if entry.kind == "call" and entry.output is None:
+            waiting.setdefault(entry.call_id, []).append(entry)
+        kept.append(entry)
+    return kept
+
+
+def _numbered(entries: list[Entry]) -> list[Entry]:
+    turn = step = 0
+    for entry in entries:
+        if entry.kind == "message" and entry.name == "user":
+            turn, step = turn + 1, 0
+        elif entry.kind == "call" or (entry.kind == "unknown" and entry.name.endswith("_call")):
+            step += 1
+        entry.turn, entry.step = turn, step
+    return entries

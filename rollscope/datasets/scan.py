@@ -1,0 +1,178 @@
+"""Stream rollout files as batches, in order, with large plain files split across processes."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rollscope.datasets.formats import Batch, Keys, Origin, RolloutReader
+from rollscope.datasets.rows import BadLines
+from rollscope.datasets.sources import Line, Progress, is_plain, lines_in, lines_in_span
+
+SPAN_BYTES = 8 * 2**20
+"""A file is cut in the same places for any number of workers, so the result is the same to the last bit."""
+
+_MOST_WORKERS = 8
+_SPANS_PER_WORKER = 2  # fewer do not repay starting a process
+
+
+class _Span(NamedTuple):
+    path: str
+    start: int
+    end: int
+
+
+def scan(
+    paths: Sequence[str],
+    keys: Keys,
+    bad_lines: BadLines,
+    *,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Iterator[tuple[str, Batch]]:
+    """Each file's rollouts, with true line numbers and with verl's multi-row rollouts made one."""
+    reader = RolloutReader(keys)
+    for plain, run in groupby(paths, is_plain):
+        if plain:
+            batches = _read_spans(list(run), keys, reader, workers, progress)
+        else:
+            batches = (item for path in run for item in _read_stream(path, reader, progress))
+        for path, of_file in groupby(batches, lambda item: item[0]):
+            pieces, lines_before = _Pieces(), 0
+            for _, batch in of_file:
+                for number, reason in batch.bad:
+                    bad_lines.add(path, lines_before + number, reason)
+                batch.numbers = [lines_before + number for number in batch.numbers]
+                lines_before += batch.last_line if plain else 0
+                yield path, pieces.take_from(batch) if batch.pieces else batch
+            if pieces:
+                yield path, pieces.joined()
+
+
+def available_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_WORKERS)
+
+
+def _read_stream(path: str, reader: RolloutReader, progress: Progress | None) -> Iterator[tuple[str, Batch]]:
+    lines = lines_in(path, progress)
+
+    def one_span() -> Iterator[Line]:
+        size = 0
+        for line in lines:
+            yield line
+            size += len(line[2]) if isinstance(line[2], bytes) else 0
+            if size >= SPAN_BYTES:
+                return
+
+    while (batch := reader.read(one_span(), by_offset=False)).last_line:
+        yield path, batch
+
+
+def _read_spans(
+    paths: list[str], keys: Keys, reader: RolloutReader, workers: int | None, progress: Progress | None
+) -> Iterator[tuple[str, Batch]]:
+    sizes = {path: Path(path).stat().st_size for path in paths}
+    spans = [
+        _Span(path, start, min(start + SPAN_BYTES, size))
+        for path, size in sizes.items()
+        for start in range(0, size, SPAN_BYTES)
+    ]
+    if workers is None:
+        # A spawned process runs the caller's script again, so that is done only when asked for.
+        workers = available_workers() if _can_fork() else 1
+    workers = min(workers, sum(sizes.values()) // (SPAN_BYTES * _SPANS_PER_WORKER))
+    if workers > 1:
+        batches = _in_processes(spans, keys, workers)
+    else:
+        batches = (reader.read(lines_in_span(*span), by_offset=True) for span in spans)
+    for span, batch in zip(spans, batches, strict=True):
+        if progress:
+            progress(span.end - span.start)
+        yield span.path, batch
+
+
+def _can_fork() -> bool:
+    """A fork starts at once, but can deadlock beside other threads, such as JAX's or a tracker's."""
+    return sys.platform == "linux" and threading.active_count() == 1 and "jax" not in sys.modules
+
+
+def _in_processes(spans: list[_Span], keys: Keys, workers: int) -> Iterator[Batch]:
+    context = multiprocessing.get_context("fork" if _can_fork() else "spawn")
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (keys,))
+    pending: deque[Future[Batch]] = deque()
+    try:
+        for span in spans:
+            pending.append(pool.submit(_read_in_worker, span))
+            if len(pending) > 2 * workers:  # finished batches must not pile up in memory
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+_worker_reader: RolloutReader
+
+
+def _start_worker(keys: Keys) -> None:
+    global _worker_reader
+    _worker_reader = RolloutReader(keys)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _read_in_worker(span: _Span) -> Batch:
+    return _worker_reader.read(lines_in_span(*span), by_offset=True)
+
+
+class _Piece(NamedTuple):
+    part: int
+    origin: Origin
+    values: list[float]
+    place: int | bytes
+    number: int
+
+
+class _Pieces(dict[str, tuple[_Piece, _Piece]]):
+    """The first and last row of each verl rollout: the first has its prompt, the last its outcome."""
+
+    def take_from(self, batch: Batch) -> Batch:
+        """Hold the batch's pieces back, and return the rest."""
+        whole = []
+        for at, row in enumerate(zip(batch.origins, batch.values.tolist(), batch.places, batch.numbers)):  # noqa: B905
+            rollout, part = batch.pieces.get(at, (None, 0))
+            piece = _Piece(part, *row)
+            if rollout is None:
+                whole.append(piece)
+            else:
+                first, last = self.get(rollout, (piece, piece))
+                self[rollout] = (piece if part < first.part else first, piece if part >= last.part else last)
+        return _batch_of(whole)
+
+    def joined(self) -> Batch:
+        return _batch_of([last._replace(origin=first.origin) for first, last in self.values()])
+
+
+def _batch_of(pieces: list[_Piece]) -> Batch:
+    return Batch(
+        [piece.origin for piece in pieces],
+        np.array([piece.values for piece in pieces]).reshape(-1, 4),
+        [piece.place for piece in pieces],
+        [piece.number for piece in pieces],
+    )

@@ -1,0 +1,26 @@
+"""Send a profile to the trackers."""
+
+from collections.abc import Iterable
+
+from rollscope.core.delivery import Delivery
+from rollscope.core.logger import Logger, RunInfo
+from rollscope.core.records import Record
+from rollscope.datasets.profile import RewardProfile
+from rollscope.datasets.report import MAX_TABLE_ROWS
+
+
+def log_profile(
+    profile: RewardProfile,
+    loggers: Iterable[Logger],
+    *,
+    step: int = 0,
+    max_rows: int = MAX_TABLE_ROWS,
+    transcripts: int = 0,
+) -> None:
+    """Start the loggers, write `profile.report(...)` to them as a run of its own, and close them.
+
+    To put a profile in a training run, use `DatasetProfileCallback` instead.
+    """
+    record = Record(step).add(profile.report(max_rows=max_rows, transcripts=transcripts))
+    with Delivery(list(loggers), RunInfo(config=profile.config.model_dump(mode="json"))) as delivery:
+        delivery.send(record)
