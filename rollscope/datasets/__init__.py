@@ -1,6 +1,7 @@
 """Reading rollout files, reward profiles and aggregate metrics. Nothing here imports JAX."""
 
 from rollscope.datasets.aggregate import aggregate_metrics
+from rollscope.datasets.compare import compare_profiles, read_profile
 from rollscope.datasets.profile import RewardProfile, profile_rewards
 from rollscope.datasets.report import TaskSummary, report_tasks
 from rollscope.datasets.rows import BadLines, read_rows
@@ -15,8 +16,10 @@ __all__ = [
     "TaskProfile",
     "TaskSummary",
     "aggregate_metrics",
+    "compare_profiles",
     "log_profile",
     "profile_rewards",
+    "read_profile",
     "read_rows",
     "report_tasks",
 ]

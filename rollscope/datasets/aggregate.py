@@ -10,6 +10,8 @@ from itertools import accumulate
 from typing import Any
 
 from rollscope.core.errors import InputError
+from rollscope.core.records import Table
+from rollscope.datasets.report import MAX_TABLE_ROWS, Report
 from rollscope.datasets.rows import BadLines, Row, read_rows
 from rollscope.datasets.sources import Progress, StrPath, as_paths, display_name
 
@@ -18,6 +20,17 @@ _TOOLS = "Number of tools"
 _WORDS = "Json-dumped number of words (proxy for token count)"
 _TURNS = "Number of turns"
 _TEMPERATURE = "Temperature"
+_SHORT_NAMES = {_TOOLS: "num_tools", _WORDS: "num_words", _TURNS: "num_turns"}
+_HEADINGS = {
+    "Total # non-null values": "numbers",
+    "Average": "mean",
+    "Standard deviation": "std",
+    "Min": "min",
+    "Median": "median",
+    "Max": "max",
+    "total_count": "strings",
+    "unique_count": "unique",
+}
 
 
 def aggregate_metrics(
@@ -43,6 +56,28 @@ def aggregate_metrics(
         skipped = bad_lines.describe() if bad_lines else ""
         raise InputError(f"No rows in {', '.join(map(display_name, paths))}. {skipped}".strip())
     return aggregate.metrics()
+
+
+def metrics_table(metrics: dict[str, Any]) -> Table:
+    """A row for each column of `aggregate_metrics`' result that has any values."""
+    columns = {
+        name: figures for name, figures in metrics.items() if name != EXAMPLES and any(figures.values())
+    }
+    shown = [name for name in _HEADINGS if any(name in figures for figures in columns.values())]
+    rows = tuple((name, *map(figures.get, shown)) for name, figures in columns.items())
+    return Table(("column", *(_HEADINGS[name] for name in shown)), rows)
+
+
+def metrics_report(metrics: dict[str, Any]) -> Report:
+    """For the trackers: the table, the number of rows, and the mean of each numeric column."""
+    table = metrics_table(metrics)
+    note = f"The first {MAX_TABLE_ROWS} of {len(table.rows):,} columns." * (len(table.rows) > MAX_TABLE_ROWS)
+    table = Table(table.columns, table.rows[:MAX_TABLE_ROWS], note)
+    report: Report = {"stats/examples": float(metrics[EXAMPLES]), "stats/columns": table}
+    for name in (str(row[0]) for row in table.rows):
+        if "Average" in metrics[name]:
+            report[f"stats/{_SHORT_NAMES.get(name, name)}/mean"] = metrics[name]["Average"]
+    return report
 
 
 class Aggregate:

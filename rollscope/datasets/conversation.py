@@ -46,11 +46,11 @@ class Entry:
 
 @dataclass
 class Conversation:
-    """`other` has every field of the row that is not shown elsewhere."""
+    """`tools` are names with definitions. `other` has every field of the row that is not shown elsewhere."""
 
     entries: list[Entry]
     sampling: dict[str, Any] = field(default_factory=dict)
-    tools: list[Any] = field(default_factory=list)
+    tools: list[tuple[str, Any]] = field(default_factory=list)
     other: Row = field(default_factory=dict)
 
     def as_text(self, most_per_part: int = 2000) -> str:
@@ -87,7 +87,8 @@ def conversation_of(row: Row) -> Conversation:
         if rest := {key: value for key, value in rest.items() if value not in (None, shown.get(key))}:
             other[name] = rest
     tools = tools if isinstance(tools, list) else [tools] if tools else []
-    return Conversation(_numbered(_with_outputs(entries)), sampling, tools, other)
+    named = [(str(dig(t, "name") or dig(t, "function.name") or dig(t, "type") or "tool"), t) for t in tools]
+    return Conversation(_numbered(_with_outputs(entries)), sampling, named, other)
 
 
 def as_json(value: Any) -> str:

@@ -5,6 +5,7 @@ from math import comb
 from statistics import NormalDist
 
 import numpy as np
+from numpy.random import default_rng
 
 from rollscope.datasets.tally import Floats
 
@@ -41,5 +42,5 @@ def interval_of_mean(values: Floats) -> list[float] | None:
         mean = NormalDist(float(values.mean()), float(values.std() / np.sqrt(len(values))) or 1e-300)
         return [mean.inv_cdf(tail), mean.inv_cdf(1 - tail)]
     # Drawing how often each distinct value recurs is resampling tasks, at a cost that ignores their number.
-    draws = np.random.default_rng(0).multinomial(len(values), counts / len(values), _RESAMPLES)
+    draws = default_rng(0).multinomial(len(values), counts / len(values), _RESAMPLES)
     return np.quantile((draws * distinct).sum(axis=1) / len(values), [tail, 1 - tail]).tolist()

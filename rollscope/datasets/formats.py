@@ -8,15 +8,14 @@ import json
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from hashlib import blake2b
+from sys import intern
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 from msgspec import UNSET, Raw, Struct
-from numpy.typing import NDArray
 
+from rollscope.datasets.batch import Batch, TaskId
 from rollscope.datasets.prompts import prompt_id
 from rollscope.datasets.rows import Row, dig, parse_row
 from rollscope.datasets.sources import Line, RowError
@@ -26,16 +25,10 @@ PROMPT = "prompt"
 SPARE_IDS = ("task_idx", "task_id", "problem_id")
 """Used only when a row has neither an index nor a prompt."""
 
-TaskId = int | str
-
-Origin = tuple[str, TaskId | None, TaskId | None, str | None]
-"""A rollout's task (the field that names it, and its value), its verl step and its breakdown group."""
-
-_LARGEST_REWARD = 1e150  # past this the square overflows, and the value stands for infinity anyway
+_MOST_TOKENS = 2**29
 _NOTHING = frozenset({"", "null", "none", "nan", "n/a", "na"})
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _INTEGER = re.compile(r"(0|-?[1-9]\d{0,30})(\.0+)?", re.ASCII)
-_VERL_UID = re.compile(r"(.+_\d+)_(\d{1,9})", re.ASCII)
 
 
 class Keys(NamedTuple):
@@ -44,25 +37,6 @@ class Keys(NamedTuple):
     task: str | None = None
     reward: str | None = None
     group: str | None = None
-
-
-@dataclass
-class Batch:
-    """Consecutive rollouts of one file, as columns.
-
-    Attributes:
-        values: A row for each rollout: reward, input tokens, output tokens, cut off. NaN where unknown.
-        places: Each rollout's offset in a plain file, or else its line itself.
-        pieces: For verl rows that are one part of a rollout: position -> (rollout, part).
-    """
-
-    origins: list[Origin]
-    values: NDArray[np.float64]
-    places: list[int | bytes]
-    numbers: list[int]
-    bad: list[tuple[int, str]] = field(default_factory=list)
-    pieces: dict[int, tuple[str, int]] = field(default_factory=dict)
-    last_line: int = 0
 
 
 class _Usage(Struct, gc=False):
@@ -126,45 +100,35 @@ class RolloutReader:
         self._decode_chosen = msgspec.json.Decoder(chosen).decode if names else None
 
     def read(self, lines: Iterable[Line], *, by_offset: bool) -> Batch:
-        batch = Batch([], np.empty(0), [], [])
-        values: list[float] = []
-        number = 0
+        cells: list[Any] = []
+        bad, number, pick = [], 0, self._pick
         for number, offset, line in lines:
             try:
                 try:
-                    origin, figures, uid = self._pick(line)
+                    cells += pick(line, offset if by_offset else line, number)
                 except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError):
-                    if (row := parse_row(line)) is None:
-                        continue
-                    origin, figures, uid = self._pick(_standard_json(row))
+                    if (row := parse_row(line)) is not None:
+                        cells += pick(_standard_json(row), offset if by_offset else line, number)
             except RowError as error:
-                batch.bad.append((number, str(error)))
-                continue
-            if uid is not None and (piece := _VERL_UID.fullmatch(str(uid))):
-                batch.pieces[len(batch.origins)] = (f"{origin[2]}/{piece[1]}", int(piece[2]))
-            batch.origins.append(origin)
-            batch.places.append(offset if by_offset else line)  # type: ignore[arg-type]
-            batch.numbers.append(number)
-            values += figures
-        batch.last_line = number
-        batch.values = np.array(values, dtype=np.float64).reshape(-1, 4)
-        batch.values[np.abs(batch.values) > _LARGEST_REWARD] = np.nan
+                bad.append((number, str(error)))
+        batch = Batch.of(cells)
+        batch.bad, batch.last_line = bad, number
         return batch
 
-    def _pick(self, line: Any) -> tuple[Origin, tuple[float, float, float, float], Any]:
+    def _pick(self, line: Any, place: Any, number: int) -> tuple[Any, ...]:
+        """The fields of a `Sample`."""
         row = self._decode(line)
         response, agent, reward = row.response, row.agent_ref, row.reward
-        usage, cut_off, uid = row.token_usage, False, None
+        cut_off, is_verl, step, uid = 0.0, False, None, None
         if type(response) is _Response:
             usage = response.usage
             if response.incomplete_details is not None:
-                cut_off = dig(response.incomplete_details, "reason") == "max_output_tokens"
-        elif row.is_truncated is not None:
-            cut_off = _is_set(row.is_truncated)
-        # Elsewhere, `score`, `step` and `uid` belong to the environment and may mean anything.
-        is_verl = row.responses_create_params is None and response is None and len(row.input) > 0
-        if is_verl:
-            reward, uid = row.score if reward is UNSET else reward, row.uid
+                cut_off = float(dig(response.incomplete_details, "reason") == "max_output_tokens")
+        else:
+            usage, cut_off = row.token_usage, float(_is_set(row.is_truncated))
+            # Elsewhere, `score`, `step` and `uid` belong to the environment and may mean anything.
+            if is_verl := response is None and row.responses_create_params is None and len(row.input) > 0:
+                reward = row.score if reward is UNSET else reward
         group = agent.name if type(agent) is _Agent else None
 
         task_key = None
@@ -174,28 +138,31 @@ class RolloutReader:
             chosen = {name: value for name, value in found if value is not None}
             reward = dig(chosen, reward_key) if reward_key else reward
             group = dig(chosen, group_key) if group_key else group
-        if group is not None and type(group) is not str:
-            group = as_label(group)
-        origin: Origin
+        if group is not None:
+            group = intern(group if type(group) is str else as_label(group))  # one copy, also when pickled
         if task_key:
-            origin = (task_key, as_id(dig(chosen, task_key), task_key), None, group)
+            field, task = task_key, as_id(dig(chosen, task_key), task_key)
         elif type(row.index) is int:
-            origin = (NG_INDEX, row.index, None, group)
+            field, task = NG_INDEX, row.index
         else:
-            origin = (*self._task(row), as_id(row.step, "step") if is_verl else None, group)
+            field, task = self._task(row)
+            step = as_id(row.step, "step") if is_verl else None
+        if is_verl and row.uid is not None:
+            uid = f"{as_id(row.step, 'step')}/{row.uid}"
 
         if type(reward) is not float:
             reward = _as_reward(reward)
-        if row.mask_sample is not None and _is_set(row.mask_sample):
+        if row.mask_sample and _is_set(row.mask_sample):
             reward = math.nan
         if row.error and (row.example_id is not None or len(row.completion)):  # verifiers writes 0 here
             reward = math.nan
-        if type(usage) is not _Usage:
-            return origin, (reward, math.nan, math.nan, cut_off), uid
-        read, written = usage.input_tokens, usage.output_tokens
-        if not (type(read) is type(written) is int and 0 <= read | written < 2**53):
-            read, written = _tokens(read, usage.prompt_tokens), _tokens(written, usage.completion_tokens)
-        return origin, (reward, read, written, cut_off), uid
+        if type(usage) is _Usage:
+            read, written = usage.input_tokens, usage.output_tokens
+            if not (type(read) is type(written) is int and 0 <= read | written < _MOST_TOKENS):
+                read, written = _tokens(read, usage.prompt_tokens), _tokens(written, usage.completion_tokens)
+        else:
+            read = written = math.nan
+        return field, task, step, group, reward, read, written, cut_off, uid, place, number
 
     def _task(self, row: _Rollout) -> tuple[str, TaskId | None]:
         for name, value in (NG_INDEX, row.index), (OLD_INDEX, row.old_index), (EXAMPLE_ID, row.example_id):

@@ -8,14 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.formats import PROMPT, SPARE_IDS, Batch, Keys, Origin, TaskId
+from rollscope.datasets.batch import Batch, Origin, TaskId
+from rollscope.datasets.formats import PROMPT, SPARE_IDS, Keys
 from rollscope.datasets.prompts import prompt_id, prompt_of
-from rollscope.datasets.rows import BadLines, counted, key_paths
+from rollscope.datasets.rows import BadLines, key_paths
 from rollscope.datasets.schema import ProfileConfig
 from rollscope.datasets.sources import Progress, display_name
 from rollscope.datasets.store import RowStore
 from rollscope.datasets.tally import Indices, RewardCounts, Tally
 from rollscope.datasets.task_file import TaskFile
+from rollscope.datasets.wording import counted
 
 ASSUMED_THRESHOLD = 1.0
 ORPHAN = -1
@@ -62,9 +64,11 @@ class Grouping:
 
     def add(self, path: str, batch: Batch) -> Indices:
         """Take in a batch, and return the number of each rollout's task, or `ORPHAN`."""
-        numbers = list(map(self.origins.get, batch.origins))
-        for at in [at for at, number in enumerate(numbers) if number is None]:
-            numbers[at] = self._number(batch.origins[at], path, batch.places[at])
+        numbers = list(map(self.origins.get, batch.origins()))
+        if None in numbers:
+            for at, origin in enumerate(batch.origins()):
+                if numbers[at] is None:
+                    numbers[at] = self._number(origin, path, batch.places[at])
         origins = np.array(numbers, dtype=np.intp)
         given = self.config.pass_threshold
         self._tally.absorb(
@@ -152,10 +156,10 @@ class Grouping:
             task = None if row is None else Task(self.task_file.ids[row], step, row)
             if row is not None and group is None:
                 group = self.task_file.groups[row]
-        if task is not None and task not in self._task_numbers:
-            self._task_numbers[task] = len(self.tasks)
+        task_number = ORPHAN if task is None else self._task_numbers.setdefault(task, len(self.tasks))
+        if task is not None and task_number == len(self.tasks):
             self.tasks.append(task)
             self.first_origin_of_task.append(number)
-        self._task_of_origin.append(ORPHAN if task is None else self._task_numbers[task])
+        self._task_of_origin.append(task_number)
         self.group_of_origin.append(group)
         return number

@@ -11,6 +11,7 @@ from pydantic_core import from_json
 
 from rollscope.core.errors import InputError
 from rollscope.datasets.sources import Progress, RowError, StrPath, display_name, lines_in
+from rollscope.datasets.wording import counted, printable
 
 MAX_DEPTH = 200
 
@@ -39,7 +40,7 @@ class BadLines:
     examples: list[BadLine] = field(default_factory=list)
 
     def add(self, path: str, line: int, reason: str) -> None:
-        bad = BadLine(display_name(path), line, reason)
+        bad = BadLine(display_name(path), line, printable(reason))
         if self.strict:
             raise InputError(str(bad))
         self.count += 1
@@ -157,8 +158,7 @@ def key_paths(row: Row, most: int = 40) -> str:
         for child in value
     ]
     paths = [*row, *nested]
-    return ", ".join(path[:80] for path in paths[:most]) + (", ..." if len(paths) > most else "") or "none"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return (
+        ", ".join(printable(path[:80]) for path in paths[:most]) + (", ..." if len(paths) > most else "")
+        or "none"
+    )

@@ -1,7 +1,9 @@
 """Stream rollout files as batches, in order, with large plain files split across processes."""
 
+import gc
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -12,15 +14,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from rollscope.datasets.formats import Batch, Keys, Origin, RolloutReader
+from rollscope.datasets.batch import Batch, Sample
+from rollscope.datasets.formats import Keys, RolloutReader
 from rollscope.datasets.rows import BadLines
 from rollscope.datasets.sources import Line, Progress, is_plain, lines_in, lines_in_span
 
 SPAN_BYTES = 8 * 2**20
 """A file is cut in the same places for any number of workers, so the result is the same to the last bit."""
 
+_VERL_UID = re.compile(r"(?P<rollout>.+_\d+)_(?P<part>\d{1,9})", re.ASCII)
 _MOST_WORKERS = 8
 _SPANS_PER_WORKER = 2  # fewer do not repay starting a process
 
@@ -51,10 +53,10 @@ def scan(
             for _, batch in of_file:
                 for number, reason in batch.bad:
                     bad_lines.add(path, lines_before + number, reason)
-                batch.numbers = [lines_before + number for number in batch.numbers]
+                batch.lines += lines_before
                 lines_before += batch.last_line if plain else 0
-                yield path, pieces.take_from(batch) if batch.pieces else batch
-            if pieces:
+                yield path, pieces.take_from(batch) if batch.uids else batch
+            if pieces.first:
                 yield path, pieces.joined()
 
 
@@ -127,6 +129,7 @@ _worker_reader: RolloutReader
 def _start_worker(keys: Keys) -> None:
     global _worker_reader
     _worker_reader = RolloutReader(keys)
+    gc.freeze()  # collecting would walk, and so copy, everything inherited from the parent
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
@@ -141,38 +144,29 @@ def _read_in_worker(span: _Span) -> Batch:
     return _worker_reader.read(lines_in_span(*span), by_offset=True)
 
 
-class _Piece(NamedTuple):
-    part: int
-    origin: Origin
-    values: list[float]
-    place: int | bytes
-    number: int
-
-
-class _Pieces(dict[str, tuple[_Piece, _Piece]]):
+class _Pieces:
     """The first and last row of each verl rollout: the first has its prompt, the last its outcome."""
 
+    def __init__(self) -> None:
+        self.first: dict[str, tuple[int, Sample]] = {}
+        self.last: dict[str, tuple[int, Sample]] = {}
+
     def take_from(self, batch: Batch) -> Batch:
-        """Hold the batch's pieces back, and return the rest."""
-        whole = []
-        for at, row in enumerate(zip(batch.origins, batch.values.tolist(), batch.places, batch.numbers)):  # noqa: B905
-            rollout, part = batch.pieces.get(at, (None, 0))
-            piece = _Piece(part, *row)
-            if rollout is None:
-                whole.append(piece)
+        """Hold back the rows that are part of a rollout, and return the rest."""
+        whole: list[object] = []
+        for sample in batch.samples():
+            if uid := _VERL_UID.fullmatch(sample.uid or ""):
+                rollout, part = uid["rollout"], int(uid["part"])
+                if rollout not in self.first or part < self.first[rollout][0]:
+                    self.first[rollout] = (part, sample)
+                if rollout not in self.last or part >= self.last[rollout][0]:
+                    self.last[rollout] = (part, sample)
             else:
-                first, last = self.get(rollout, (piece, piece))
-                self[rollout] = (piece if part < first.part else first, piece if part >= last.part else last)
-        return _batch_of(whole)
+                whole += sample
+        return Batch.of(whole)
 
     def joined(self) -> Batch:
-        return _batch_of([last._replace(origin=first.origin) for first, last in self.values()])
-
-
-def _batch_of(pieces: list[_Piece]) -> Batch:
-    return Batch(
-        [piece.origin for piece in pieces],
-        np.array([piece.values for piece in pieces]).reshape(-1, 4),
-        [piece.place for piece in pieces],
-        [piece.number for piece in pieces],
-    )
+        cells: list[object] = []
+        for rollout, (_, first) in self.first.items():
+            cells += self.last[rollout][1]._replace(field=first.field, task=first.task)
+        return Batch.of(cells)

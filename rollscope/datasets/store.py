@@ -38,7 +38,7 @@ class RowStore:
             file, offset = self._files[path], place
         self._file_of.append(file)
         self._offset_of.append(offset)
-        return len(self) - 1
+        return len(self._offset_of) - 1
 
     def line(self, number: int) -> bytes:
         file, offset = self._file_of[number], self._offset_of[number]

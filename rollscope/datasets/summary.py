@@ -80,7 +80,7 @@ def _figures(tasks: Tally, grouping: Grouping, *, intervals: bool = True) -> dic
         "tasks": len(tasks),
         "rollouts": int(whole["rollouts"][0]),
         "unscored": int(whole["rollouts"][0] - whole["scored"][0]),
-        "verdicts": {name: count / len(tasks) for name, count in verdicts.items()},
+        "verdicts": {name: count / max(len(tasks), 1) for name, count in verdicts.items()},
         "verdict_counts": verdicts,
     }
 

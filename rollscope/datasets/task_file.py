@@ -4,6 +4,7 @@ from collections import defaultdict
 from hashlib import blake2b
 
 from rollscope.core.errors import InputError
+from rollscope.datasets.batch import TaskId
 from rollscope.datasets.formats import (
     EXAMPLE_ID,
     NG_INDEX,
@@ -11,14 +12,14 @@ from rollscope.datasets.formats import (
     PROMPT,
     SPARE_IDS,
     Keys,
-    TaskId,
     as_id,
     as_label,
 )
 from rollscope.datasets.prompts import prompt_id, prompt_of
-from rollscope.datasets.rows import BadLines, Row, counted, dig, parse_row, strip_line
+from rollscope.datasets.rows import BadLines, Row, dig, parse_row, strip_line
 from rollscope.datasets.sources import Progress, RowError, display_name, is_plain, lines_in
 from rollscope.datasets.store import RowStore
+from rollscope.datasets.wording import counted
 
 
 class TaskFile:

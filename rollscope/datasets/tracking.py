@@ -1,12 +1,13 @@
 """Send a profile to the trackers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from rollscope.core.delivery import Delivery
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Record
 from rollscope.datasets.profile import RewardProfile
-from rollscope.datasets.report import MAX_TABLE_ROWS
+from rollscope.datasets.report import MAX_TABLE_ROWS, Report
 
 
 def log_profile(
@@ -21,6 +22,10 @@ def log_profile(
 
     To put a profile in a training run, use `DatasetProfileCallback` instead.
     """
-    record = Record(step).add(profile.report(max_rows=max_rows, transcripts=transcripts))
-    with Delivery(list(loggers), RunInfo(config=profile.config.model_dump(mode="json"))) as delivery:
-        delivery.send(record)
+    report = profile.report(max_rows=max_rows, transcripts=transcripts)
+    log_report(report, loggers, profile.config.model_dump(mode="json"), step)
+
+
+def log_report(report: Report, loggers: Iterable[Logger], config: Mapping[str, Any], step: int = 0) -> None:
+    with Delivery(loggers, RunInfo(config=config)) as delivery:
+        delivery.send(Record(step).add(report))

@@ -1,0 +1,17 @@
+"""Argument types of the dataset commands. They are apart from `_datasets` so that `--help` stays quick."""
+
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+
+def _refuse_options(_: Any, value: str | tuple[str, ...] | None) -> None:
+    """Allowing `-` would otherwise make a mistyped option a file name."""
+    for name in (value,) if isinstance(value, str) else value or ():
+        if name.startswith("-") and name != "-":
+            raise ValueError(f"Unknown option {name}.")
+
+
+FileOrStdin = Parameter(allow_leading_hyphen=True, validator=_refuse_options)
+Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
+CommaSeparated = Annotated[list[str] | None, Parameter(negative=())]

@@ -1,0 +1,44 @@
+"""`rollscope stats`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from rollscope.cli._arguments import FileOrStdin, Flag
+
+
+def stats(
+    *files: Annotated[str, FileOrStdin],
+    json: Flag = False,
+    median: Flag = False,
+    strict: Flag = False,
+    logdir: Path | None = None,
+) -> None:
+    """Print the aggregate metrics of a task or rollout file.
+
+    Example: `rollscope stats examples/data/tasks.jsonl --json > example_metrics.json`
+
+    Args:
+        files: A JSONL file or its shards, plain or gzipped; `-` is standard input.
+        json: Print one JSON object, in the layout of NeMo Gym's example_metrics.json.
+        median: Add each column's exact median.
+        strict: Fail at the first bad line instead of skipping it.
+        logdir: Send the metrics to wandb and TensorBoard in this folder, which may be a training run's.
+    """
+    from rollscope.cli import _datasets as shared
+    from rollscope.datasets import BadLines, aggregate_metrics
+    from rollscope.datasets.aggregate import EXAMPLES, metrics_report, metrics_table
+    from rollscope.datasets.tracking import log_report
+
+    shared.check_logdir(logdir)
+    bad_lines = BadLines(strict)
+    with shared.progress_bar(files) as advance:
+        metrics = aggregate_metrics(files, median=median, bad_lines=bad_lines, progress=advance)
+    if json:
+        shared.print_json(metrics)
+    else:
+        print(f"{EXAMPLES}: {metrics[EXAMPLES]:,}")
+        shared.print_table(metrics_table(metrics))
+    shared.tell_problems(bad_lines)
+    if logdir:
+        with shared.loggers_for(logdir, "stats") as loggers:
+            log_report(metrics_report(metrics), loggers, {"median": median})

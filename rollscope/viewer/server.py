@@ -1,0 +1,96 @@
+"""Serve the pages on this machine."""
+
+import errno
+import ipaddress
+import os
+import socket
+import sys
+from collections.abc import Iterable
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from rollscope.core.errors import InputError
+from rollscope.datasets.schema import ProfileConfig
+from rollscope.datasets.sources import StrPath
+from rollscope.viewer.catalog import Catalog
+from rollscope.viewer.pages import Pages
+
+FIRST_PORT = 7860
+
+_PORTS_TRIED = 100
+_HEAD_START_SECONDS = 1.0  # enough to refuse a small wrong file in the terminal, and for a full first page
+_HEADERS = [
+    # A second line of defence behind escaping: no inline script, and nothing from elsewhere.
+    (
+        "Content-Security-Policy",
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    ),
+    ("X-Content-Type-Options", "nosniff"),
+    ("Referrer-Policy", "no-referrer"),
+    ("Cache-Control", "no-cache"),
+]
+
+
+def serve(paths: Iterable[StrPath], config: ProfileConfig, *, host: str, port: int | None) -> None:
+    """Print the address, and serve until interrupted."""
+    with _listen(host, port) as listener:
+        catalog = Catalog(paths, config)
+        catalog.indexed.wait(None if config.strict else _HEAD_START_SECONDS)
+        catalog.check()
+        address, port = listener.getsockname()[:2]
+        allowed_hosts = ["localhost", "127.0.0.1", "[::1]", _in_url(host), _in_url(address)]
+        if not ipaddress.ip_address(address).is_loopback:
+            allowed_hosts = ["*"]
+            print(f"Warning: anyone who can reach {host} can read these files.", file=sys.stderr)
+        print(f"Reading rollouts at http://{_in_url(host)}:{port} (Ctrl-C stops)", flush=True)
+        settings = uvicorn.Config(
+            make_app(catalog, allowed_hosts),
+            headers=_HEADERS,
+            log_level="warning",
+            lifespan="off",
+            timeout_graceful_shutdown=1,
+        )
+        uvicorn.Server(settings).run([listener])
+
+
+def make_app(catalog: Catalog, allowed_hosts: list[str]) -> Starlette:
+    """Checking the Host header keeps out a web page whose own name has been pointed at this machine."""
+    pages = Pages(catalog)
+    return Starlette(
+        routes=[
+            Route("/", pages.home),
+            Route("/overview", pages.overview),
+            Route("/rollouts/{number:int}", pages.rollout),
+            Route("/compare", pages.task),
+            Mount("/static", StaticFiles(packages=[("rollscope.viewer", "static")])),
+        ],
+        middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=allowed_hosts, www_redirect=False)],
+        exception_handlers={HTTPException: pages.error, InputError: pages.error},
+    )
+
+
+def _listen(host: str, port: int | None) -> socket.socket:
+    if not host:
+        raise InputError("--host is empty. Give an address, such as 127.0.0.1.")
+    if port is not None and not 0 <= port < 2**16:
+        raise InputError(f"--port must be between 0 and 65535, not {port}.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for candidate in range(FIRST_PORT, FIRST_PORT + _PORTS_TRIED) if port is None else [port]:
+        try:
+            return socket.create_server((host, candidate), family=family)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+                raise InputError(f"Cannot listen on {host}, port {candidate}: {reason}.") from None
+    raise InputError(f"Port {candidate} is in use. Choose another with --port; 0 takes any that is free.")
+
+
+def _in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
