@@ -1,6 +1,6 @@
 """How fast a reward profile is, beside a `json.loads` loop and DuckDB.
 
-Run with `python -m benchmarks.profile_speed`. It writes about 770 MB to the temporary folder.
+Run with `python -m benchmarks.profile_speed`. It writes about 1.5 GB to the temporary folder.
 """
 
 import argparse
@@ -22,6 +22,9 @@ from rollscope.datasets import ProfileConfig, profile_rewards
 
 ROLLOUTS_PER_TASK = 8
 ROW_BYTES = 7000
+# `json.loads` pays for each value and a profile for each byte, so the ratio depends on the rows' shape.
+# Five tools give about 38 values a kB, the median of twelve NeMo Gym example files. None gives mostly text.
+TYPICAL_TOOLS = 5
 WORDS = "the a of sum find value then so we is let check answer since first next tool result".split()  # noqa: SIM905
 
 # NeMo Gym writes out every optional field of the Responses API, in the request and again in the response.
@@ -32,22 +35,25 @@ UNSET = dict.fromkeys((
 ))  # fmt: skip
 
 
-def transcript(rng: random.Random) -> dict:
+def transcript(rng: random.Random, tool_count: int) -> dict:
     """A NeMo Gym rollout of about `ROW_BYTES`: a request with tools, reasoning, tool calls and an answer."""
 
     def prose(words: int) -> str:
         return ".\n".join(" ".join(rng.choices(WORDS, k=20)) for _ in range(words // 20))
 
-    properties = {name: {"type": "string", "description": prose(20)[:40]} for name in ("query", "unit")}
+    properties = {name: {"type": "string", "description": prose(20)[:30]} for name in ("query", "unit")}
     schema = {
         "type": "object",
         "properties": properties,
         "required": ["query"],
         "additionalProperties": False,
     }
-    tools = [{"type": "function", "name": f"tool_{n}", "parameters": schema, "strict": True} for n in (1, 2)]
+    tools = [
+        {"type": "function", "name": f"tool_{n}", "parameters": schema, "strict": True}
+        for n in range(tool_count)
+    ]
     asked = [{"role": role, "content": prose(60), "type": "message"} for role in ("system", "user")]
-    output = [{"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": prose(300)}]}]
+    output = [{"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": prose(100)}]}]
     for number in range(2):
         call = {"call_id": f"call_{number}", "id": f"fc_{rng.getrandbits(64):x}", "status": "completed"}
         arguments = json.dumps({"query": prose(20)})
@@ -73,9 +79,9 @@ def transcript(rng: random.Random) -> dict:
     return row
 
 
-def write_rollouts(path: Path, megabytes: int) -> None:
+def write_rollouts(path: Path, megabytes: int, tool_count: int = TYPICAL_TOOLS) -> None:
     rng = random.Random(0)
-    bodies = [json.dumps(transcript(rng))[:-1] for _ in range(200)]
+    bodies = [json.dumps(transcript(rng, tool_count))[:-1] for _ in range(200)]
     tasks = megabytes * 10**6 // (ROW_BYTES * ROLLOUTS_PER_TASK)
     slots = [(task, rollout) for task in range(tasks) for rollout in range(ROLLOUTS_PER_TASK)]
     rng.shuffle(slots)
@@ -154,9 +160,10 @@ def spread(values: list[float], digits: int = 1) -> str:
 
 
 def compare(folder: Path, megabytes: int, rounds: int) -> None:
-    large, small = folder / "large.jsonl", folder / "small.jsonl"
+    large, small, wordy = (folder / f"{name}.jsonl" for name in ("large", "small", "wordy"))
     write_rollouts(large, megabytes)
     write_rollouts(small, megabytes // 10)
+    write_rollouts(wordy, megabytes, tool_count=0)
     readers = [reader for reader in READERS if reader != "duckdb" or find_spec("duckdb")]
     seconds = defaultdict(list)
     for _ in range(rounds):
@@ -166,6 +173,8 @@ def compare(folder: Path, megabytes: int, rounds: int) -> None:
                 raise SystemExit(f"{reader} gives a mean reward of {mean}, not {results['json'][1]}.")
             seconds[reader].append(elapsed)
         seconds["small"].append(timed("rollscope", small)[0])
+        for reader in ("json", "rollscope"):
+            seconds[f"wordy_{reader}"].append(timed(reader, wordy)[0])
 
     def ratio(slower: str, faster: str, digits: int = 1) -> str:
         return spread([a / b for a, b in zip(seconds[slower], seconds[faster], strict=True)], digits)
@@ -177,6 +186,7 @@ def compare(folder: Path, megabytes: int, rounds: int) -> None:
     }
     rows["Profile's speed ÷ the `json.loads` loop's"] = ratio("json", "rollscope")
     rows["The same on one core"] = ratio("json", "one_core")
+    rows["The same on all cores, for rows that are mostly text"] = ratio("wordy_json", "wordy_rollscope")
     rows["Profile's speed ÷ DuckDB's"] = (
         ratio("duckdb", "rollscope", 2) if "duckdb" in readers else "unmeasured: duckdb is not installed"
     )

@@ -1,5 +1,6 @@
 """Rollouts as columns, which are cheap to pass between processes and to tally."""
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -39,6 +40,7 @@ class Batch:
     """Consecutive rollouts of one file.
 
     Attributes:
+        origin_columns: A list for each part of `Origin`.
         values: A row for each rollout: reward, input tokens, output tokens, cut off.
         uids: Empty unless some rollout has one.
         bad: The number of each bad line, and the reason.
@@ -57,12 +59,9 @@ class Batch:
         """From the fields of one `Sample` after another. An object a row would keep the collector busy."""
         width = len(Sample._fields)
         *origin, reward, read, written, cut_off, uids, places, lines = (cells[n::width] for n in range(width))
-        values = np.array([reward, read, written, cut_off], dtype=np.float64).T
+        values = np.array([array("d", column) for column in (reward, read, written, cut_off)]).T
         values[np.abs(values) > _LARGEST_FIGURE] = np.nan
         return cls(origin, values, uids if any(uids) else [], places, np.array(lines, dtype=np.int64))
-
-    def origins(self) -> Iterator[Origin]:
-        return zip(*self.origin_columns, strict=True)
 
     def samples(self) -> Iterator[Sample]:
         uids = self.uids or [None] * len(self.places)

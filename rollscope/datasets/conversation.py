@@ -34,7 +34,7 @@ class Entry:
     kind: Literal["message", "reasoning", "call", "output", "unknown"]
     name: str
     parts: list[Part]
-    call_id: str | None = None
+    call_id: str | None = field(default=None, compare=False)
     output: list[Part] | None = None
     turn: int = 0
     step: int = 0

@@ -43,4 +43,6 @@ def interval_of_mean(values: Floats) -> list[float] | None:
         return [mean.inv_cdf(tail), mean.inv_cdf(1 - tail)]
     # Drawing how often each distinct value recurs is resampling tasks, at a cost that ignores their number.
     draws = default_rng(0).multinomial(len(values), counts / len(values), _RESAMPLES)
-    return np.quantile((draws * distinct).sum(axis=1) / len(values), [tail, 1 - tail]).tolist()
+    means = np.sort((draws * distinct).sum(axis=1) / len(values))
+    outside = round(tail * _RESAMPLES)
+    return [float(means[outside]), float(means[-1 - outside])]

@@ -1,9 +1,10 @@
 """Sort a stream of rollouts into tasks."""
 
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,9 @@ from rollscope.datasets.wording import counted
 ASSUMED_THRESHOLD = 1.0
 ORPHAN = -1
 
+_NEW = -1
+_TaskKey = tuple[TaskId, TaskId | None, int | None]  # a `Task`, as a plain tuple is cheaper to make and hold
+
 
 class Task(NamedTuple):
     """`row` is its number in the task file, if there is one. verl's steps are separate tasks."""
@@ -35,13 +39,31 @@ class Task(NamedTuple):
         return self.id if self.step is None else f"{self.id}@{self.step}"
 
 
+def in_task_order(tasks: list[Task]) -> list[int]:
+    """Task numbers in the order of the task file, or else by index, or else as they were first met."""
+    first_met: dict[TaskId, int] = {}
+    for number, task in enumerate(tasks):
+        first_met.setdefault(task.id, number)
+
+    def rank(number: int) -> tuple[Any, ...]:
+        name, step, row = tasks[number]
+        by_name = (0, name) if isinstance(name, int) else (1, first_met[name])
+        return row or 0, by_name, numbers_first(step or 0)
+
+    return sorted(range(len(tasks)), key=rank)
+
+
+def numbers_first(label: TaskId) -> tuple[bool, TaskId]:
+    """A sort key for a mixture of numbers and text."""
+    return isinstance(label, str), label
+
+
 class Grouping:
     """What is known after the batches added so far. Its size follows the tasks, not the rollouts.
 
     Rollouts are tallied by origin, a part of a task, so that they can be merged by task or by group later.
 
     Attributes:
-        tasks: Those that have rollouts, in the order in which they were met.
         first_rollouts: The first rollout of each origin.
     """
 
@@ -52,24 +74,19 @@ class Grouping:
         self.keys = Keys(config.task_key, config.reward_key, config.by)
         self.bad_lines = BadLines(config.strict)
         self.task_file = TaskFile(tasks_path, self.keys, self.bad_lines, progress) if tasks_path else None
-        self.tasks: list[Task] = []
         self.first_origin_of_task = array("q")
         self.first_rollouts = RowStore()
         self.rewards = RewardCounts()
-        self.origins: dict[Origin, int] = {}
+        self.origins: list[Origin] = []
         self.group_of_origin: list[str | None] = []
+        self._origin_numbers: dict[tuple[Any, ...], dict[TaskId | None, int]] = defaultdict(dict)
         self._task_of_origin = array("q")
-        self._task_numbers: dict[Task, int] = {}
+        self._task_numbers: dict[_TaskKey, int] = {}
         self._tally = Tally()
 
     def add(self, path: str, batch: Batch) -> Indices:
         """Take in a batch, and return the number of each rollout's task, or `ORPHAN`."""
-        numbers = list(map(self.origins.get, batch.origins()))
-        if None in numbers:
-            for at, origin in enumerate(batch.origins()):
-                if numbers[at] is None:
-                    numbers[at] = self._number(origin, path, batch.places[at])
-        origins = np.array(numbers, dtype=np.intp)
+        origins = self._origins_of(path, batch)
         given = self.config.pass_threshold
         self._tally.absorb(
             origins, Tally.of_rollouts(batch.values, ASSUMED_THRESHOLD if given is None else given)
@@ -77,6 +94,10 @@ class Grouping:
         tasks = np.frombuffer(self._task_of_origin, np.int64)[origins]
         self.rewards.add(batch.values[tasks != ORPHAN, 0])
         return tasks
+
+    def tasks(self) -> list[Task]:
+        """Those that have rollouts, by number, which is the order in which they were met."""
+        return list(map(Task._make, self._task_numbers))
 
     @property
     def task_of_origin(self) -> Indices:
@@ -89,7 +110,7 @@ class Grouping:
     def by_task(self) -> Tally:
         tasks = self.task_of_origin
         joined = np.flatnonzero(tasks != ORPHAN)
-        return self._tally.take(joined).merged(tasks[joined], len(self.tasks))
+        return self._tally.take(joined).merged(tasks[joined], len(self._task_numbers))
 
     @property
     def threshold(self) -> float | None:
@@ -144,21 +165,38 @@ class Grouping:
         keys = key_paths(self.first_rollouts.row(0))
         raise InputError(f"{problem}: {cause}.\nKeys found: {keys}\n{self.bad_lines.describe()}".strip())
 
+    def _origins_of(self, path: str, batch: Batch) -> Indices:
+        fields, tasks, steps, groups = batch.origin_columns
+        if tasks and all(column.count(column[0]) == len(column) for column in (fields, steps, groups)):
+            # The usual batch, in which only the task varies, needs no tuple for each rollout.
+            known = self._origin_numbers[fields[0], steps[0], groups[0]]
+            numbers = np.fromiter(map(known.get, tasks, repeat(_NEW)), np.intp, len(tasks))
+        else:
+            numbers = np.full(len(tasks), _NEW)
+        rest = np.flatnonzero(numbers == _NEW).tolist()
+        numbers[rest] = [
+            self._number((fields[at], tasks[at], steps[at], groups[at]), path, batch.places[at])
+            for at in rest
+        ]
+        return numbers
+
     def _number(self, origin: Origin, path: str, place: int | bytes) -> int:
-        if (number := self.origins.get(origin)) is not None:
-            return number
-        number = self.origins[origin] = self.first_rollouts.keep(path, place)
         field, value, step, group = origin
-        task = None if value is None else Task(value, step, None)
+        number = self._origin_numbers[field, step, group].setdefault(value, len(self.origins))
+        if number < len(self.origins):
+            return number
+        self.origins.append(origin)
+        self.first_rollouts.keep(path, place)
+        task: _TaskKey | None = None if value is None else (value, step, None)
         if value is not None and self.task_file:
             prompt = str(value) if field == PROMPT else prompt_id(prompt_of(self.first_rollouts.row(number)))
             row = self.task_file.find(field, value, prompt)
-            task = None if row is None else Task(self.task_file.ids[row], step, row)
+            task = None if row is None else (self.task_file.ids[row], step, row)
             if row is not None and group is None:
                 group = self.task_file.groups[row]
-        task_number = ORPHAN if task is None else self._task_numbers.setdefault(task, len(self.tasks))
-        if task is not None and task_number == len(self.tasks):
-            self.tasks.append(task)
+        next_task = len(self._task_numbers)
+        task_number = ORPHAN if task is None else self._task_numbers.setdefault(task, next_task)
+        if task_number == next_task:
             self.first_origin_of_task.append(number)
         self._task_of_origin.append(task_number)
         self.group_of_origin.append(group)

@@ -12,14 +12,14 @@ from rollscope.core.errors import InputError
 from rollscope.datasets.conversation import conversation_of
 from rollscope.datasets.estimates import pass_chances
 from rollscope.datasets.formats import EXAMPLE_ID, NG_INDEX, OLD_INDEX, SPARE_IDS
-from rollscope.datasets.grouping import Grouping
+from rollscope.datasets.grouping import Grouping, Task, in_task_order
 from rollscope.datasets.output import check_output, encode_row, write_lines
 from rollscope.datasets.report import MAX_TABLE_ROWS, Report, TaskSummary, report_tasks, spread_evenly
 from rollscope.datasets.rows import Row
 from rollscope.datasets.scan import scan
 from rollscope.datasets.schema import ProfileConfig, TaskFilter, TaskProfile, without_profile
 from rollscope.datasets.sources import Progress, StrPath, as_paths
-from rollscope.datasets.summary import breakdown_table, finite, in_order, summarise
+from rollscope.datasets.summary import breakdown_table, finite, summarise
 from rollscope.datasets.verdicts import VERDICTS, judge
 
 # What describes the task in a rollout. Its other fields may be the outcome of that one rollout.
@@ -97,7 +97,7 @@ class RewardProfile:
         if (task_file := self._grouping.task_file) is None:
             raise InputError("A subset needs the task file (--tasks): rollouts lack some of a task's fields.")
         check_output(path, self._inputs)
-        rows = [self._grouping.tasks[task].row for task in self._select(keep or TaskFilter(only=("mixed",)))]
+        rows = [self._tasks[task].row for task in self._select(keep or TaskFilter(only=("mixed",)))]
         lines = (task_file.rows.line(row) for row in dict.fromkeys(rows) if row is not None)
         return write_lines(path, (line.removesuffix(b",") for line in lines))
 
@@ -132,14 +132,12 @@ class RewardProfile:
         return shared | {f"{prefix.rstrip('/')}/{name}": value for name, value in extra.items()}
 
     @cached_property
+    def _tasks(self) -> list[Task]:
+        return self._grouping.tasks()
+
+    @cached_property
     def _order(self) -> list[int]:
-        tasks = self._grouping.tasks
-        numbers = sorted(range(len(tasks)), key=lambda number: in_order(tasks[number].step or 0))
-        if self._grouping.task_file:
-            return sorted(numbers, key=lambda number: tasks[number].row or 0)
-        if all(isinstance(task.id, int) for task in tasks):
-            return sorted(numbers, key=lambda number: tasks[number].id)
-        return numbers
+        return in_task_order(self._tasks)
 
     def _select(self, keep: TaskFilter | None) -> list[int]:
         kept = np.ones(len(self._tally), bool)
@@ -158,7 +156,7 @@ class RewardProfile:
         tally, judged = self._tally, self._grouping.threshold is not None
         for task in self._order:
             yield TaskSummary(
-                self._grouping.tasks[task].label,
+                self._tasks[task].label,
                 int(tally["scored"][task]),
                 self._mean[task],
                 self._std[task],
@@ -168,7 +166,7 @@ class RewardProfile:
             )
 
     def _row(self, number: int) -> TaskProfile:
-        task, tally = self._grouping.tasks[number], self._tally.entry(number)
+        task, tally = self._tasks[number], self._tally.entry(number)
         rollouts, scored, passes = int(tally["rollouts"]), int(tally["scored"]), int(tally["passes"])
         row: Row = {
             "fields": self._own_fields(number),
@@ -199,7 +197,7 @@ class RewardProfile:
         return TaskProfile.model_validate(row)
 
     def _own_fields(self, number: int) -> Row:
-        task_file, row = self._grouping.task_file, self._grouping.tasks[number].row
+        task_file, row = self._grouping.task_file, self._tasks[number].row
         if task_file and row is not None:
             return without_profile(task_file.rows.row(row))
         key = self.config.task_key or ""
@@ -210,6 +208,6 @@ class RewardProfile:
         return self._grouping.first_rollouts.row(self._grouping.first_origin_of_task[task])
 
     def _transcript(self, task: int) -> str:
-        verdict, label = VERDICTS[self._verdicts[task]], self._grouping.tasks[task].label
+        verdict, label = VERDICTS[self._verdicts[task]], self._tasks[task].label
         heading = f"Task {label} ({verdict}, mean reward {self._mean[task]:.3g}), first rollout"
         return f"{heading}\n\n{conversation_of(self._first_rollout(task)).as_text()}"

@@ -11,7 +11,7 @@ from rollscope.core.errors import InputError
 from rollscope.core.records import Table
 from rollscope.datasets.estimates import interval_of_mean, pass_chances_by_task
 from rollscope.datasets.formats import as_id
-from rollscope.datasets.grouping import ORPHAN, Grouping
+from rollscope.datasets.grouping import ORPHAN, Grouping, numbers_first
 from rollscope.datasets.rows import key_paths
 from rollscope.datasets.tally import Tally
 from rollscope.datasets.verdicts import judge, verdict_counts
@@ -29,7 +29,7 @@ def summarise(grouping: Grouping, by_task: Tally) -> dict[str, Any]:
         "rollouts": rollouts,
         "unscored": rollouts - int(everything["scored"].sum()),
         "orphans": rollouts - int(by_task["rollouts"].sum()),
-        "tasks_without_rollouts": len(task_file.ids) - len({t.row for t in grouping.tasks})
+        "tasks_without_rollouts": len(task_file.ids) - len({t.row for t in grouping.tasks()})
         if task_file
         else 0,
         "bad_lines": grouping.bad_lines.count,
@@ -62,11 +62,6 @@ def breakdown_table(summary: dict[str, Any], max_rows: int) -> Table:
 
 def finite(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
-
-
-def in_order(label: Any) -> tuple[bool, Any]:
-    """A sort key that puts numbers first, by value."""
-    return isinstance(label, str), label
 
 
 def _figures(tasks: Tally, grouping: Grouping, *, intervals: bool = True) -> dict[str, Any]:
@@ -117,10 +112,10 @@ def _breakdown(grouping: Grouping) -> tuple[str | None, dict[str, Any]]:
     members: dict[str, list[int]] = defaultdict(list)
     for origin in np.flatnonzero(task_of_origin != ORPHAN).tolist():
         members[labels[origin] or NO_GROUP].append(origin)
-    if set(members) == {NO_GROUP}:
+    if members.keys() <= {NO_GROUP}:
         return None, {}
     groups = {}
-    for label in sorted(members, key=lambda label: in_order(as_id(label, column) or 0)):
+    for label in sorted(members, key=lambda label: numbers_first(as_id(label, column) or 0)):
         origins = np.array(members[label])
         tasks, which = np.unique(task_of_origin[origins], return_inverse=True)
         groups[label] = _figures(by_origin.take(origins).merged(which, len(tasks)), grouping, intervals=False)

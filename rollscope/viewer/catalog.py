@@ -12,12 +12,12 @@ from rollscope.core.errors import InputError
 from rollscope.core.records import Histogram, Table
 from rollscope.datasets.aggregate import Aggregate, metrics_table
 from rollscope.datasets.conversation import conversation_of
-from rollscope.datasets.grouping import Grouping
+from rollscope.datasets.grouping import Grouping, in_task_order
 from rollscope.datasets.scan import scan
 from rollscope.datasets.schema import ProfileConfig
 from rollscope.datasets.sources import StrPath, as_paths, display_name, total_bytes
 from rollscope.datasets.store import RowStore
-from rollscope.datasets.summary import in_order, summarise
+from rollscope.datasets.summary import summarise
 from rollscope.datasets.tally import Floats, Indices
 from rollscope.datasets.verdicts import VERDICTS, judge
 
@@ -94,15 +94,14 @@ class Catalog:
 
     def _take_snapshot(self) -> Snapshot:
         grouping, tally = self._grouping, self._grouping.by_task()
-        tasks = grouping.tasks
-        order = sorted(range(len(tasks)), key=lambda n: (in_order(tasks[n].id), in_order(tasks[n].step or 0)))
+        tasks = grouping.tasks()
         verdicts = judge(tally["scored"], tally["min"], tally["max"], grouping.threshold)
         return Snapshot(
             task=np.array(self._task),
             reward=np.array(self._reward),
             cut_off=np.array(self._cut_off),
             labels=[*(str(task.label) for task in tasks), NO_TASK],
-            task_rank=np.argsort([*order, len(tasks)]),
+            task_rank=np.argsort([*in_task_order(tasks), len(tasks)]),
             task_mean=np.append(tally.mean(), np.nan),
             task_verdict=np.append(verdicts, VERDICTS.index("too_few")),
             summary=summarise(grouping, tally),
