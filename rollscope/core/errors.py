@@ -1,6 +1,7 @@
 """Errors that the user can mend. The command line prints them without a traceback."""
 
 import importlib
+import numbers
 from types import ModuleType
 
 
@@ -21,3 +22,9 @@ def require(module: str, *, extra: str) -> ModuleType:
             f"{error.name} is not installed. It comes with rollscope's '{extra}' extra: "
             f'in the checkout, run pip install ".[{extra}]"'
         ) from error
+
+
+def checked_count(name: str, count: int, least: int = 1) -> int:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < least:
+        raise InputError(f"`{name}` must be a whole number of at least {least}, not {count!r}.")
+    return int(count)

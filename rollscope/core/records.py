@@ -123,6 +123,8 @@ class Record:
                     self.add({f"{key}/{name}": child for name, child in value.items()})
                 case Histogram():
                     self.histograms[key] = value
+                case Alarm():
+                    self.alarms.append(value)
                 case Table():
                     self.tables[key] = value
                 case Video() | str():
@@ -131,9 +133,9 @@ class Record:
                     self.scalars[key] = _as_float(key, value)
         return self
 
-    def keys(self) -> set[str]:
-        """Every key in the record, of any type."""
-        return {*self.scalars, *self.histograms, *self.tables, *self.media}
+    def entries(self) -> tuple[dict[str, Any], ...]:
+        """The dictionaries of every type of keyed value."""
+        return self.scalars, self.histograms, self.tables, self.media
 
 
 def _as_float(key: str, value: Any) -> float:

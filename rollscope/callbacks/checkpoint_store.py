@@ -1,0 +1,140 @@
+"""Checkpoints on disk, through orbax.
+
+Each is a folder named for its env step, with `arrays` (a flat list) and `meta` (JSON: the format version,
+the arrays' names, and what the trainer and the callbacks asked to keep).
+"""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from rollscope.core.errors import InputError
+from rollscope.reducers.tree import named_leaves
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    arrays: dict[str, np.ndarray]
+    meta: dict[str, Any]
+
+    @classmethod
+    def of(cls, tree: Any, meta: dict[str, Any]) -> Self:
+        return cls({name: _on_host(leaf) for name, leaf in named_leaves(tree).items() if leaf.size}, meta)
+
+    def misfits(self, template: Any, prefix: str) -> list[str]:
+        """How the arrays under `prefix` differ from those of `template`."""
+        wanted = {name: _raw_shape(leaf) for name, leaf in named_leaves(template, prefix).items()}
+        wanted = {name: shape for name, shape in wanted.items() if 0 not in shape}
+        saved = {
+            name: array.shape for name, array in self.arrays.items() if f"{name}/".startswith(f"{prefix}/")
+        }
+        return [
+            f"{name} was {saved.get(name, 'absent')} and is now {wanted.get(name, 'absent')}"
+            for name in {**wanted, **saved}
+            if saved.get(name) != wanted.get(name)
+        ]
+
+    def filled(self, template: Any, prefix: str) -> Any:
+        """`template`, whose arrays must fit, with the saved values."""
+        leaves, structure = jax.tree.flatten(template)
+        positions = named_leaves(jax.tree.unflatten(structure, range(len(leaves))), prefix)
+        for name, position in positions.items():
+            if name in self.arrays:
+                leaves[position] = _like(leaves[position], self.arrays[name])
+        return jax.tree.unflatten(structure, leaves)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _raw_shape(leaf: Any) -> tuple[int, ...]:
+    return jax.eval_shape(jax.random.key_data, leaf).shape if _is_key(leaf) else leaf.shape
+
+
+def _like(leaf: jax.Array, saved: np.ndarray) -> jax.Array:
+    if _is_key(leaf):
+        return jax.random.wrap_key_data(
+            _like(jax.random.key_data(leaf), saved), impl=jax.random.key_impl(leaf)
+        )
+    if not leaf.committed:
+        return jax.numpy.asarray(saved, leaf.dtype)
+    return jax.make_array_from_callback(leaf.shape, leaf.sharding, saved.astype(leaf.dtype).__getitem__)
+
+
+def _on_host(leaf: jax.Array) -> np.ndarray:
+    leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    return np.asarray(
+        leaf if leaf.is_fully_addressable else multihost_utils.process_allgather(leaf, tiled=True)
+    )
+
+
+def saved_steps(directory: str | PathLike[str]) -> list[int]:
+    """Those of the complete checkpoints: orbax gives a folder its plain name last."""
+    return sorted(int(path.name) for path in Path(directory).glob("*") if path.name.isdigit())
+
+
+def _manager(directory: str | PathLike[str], **options: Any) -> Any:
+    import orbax.checkpoint as ocp  # it takes seconds, which a run without checkpoints is spared
+
+    settings = ocp.CheckpointManagerOptions(
+        enable_async_checkpointing=False, best_fn=lambda metrics: metrics["score"], **options
+    )
+    return ocp.CheckpointManager(Path(directory).absolute(), options=settings)
+
+
+def save(
+    directory: str | PathLike[str], step: int, checkpoint: Checkpoint, score: float | None, keep: int
+) -> None:
+    """Write a checkpoint, then delete all but the last `keep` and the one with the highest score."""
+    import orbax.checkpoint as ocp
+
+    policies = ocp.checkpoint_managers
+    best = policies.BestN(
+        get_metric_fn=lambda metrics: metrics["score"], n=1, keep_checkpoints_without_metrics=False
+    )
+    arrays, meta = checkpoint.arrays, checkpoint.meta
+    contents = ocp.args.Composite(
+        arrays=ocp.args.PyTreeSave(list(arrays.values())),
+        meta=ocp.args.JsonSave({"format_version": FORMAT_VERSION, "names": list(arrays), **meta}),
+    )
+    kept = policies.AnyPreservationPolicy([policies.LatestN(keep), best])
+    with _manager(directory, preservation_policy=kept, cleanup_tmp_directories=True) as manager:
+        manager.save(step, args=contents, metrics=None if score is None else {"score": score}, force=True)
+
+
+def load(directory: str | PathLike[str], *, best: bool = False) -> Checkpoint:
+    if not (steps := saved_steps(directory)):
+        raise InputError(f"{directory} holds no checkpoint.")
+    import orbax.checkpoint as ocp
+
+    with _manager(directory, read_only=True) as manager:
+        step = manager.best_step() if best else steps[-1]
+        if step is None:
+            raise InputError(f"No checkpoint in {directory} has a score, so none is the best.")
+
+        def restore(**items: Any) -> Any:
+            try:
+                return manager.restore(step, args=ocp.args.Composite(**items))
+            except Exception as error:
+                raise InputError(
+                    f"The checkpoint {Path(directory, str(step))} cannot be read ({error}). "
+                    "Move it away to use the one before."
+                ) from error
+
+        meta = restore(meta=ocp.args.JsonRestore())["meta"]
+        if (version := meta.get("format_version")) != FORMAT_VERSION:
+            raise InputError(
+                f"The checkpoint in {directory} has format version {version}, and this rollscope reads "
+                f"up to {FORMAT_VERSION}. Upgrade rollscope."
+            )
+        as_numpy = [ocp.RestoreArgs(restore_type=np.ndarray) for _ in meta["names"]]
+        arrays = restore(arrays=ocp.args.PyTreeRestore(restore_args=as_numpy))["arrays"]
+    return Checkpoint(dict(zip(meta["names"], map(np.asarray, arrays), strict=True)), meta)

@@ -1,0 +1,44 @@
+"""When alarms fire, and what happens then."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+AlarmName = Literal[
+    "nonfinite",
+    "first_ratio_error",
+    "kl_spike",
+    "entropy_collapse",
+    "critic_explains_nothing",
+    "exploding_gradients",
+    "vanishing_gradients",
+    "dormant_units",
+]
+
+
+class HealthConfig(BaseModel):
+    """Thresholds for `Level.HEALTH`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    action: Literal["warn", "stop", "raise"] = "warn"
+    """What follows an alarm, once it is logged."""
+    ignore: tuple[AlarmName, ...] = ()
+    """Alarms that are off."""
+    max_first_ratio_error: float = Field(0.01, gt=0)
+    max_kl: float = Field(0.25, gt=0)
+    """Of any one minibatch."""
+    min_entropy_share: float = Field(0.02, gt=0, lt=1)
+    """Of the first entropy for discrete actions; of the first standard deviation for continuous ones."""
+    min_explained_variance: float = 0.01
+    max_grad_norm: float = Field(1e5, gt=0)
+    min_grad_norm: float = Field(1e-9, gt=0)
+    """Gradients vanish when a third of the parameter arrays are below this."""
+    max_idle_share: float = Field(0.75, gt=0, le=1)
+    """Of one layer's units, dormant or saturated."""
+    patience: int = Field(20, ge=1)
+    """Updates in a row before the critic, vanishing or dormant alarm fires, and before any alarm clears."""
+
+
+class AlarmError(RuntimeError):
+    """Raised for an alarm under `HealthConfig(action="raise")`."""

@@ -1,0 +1,127 @@
+"""Norms of each parameter array, and the state of each hidden layer's units."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from rollscope.core.callback import Callback, Signals
+from rollscope.reducers.norms import norms_of
+from rollscope.reducers.reducer import Last, Reducer
+
+DORMANT_BELOW = 0.025
+SATURATED_BELOW = 0.001
+_MAX_RANK_ROWS = 1024
+
+
+class Means(Reducer):
+    """The mean of the finite values of each of many names, held as one vector."""
+
+    names: tuple[str, ...] = struct.field(pytree_node=False)
+    total: jax.Array
+    count: jax.Array
+
+    @classmethod
+    def of(cls, names: Sequence[str], values: jax.Array, mask: jax.Array | None = None) -> Self:
+        """From `[name, observation]` values."""
+        used = jnp.isfinite(values) if mask is None else jnp.isfinite(values) & mask
+        return cls(tuple(names), jnp.where(used, values, 0).sum(axis=1), used.sum(axis=1, dtype=float))
+
+    def merge(self, later: Self) -> Self:
+        return jax.tree.map(jnp.add, self, later)
+
+    def result(self) -> dict[str, float]:
+        rows = zip(self.names, self.total.tolist(), self.count.tolist(), strict=True)
+        return {name: total / count for name, total, count in rows if count}
+
+
+class PerLayer(Callback):
+    """Logs `layers/<path>/<statistic>` for the paths that are `wanted`."""
+
+    def __init__(self, wanted: Callable[[str], bool]) -> None:
+        self.wanted = wanted
+
+    def summarize(self, window: Mapping[str, Any]) -> dict[str, float]:
+        return {
+            f"layers/{path}/{statistic.removeprefix('layers/*/')}": value
+            for statistic, by_path in window.items()
+            for path, value in (by_path or {}).items()
+        }
+
+
+class LayerNorms(PerLayer):
+    needs = ("params",)
+    uses = ("gradients",)
+
+    def measure(self, signals: Signals) -> dict[str, Any]:
+        if gradients := signals.gradients:
+            rows = np.flatnonzero([self.wanted(name) for name in gradients.names])
+            names = [gradients.names[row] for row in rows]
+            return {
+                f"layers/*/{kind}_norm": Means.of(names, norms[rows], gradients.fresh)
+                for kind, norms in (("grad", gradients.grad), ("update", gradients.update))
+                if norms is not None and names
+            }
+        names = [name for name in signals.params if self.wanted(name)]
+        if not names:
+            return {}
+        return {
+            "layers/*/weight_norm": Means.of(names, norms_of([signals.params[n] for n in names])[:, None])
+        }
+
+    def summarize(self, window: Mapping[str, Any]) -> dict[str, float]:
+        weights, updates = (window.get(f"layers/*/{kind}_norm", {}) for kind in ("weight", "update"))
+        ratios = {path: update / weights[path] for path, update in updates.items() if weights.get(path)}
+        return super().summarize({**window, "update_ratio": ratios})
+
+
+def idle_units(activations: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Which units are dormant (nearly silent beside the others) and which saturated (nearly constant)."""
+    samples = activations.astype(float).reshape(-1, activations.shape[-1])
+    loudness = abs(samples).mean(axis=0)
+    return loudness <= DORMANT_BELOW * loudness.mean(), samples.std(axis=0) < SATURATED_BELOW
+
+
+class EffectiveRanks(Last):
+    """Keeps the latest features by layer, and takes their singular values only when a report is due."""
+
+    def finish(self) -> Last:
+        return Last({path: _effective_rank(features) for path, features in self.value.items()}, self.happened)
+
+
+def _effective_rank(features: jax.Array) -> jax.Array:
+    singular = jnp.linalg.svd(jnp.where(jnp.isfinite(features), features, 0), compute_uv=False)
+    rank = jnp.exp(jax.scipy.special.entr(singular / singular.sum()).sum())
+    return jnp.where(jnp.isfinite(features).all(), jnp.where(singular.sum() > 0, rank, 0), jnp.nan)
+
+
+class LayerActivity(PerLayer):
+    needs = ("activations",)
+
+    def measure(self, signals: Signals) -> dict[str, Any]:
+        hidden = {path: value for path, value in signals.activations.hidden.items() if self.wanted(path)}
+        if not hidden:
+            return {}
+        shares = jnp.stack(
+            [
+                jnp.where(jnp.isfinite(value).all(), jnp.stack(idle_units(value)).mean(axis=1), jnp.nan)
+                for value in hidden.values()
+            ]
+        )
+        features = {
+            path: hidden[path].astype(float).reshape(-1, hidden[path].shape[-1])
+            for path in signals.activations.last
+            if path in hidden
+        }
+        thinned = {path: rows[:: -(-len(rows) // _MAX_RANK_ROWS)] for path, rows in features.items()}
+        return {
+            "layers/*/dormant_share": Means.of(list(hidden), shares[:, :1]),
+            "layers/*/saturated_share": Means.of(list(hidden), shares[:, 1:]),
+            "layers/*/effective_rank": EffectiveRanks(thinned),
+        }
+
+    def summarize(self, window: Mapping[str, Any]) -> dict[str, float]:
+        return {key: value for key, value in super().summarize(window).items() if np.isfinite(value)}

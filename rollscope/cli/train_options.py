@@ -1,0 +1,104 @@
+"""The settings of `rollscope train`, from flags and from a YAML file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from cyclopts import Parameter, Token
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from rollscope.core.errors import InputError
+from rollscope.ppo.config import PPOConfig
+
+
+def _words(_: Any, tokens: Sequence[Token]) -> tuple[str, ...]:
+    return tuple(word for token in tokens for word in token.value.replace(",", " ").split())
+
+
+def _listed(value: Any) -> Any:
+    return str(value).replace(",", " ").split() if isinstance(value, str | int | float) else value
+
+
+_COMMAS_OR_SPACES = Parameter(converter=_words, consume_multiple=True, negative=(), n_tokens=1)
+
+
+class TrainOptions(PPOConfig):
+    """PPO's settings, and what is logged."""
+
+    env: str = "cartpole"
+    """cartpole, pendulum, or library:name, such as gymnax:CartPole-v1."""
+    env_option: Annotated[tuple[str, ...], Parameter(negative=())] = ()
+    """key=value for the env's adapter. May be repeated."""
+    level: Annotated[str, BeforeValidator(lambda level: ",".join(_listed(level) or ()))] = "all"
+    """What to log: all, basic, none, or flags such as losses,weights or all,~layers."""
+    percentiles: Annotated[
+        tuple[Annotated[float, Field(ge=0, le=100)], ...], BeforeValidator(_listed), _COMMAS_OR_SPACES
+    ] = ()
+    """Such as 5,50,95."""
+    histograms: bool = False
+    """Log a histogram of every array."""
+    report_every: PositiveInt = 1
+    """Updates for each report."""
+    episode_window: NonNegativeInt = 0
+    """Top a report up to this many episodes with the latest earlier ones."""
+    on_alarm: Literal["warn", "stop", "raise"] = "warn"
+    """What follows a health alarm."""
+    eval_every: PositiveInt | None = None
+    """Env steps between evaluations."""
+    video_every: PositiveInt | None = None
+    """Env steps between videos."""
+    checkpoint_every: PositiveInt | None = None
+    """Env steps between checkpoints. The default is a tenth of the run."""
+    devices: PositiveInt = 1
+    """Local devices over which to split the envs."""
+    project: str = "rollscope"
+    """The wandb project."""
+    hidden_sizes: Annotated[tuple[PositiveInt, ...], BeforeValidator(_listed), _COMMAS_OR_SPACES] = (64, 64)
+    """Layers of the actor, and of the separate critic."""
+
+    @model_validator(mode="after")
+    def _sizes_divide(self) -> Self:
+        return self  # flags and a file may each give some of the sizes: `ppo_config` checks them together
+
+    def ppo_config(self) -> PPOConfig:
+        return _validated(PPOConfig, self.model_dump(include=set(PPOConfig.model_fields)))
+
+    def env_options(self) -> dict[str, Any]:
+        if malformed := [option for option in self.env_option if "=" not in option]:
+            raise InputError(f"--env-option takes key=value, not {malformed[0]!r}.")
+        pairs = (option.split("=", 1) for option in self.env_option)
+        return {key: _parsed(value, f"--env-option {key}") for key, value in pairs}
+
+    def over(self, file: Path) -> Self:
+        """The file's settings, overridden by those that were set here."""
+        try:
+            settings = _parsed(file.read_bytes(), str(file)) or {}
+        except OSError as error:
+            raise InputError(f"{file} cannot be read: {error.strerror}.") from error
+        if not isinstance(settings, dict):
+            raise InputError(f"{file} must hold `setting: value` lines, not a {type(settings).__name__}.")
+        named = {str(key).replace("-", "_"): value for key, value in settings.items()}
+        return _validated(type(self), named | self.model_dump(exclude_unset=True), f"{file}: ")
+
+
+def _parsed(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise InputError(f"{source} is not valid YAML: {error}") from error
+
+
+def _validated(model: Any, settings: dict[str, Any], source: str = "") -> Any:
+    try:
+        return model.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(source + "; ".join(map(_explained, error.errors()))) from error
+
+
+def _explained(problem: Any) -> str:
+    if not problem["loc"]:
+        return problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
+        return f"there is no setting {problem['loc'][0]!r} (see rollscope train --help)"
+    return f"{problem['loc'][0]} is {problem['input']!r}: {problem['msg']}"

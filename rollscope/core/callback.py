@@ -1,0 +1,118 @@
+"""The callback protocol."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from rollscope.core.records import Record
+
+if TYPE_CHECKING:
+    from rollscope.core.clock import Clock
+    from rollscope.core.reporter import Reporter
+
+PLACES = ("rollout", "activations", "minibatch", "gradients", "params")
+"""The signals that rollscope knows, in the order in which data flows. A loop may add its own."""
+
+
+@dataclass(frozen=True)
+class Signals:
+    """What is being observed, as attributes: `signals.rollout`, `signals.params` and so on.
+
+    `init` sees every signal and `observe` one at a time. Those that are absent are None.
+    """
+
+    clock: "Clock"
+    given: Mapping[str, Any]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self.given.get(name)
+
+    def has(self, path: str) -> bool:
+        """Whether a path such as `rollout.obs` leads to something."""
+        place, *fields = path.split(".")
+        value = self.given.get(place)
+        for field in fields:
+            value = value.get(field) if isinstance(value, Mapping) else getattr(value, field, None)
+        return value is not None
+
+
+class Callback:
+    """Computes something inside jit, reacts on the host, or both. Override only what you need.
+
+    >>> class Saturation(Callback):
+    ...     needs = ("rollout.action",)
+    ...
+    ...     def measure(self, signals):
+    ...         return {"action/saturated": abs(signals.rollout.action) > 0.99}
+
+    Attributes:
+        needs: Paths of the signals that must be present. The traced half runs when one of them is observed.
+        uses: More signals for which it runs, if the loop has them.
+        percentiles: For each array that it measures.
+        histograms: Whether each such array also gives a histogram.
+    """
+
+    needs: tuple[str, ...] = ()
+    uses: tuple[str, ...] = ()
+    percentiles: tuple[float, ...] = ()
+    histograms: bool = False
+
+    # The traced half: pure, and it returns only the callback's own state.
+
+    def init(self, signals: Signals) -> Any:
+        """The carry: a pytree that outlives reports and is checkpointed. Only shapes are real here."""
+        return None
+
+    def observe(self, carry: Any, signals: Signals) -> tuple[Any, Mapping[str, Any]]:
+        """The new carry, and what to add to the window."""
+        return carry, self.measure(signals)
+
+    def measure(self, signals: Signals) -> Mapping[str, Any]:
+        """Arrays or `Stats` by key, where no carry is needed. A key that starts with `_` is not logged."""
+        return {}
+
+    # The host half.
+
+    def summarize(self, window: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Named values from one report's window, in which each measured array is a summary.
+
+        A summary has `count`, `nonfinite`, `mean`, `std`, `min`, `max`, `sum` and `percentiles`.
+        """
+        return window
+
+    def on_start(self, reporter: "Reporter") -> None:
+        """Before the first report."""
+
+    def on_report(self, record: Record, reporter: "Reporter") -> None:
+        """Before the loggers get `record`: read it, add to it, or call `reporter.stop`."""
+
+    def on_end(self, reporter: "Reporter") -> None:
+        """After the last report, even when the loop raised."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the host half must remember across a resume, as JSON values."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The inverse of `state_dict`."""
+
+
+class Preset(Callback):
+    """A callback that stands for several others.
+
+    Attributes:
+        report_every: How many calls of `drain` make one report.
+    """
+
+    parts: Sequence[Callback] = ()
+    report_every: int = 1
+
+    def select(self, signals: Signals) -> Sequence[Callback]:
+        """The parts that run, given the loop's signals."""
+        return self.parts
+
+    def keeps(self, key: str) -> bool:
+        """Whether a key of one of the parts is logged."""
+        return True

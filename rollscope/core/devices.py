@@ -1,0 +1,36 @@
+"""Signals from all the devices of a `shard_map` or `pmap` axis, as one."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from rollscope.core.signals import Minibatch
+
+
+def gathered(place: str, signal: Any, axis_name: str) -> Any:
+    """The same signal on every device. Parameters and gradients are replicated, so one copy is taken."""
+    try:
+        lax.axis_size(axis_name)
+    except NameError:  # outside the mapped function, signals are global already
+        return signal
+    if place in ("params", "optimizer"):
+        return signal
+    if isinstance(signal, Minibatch):
+        local = signal.replace(grads=None, updates=None, clip_range=None, learning_rate=None)
+        joined = jax.tree.map(lambda leaf: _joined(leaf, 0, axis_name), local)
+        shared = ("grads", "updates", "clip_range", "learning_rate")
+        return joined.replace(**{field: getattr(signal, field) for field in shared})
+    return jax.tree.map(lambda leaf: _joined(leaf, int(place == "rollout"), axis_name), signal)
+
+
+def _joined(leaf: Any, axis: int, axis_name: str) -> jax.Array:
+    leaf = jnp.asarray(leaf)
+    if leaf.ndim <= axis:
+        return lax.pmean(leaf.astype(float), axis_name)
+    # A psum, unlike all_gather, is known to shard_map as the same on every device.
+    own = jnp.arange(lax.axis_size(axis_name)) == lax.axis_index(axis_name)
+    padded = jnp.where(own.reshape(-1, *[1] * (leaf.ndim - axis)), jnp.expand_dims(leaf, axis), 0)
+    whole = lax.psum(padded, axis_name).astype(leaf.dtype)
+    return whole.reshape(*leaf.shape[:axis], -1, *leaf.shape[axis + 1 :])

@@ -1,0 +1,62 @@
+"""One report as one small array."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+
+_HEADER_WORDS = 2
+
+
+class Packet(struct.PyTreeNode):
+    """A pytree bit-cast into `words`, so that it reaches the host in a single transfer.
+
+    `scan` and `vmap` may add any leading axes. The header tells them apart: the index of the drain changes
+    along time and stays the same across seeds.
+    """
+
+    words: jax.Array
+    structure: Any = struct.field(pytree_node=False)
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, contents: Any, index: jax.Array, due: jax.Array | bool = True) -> Self:
+        leaves, structure = jax.tree.flatten(contents)
+        arrays = [_widened(jnp.asarray(leaf)) for leaf in leaves]
+        header = jnp.stack([index.astype(jnp.uint32), jnp.asarray(due, jnp.uint32)])
+        words = [lax.bitcast_convert_type(array, jnp.uint32).ravel() for array in arrays]
+        layout = tuple((array.shape, array.dtype) for array in arrays)
+        return cls(jnp.concatenate([header, *words]), structure, layout)
+
+    def unpack(self) -> Iterator[tuple[int, int, Any]]:
+        """`(run, number of runs, contents)` for each report that was due, by time and then by run."""
+        words = np.ascontiguousarray(self.words)
+        if not words.size:
+            return
+        index = words[..., 0]
+        seed_axes = [axis for axis in range(index.ndim) if (index == index.take([0], axis)).all()]
+        num_runs = math.prod(index.shape[axis] for axis in seed_axes)
+        by_time = np.moveaxis(words, seed_axes, range(-len(seed_axes) - 1, -1))
+        for moment in sorted(by_time.reshape(-1, num_runs, words.shape[-1]), key=lambda rows: rows[0, 0]):
+            for run, row in enumerate(moment):
+                if row[1]:
+                    yield run, num_runs, self._contents(row)
+
+    def _contents(self, row: np.ndarray) -> Any:
+        leaves, start = [], _HEADER_WORDS
+        for shape, dtype in self.leaves:
+            stop = start + math.prod(shape) * dtype.itemsize // 4
+            leaves.append(row[start:stop].view(dtype).reshape(shape))
+            start = stop
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+def _widened(array: jax.Array) -> jax.Array:
+    if array.dtype.itemsize >= 4:
+        return array
+    return array.astype(jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else jnp.int32)

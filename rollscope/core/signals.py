@@ -1,0 +1,117 @@
+"""What a loop hands to the monitor."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from rollscope.core.errors import InputError
+from rollscope.reducers.tree import join, named_arrays
+
+WHOLE_ENV = "__all__"
+"""Among per-agent flags, the one that speaks for the env."""
+
+
+class Rollout(struct.PyTreeNode):
+    """A batch of experience. Every field is an array shaped `[time, env, ...]`, or a pytree of them.
+
+    Attributes:
+        reward: Several leaves, or a third axis, are reward terms or agents: they add up to the return.
+        terminated: The episode ended on this step. By agent, it ends when all are done, or with `__all__`.
+        truncated: A time limit ended it. When both flags are set, it counts as terminated.
+        valid: False on a dummy step or for a dead agent: nothing there is counted.
+        obs: What the policy saw before it acted.
+        value: The critic's prediction.
+        value_target: What the critic is trained towards.
+        advantage: Before any normalising.
+        task_id: An integer from 0, such as a level or a goal.
+    """
+
+    reward: Any
+    terminated: Any
+    truncated: Any = None
+    valid: Any = None
+    obs: Any = None
+    action: Any = None
+    log_prob: Any = None
+    value: Any = None
+    value_target: Any = None
+    advantage: Any = None
+    env_metrics: Any = None
+    net_metrics: Any = None
+    task_id: Any = None
+
+
+class Minibatch(struct.PyTreeNode):
+    """One gradient step. Give what the loop has.
+
+    Attributes:
+        losses: Loss terms by name; `actor`, `critic` and `regularization` are the usual ones.
+        log_ratio: New minus old log-probability, for each sample.
+        clip_range: PPO's epsilon.
+        entropy: Of the policy: for each sample, or their mean.
+        value: The critic's present prediction, for each sample.
+        valid: False for the samples that do not count.
+        grads: Before any clipping.
+        updates: What the optimiser adds to the parameters.
+    """
+
+    losses: Any = None
+    log_ratio: Any = None
+    clip_range: Any = None
+    entropy: Any = None
+    value: Any = None
+    value_target: Any = None
+    valid: Any = None
+    grads: Any = None
+    updates: Any = None
+    learning_rate: Any = None
+
+
+def time_and_envs(rollout: Rollout) -> tuple[int, int]:
+    """The rollout's leading shape, which the fields that define episodes must share."""
+    shapes = {
+        name: array.shape
+        for field in ("reward", "terminated", "truncated", "valid", "task_id")
+        for name, array in named_arrays(getattr(rollout, field), field).items()
+    }
+    leading = {shape[:2] for shape in shapes.values()}
+    if not (named_arrays(rollout.reward) and named_arrays(rollout.terminated)):
+        raise InputError("A Rollout needs `reward` and `terminated`.")
+    if len(leading) != 1 or len(shape := leading.pop()) != 2:
+        raise InputError(f"A Rollout's fields must all be shaped [time, env, ...], but they are {shapes}.")
+    return shape[0], shape[1]
+
+
+def by_agent(flags: Any) -> jax.Array:
+    """Flags as booleans shaped `[time, env, agent]`, with one agent where they speak for the env."""
+    leaves = named_arrays(flags)
+    chosen = [leaves[WHOLE_ENV]] if WHOLE_ENV in leaves else leaves.values()
+    return jnp.concatenate([leaf.astype(bool).reshape(*leaf.shape[:2], -1) for leaf in chosen], axis=-1)
+
+
+def agent_flags(rollout: Rollout) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Done, cut short by a time limit, and valid: each `[time, env, agent]`."""
+    terminated = by_agent(rollout.terminated)
+    truncated = jnp.zeros_like(terminated) if rollout.truncated is None else by_agent(rollout.truncated)
+    if 1 not in (agents := {terminated.shape[-1], truncated.shape[-1]}) and len(agents) > 1:
+        raise InputError(f"`terminated` and `truncated` have different numbers of agents: {sorted(agents)}.")
+    done = terminated | truncated
+    valid = jnp.ones_like(done) if rollout.valid is None else by_agent(rollout.valid)
+    if valid.shape != done.shape:
+        valid = jnp.broadcast_to(valid.any(axis=-1, keepdims=True), done.shape)
+    return done, truncated & ~terminated, valid
+
+
+def paired(first: Any, second: Any, what: str) -> dict[str, tuple[jax.Array, jax.Array]]:
+    """Matching leaves in one shape, so that `(4,)` against `(4, 1)` cannot broadcast to `(4, 4)`."""
+    firsts, seconds = named_arrays(first), named_arrays(second)
+    shapes = [{name: leaf.squeeze().shape for name, leaf in tree.items()} for tree in (firsts, seconds)]
+    if shapes[0] != shapes[1]:
+        found = [{join("value", name): shape for name, shape in each.items()} for each in shapes]
+        raise InputError(f"{what} must match in structure and shape, but are {found[0]} and {found[1]}.")
+    return {
+        name: (leaf.astype(float), seconds[name].astype(float).reshape(leaf.shape))
+        for name, leaf in firsts.items()
+    }

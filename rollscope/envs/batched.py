@@ -1,0 +1,69 @@
+"""A JAX env under `vmap`, with its time limit and its resets."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+
+from rollscope.envs.env import Env
+from rollscope.envs.vector import Outcome, VectorEnv, along, where_env
+
+
+class BatchState(struct.PyTreeNode):
+    """`alive` marks the agents that have not finished their episode."""
+
+    envs: Any
+    elapsed: jax.Array
+    alive: jax.Array
+
+
+class Batched(VectorEnv):
+    def __init__(self, env: Env, num_envs: int) -> None:
+        super().__init__(env, num_envs)
+        self._env = env
+
+    def reset(self, key: jax.Array) -> tuple[BatchState, Any]:
+        states, obs = jax.vmap(self._env.reset)(jax.random.split(key, self.num_envs))
+        state = BatchState(states, jnp.zeros(self.num_envs, jnp.int32), jnp.ones(self.batch_shape, bool))
+        # Weak types would change in the first step, and compile the update a second time.
+        return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if leaf.weak_type else leaf, (state, obs))
+
+    def step(self, key: jax.Array, state: BatchState, action: jax.Array) -> tuple[BatchState, Outcome]:
+        keys = jax.random.split(key, self.num_envs)
+        step = jax.vmap(self._env.step)(keys, state.envs, self.clipped(action))
+        elapsed = state.elapsed + 1
+        terminated, truncated = (
+            jnp.broadcast_to(along(flag.astype(bool), state.alive), self.batch_shape)
+            for flag in (step.terminated, step.truncated)
+        )
+        if self._env.max_steps is not None:
+            truncated |= along(elapsed >= self._env.max_steps, truncated)
+        alive = state.alive & ~terminated & ~truncated
+        ended = ~alive.reshape(self.num_envs, -1).any(axis=1)
+
+        def with_resets(going_on: tuple[BatchState, Any]) -> tuple[BatchState, Any]:
+            return where_env(ended, self.reset(jax.random.fold_in(key, self.num_envs)), going_on)
+
+        going_on = jax.tree.map(
+            lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype),
+            (BatchState(step.state, elapsed, alive), step.obs),
+            jax.eval_shape(self.reset, key),
+        )
+        next_state, obs = lax.cond(ended.any(), with_resets, lambda same: same, going_on)
+        return next_state, Outcome(
+            obs=obs,
+            final_obs=going_on[1],
+            reward=jax.tree.map(lambda term: jnp.broadcast_to(along(term, alive), alive.shape), step.reward),
+            terminated=terminated,
+            truncated=truncated,
+            ended=ended,
+            valid=state.alive if self.agents else None,
+            metrics=step.metrics,
+            task_id=step.task_id,
+        )
+
+    def render(self, state: BatchState) -> np.ndarray:
+        return self._env.render(jax.tree.map(lambda leaf: leaf[0], state.envs))

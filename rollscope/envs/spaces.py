@@ -1,0 +1,28 @@
+"""What an action may be."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True)
+class Discrete:
+    """An integer from 0 to below `n`."""
+
+    n: int
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """Floats between `low` and `high`, whose broadcast shape is the action's. The trainer clips to them."""
+
+    low: ArrayLike
+    high: ArrayLike
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(np.shape(self.low), np.shape(self.high))
+
+
+Space = Discrete | Box

@@ -1,0 +1,115 @@
+"""Many envs as one, with resets done: the only form that the trainer and the callbacks see."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from rollscope.core.signals import Rollout
+from rollscope.envs.env import BaseEnv
+from rollscope.envs.spaces import Box
+
+
+def along(flags: Any, leaf: Any) -> Any:
+    """`flags` with trailing axes of size one, to broadcast against `leaf`."""
+    return flags.reshape(flags.shape + (1,) * (leaf.ndim - flags.ndim))
+
+
+def where_env(flags: jax.Array, if_true: Any, if_false: Any) -> Any:
+    """`where` over pytrees, with flags that line up with the leading axes."""
+    return jax.tree.map(
+        lambda first, second: jnp.where(along(flags, first), first, second), if_true, if_false
+    )
+
+
+class Outcome(struct.PyTreeNode):
+    """One step of all envs. Arrays lead with `[env]`, or `[env, agent]` where they are per agent.
+
+    Attributes:
+        obs: To act on next: after an end, the new episode's first.
+        final_obs: Before any reset, to bootstrap from at a time limit.
+        ended: `[env]`: whether the whole episode is over.
+        valid: False for a dummy step or a dead agent. None when every step always counts.
+    """
+
+    obs: Any
+    final_obs: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    ended: Any
+    valid: Any = None
+    metrics: Any = None
+    task_id: Any = None
+
+    def cut_short(self, now: jax.Array) -> Self:
+        return self.replace(truncated=self.truncated | now, ended=self.ended | now)
+
+    def only(self, envs: jax.Array) -> Self:
+        """With the steps of all other envs invalid."""
+        valid = jnp.broadcast_to(along(envs, self.terminated), self.terminated.shape)
+        return self.replace(valid=valid if self.valid is None else valid & self.valid)
+
+
+class VectorEnv:
+    """`reset` and `step` are traceable.
+
+    Attributes:
+        on_host: Whether the envs' state lives outside JAX, where no checkpoint or transform reaches it.
+    """
+
+    on_host = False
+
+    def __init__(self, env: BaseEnv, num_envs: int) -> None:
+        self.action_space, self.agents, self.num_envs = env.action_space, env.agents, num_envs
+        self.batch_shape = (num_envs, len(env.agents)) if env.agents else (num_envs,)
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Outcome]:
+        raise NotImplementedError
+
+    def render(self, state: Any) -> np.ndarray:
+        """A frame of the first env."""
+        raise NotImplementedError
+
+    def status(self) -> dict[str, float]:
+        """Values to log beside each report."""
+        return {}
+
+    def close(self) -> None:
+        """Let go of processes and windows."""
+
+    def clipped(self, action: jax.Array) -> jax.Array:
+        space = self.action_space
+        if isinstance(space, Box):
+            return jnp.clip(
+                action, jnp.asarray(space.low, action.dtype), jnp.asarray(space.high, action.dtype)
+            )
+        return action
+
+    def as_rollout(self, outcome: Outcome, **more: Any) -> Rollout:
+        """One step or, where the arrays also lead with time, a whole rollout, with agents by name."""
+        axis = outcome.ended.ndim
+
+        def by_name(tree: Any) -> Any:
+            if not self.agents or tree is None:
+                return tree
+            return {
+                agent: jax.tree.map(lambda leaf, index=index: leaf.take(index, axis), tree)
+                for index, agent in enumerate(self.agents)
+            }
+
+        pooled = {field: by_name(value) for field, value in more.items()}
+        return Rollout(
+            reward=by_name(outcome.reward),
+            terminated=by_name(outcome.terminated),
+            truncated=by_name(outcome.truncated),
+            valid=by_name(outcome.valid),
+            env_metrics=outcome.metrics,
+            task_id=outcome.task_id,
+            **pooled,
+        )

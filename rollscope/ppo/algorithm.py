@@ -1,0 +1,235 @@
+"""PPO as pure functions: the first state, and one update."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx, struct
+from jax import lax
+
+from rollscope.core.activations import Activations, capture_activations
+from rollscope.core.errors import InputError
+from rollscope.core.signals import Rollout
+from rollscope.envs.vector import VectorEnv, along
+from rollscope.ppo import rollout as acting
+from rollscope.ppo.config import PPOConfig, Schedule
+from rollscope.ppo.loss import Batch, ppo_loss
+from rollscope.ppo.networks import default_network
+from rollscope.ppo.normalizers import RewardScale
+from rollscope.ppo.policy import Policy
+
+Network = nnx.Module | Callable[[nnx.Rngs], nnx.Module]
+Optimizer: TypeAlias = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
+Observe = Callable[..., Any]
+"""`Monitor.observe`."""
+
+_PROBE_SIZE = 256
+
+
+class TrainState(struct.PyTreeNode):
+    policy: Policy
+    optimizer: optax.OptState
+    position: acting.Position
+    reward_scale: RewardScale | None
+    key: jax.Array
+    updates: jax.Array
+
+
+@dataclass(frozen=True)
+class PPO:
+    """The parts of a run that never change.
+
+    Attributes:
+        spread: Splits the leading axis of a tree's arrays over the devices.
+    """
+
+    envs: VectorEnv
+    config: PPOConfig
+    network: Network | None
+    optimizer: Optimizer | None
+    spread: Callable[[Any], Any]
+
+    def init(self, seed: jax.Array) -> TrainState:
+        config = self.config
+        env_key, network_key, key = jax.random.split(jax.random.key(seed), 3)
+        position = acting.start(self.envs, env_key)
+        network = self.network
+        if network is None:
+            network = default_network(position.obs, self.envs.action_space, config, nnx.Rngs(network_key))
+        elif not isinstance(network, nnx.Module):
+            network = network(nnx.Rngs(network_key))
+        policy = Policy.of(network, position.obs, config.normalize_obs)
+        position = position.replace(memory=policy.initial_memory(self.envs.batch_shape))
+        if position.memory is not None and config.num_envs % config.num_minibatches:
+            raise InputError(
+                f"A recurrent network learns from whole sequences, so num_minibatches "
+                f"({config.num_minibatches}) must divide num_envs ({config.num_envs})."
+            )
+        rows = len(jax.tree.leaves(position.obs)[0])
+        reward_scale = RewardScale.of(rows) if config.normalize_rewards else None
+        return TrainState(
+            policy, self._transform().init(policy.params), position, reward_scale, key, jnp.int32(0)
+        )
+
+    def update(self, state: TrainState, metrics: Any, observe: Observe) -> tuple[TrainState, Any]:
+        """Act, learn, and hand each signal to `observe` as it arises."""
+        config, policy = self.config, state.policy
+        key, act_key, shuffle_key = jax.random.split(state.key, 3)
+        position, experience = acting.collect(
+            self.envs, policy, state.position, act_key, config.rollout_length
+        )
+        reward_scale, batch = self._targets(state, position, experience)
+        activations = self._activations(policy, batch, experience, state.position.memory)
+        metrics = observe(metrics, rollout=self._rollout(experience, batch), activations=activations)
+
+        params, optimizer, metrics = self._learn(state, batch, shuffle_key, metrics, observe)
+        metrics = observe(metrics, params=params)
+
+        # Only now: acting and learning must share one normaliser, or the first ratio would not be 1.
+        normalizer = policy.normalizer and policy.normalizer.updated(*_merged((experience.obs, batch.valid)))
+        policy = policy.replace(params=params, normalizer=normalizer)
+        return TrainState(policy, optimizer, position, reward_scale, key, state.updates + 1), metrics
+
+    def _targets(
+        self, state: TrainState, position: acting.Position, experience: acting.Experience
+    ) -> tuple[RewardScale | None, Batch]:
+        config, policy, outcome = self.config, state.policy, experience.outcome
+        reward, terminated, truncated, restart, valid = jax.tree.map(
+            lambda leaf: leaf.reshape(experience.value.shape),
+            (
+                jnp.stack(jax.tree.leaves(outcome.reward)).sum(axis=0, dtype=float),
+                outcome.terminated,
+                outcome.truncated,
+                acting.restarts(outcome),
+                outcome.valid,
+            ),
+        )
+        obs = policy.normalize(experience.obs)
+        if valid is not None:  # a masked NaN would still reach the gradients
+            reward, obs = jax.tree.map(
+                lambda leaf: jnp.where(along(valid, leaf), leaf, jnp.zeros_like(leaf)), (reward, obs)
+            )
+        reward_scale = state.reward_scale
+        if reward_scale:
+            reward_scale, reward = reward_scale.scaled(reward, restart, valid, config.gamma)
+        last_value = policy.predict(policy.normalize(position.obs), position.memory).value
+        following = jnp.concatenate([experience.value[1:], last_value[None]])
+        next_value = jnp.where(truncated, experience.final_value, following)
+        advantage = acting.advantages(
+            reward, experience.value, next_value, terminated, restart, config.gamma, config.gae_lambda
+        )
+        learned = (experience.action, experience.log_prob, advantage, advantage + experience.value)
+        if valid is not None:
+            learned = jax.tree.map(lambda leaf: jnp.where(along(valid, leaf), leaf, 0), learned)
+        return reward_scale, Batch(obs, *learned, valid, restart)
+
+    def _learn(
+        self, state: TrainState, batch: Batch, key: jax.Array, metrics: Any, observe: Observe
+    ) -> tuple[nnx.State, optax.OptState, Any]:
+        config, transform = self.config, self._transform()
+        if state.position.memory is None:
+            batch = _merged(batch.replace(restart=None))
+        else:
+            batch = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch).replace(
+                memory=state.position.memory
+            )
+        progress = state.updates / config.num_updates
+        clip_range = config.clip_range * _remaining(config.clip_range_schedule, progress)
+        entropy_weight = config.entropy_weight * _remaining(config.entropy_weight_schedule, progress)
+
+        def step(carry: tuple[Any, Any, Any], picks: jax.Array) -> tuple[tuple[Any, Any, Any], None]:
+            params, optimizer, metrics = carry
+            minibatch = self.spread(
+                jax.tree.map(lambda leaf: leaf.at[picks].get(mode="promise_in_bounds"), batch)
+            )
+            grads, signals = jax.grad(ppo_loss, has_aux=True)(
+                params, state.policy, minibatch, clip_range, entropy_weight, config
+            )
+            updates, optimizer = transform.update(grads, optimizer, params)
+            rate = self._learning_rate(progress, optimizer)
+            signals = signals.replace(grads=grads, updates=updates, learning_rate=rate)
+            return (
+                optax.apply_updates(params, updates),
+                optimizer,
+                observe(metrics, minibatch=signals),
+            ), None
+
+        picks = _shuffles(key, config.num_epochs, len(batch.action))
+        picks = picks.reshape(config.num_epochs * config.num_minibatches, -1)
+        return lax.scan(step, (state.policy.params, state.optimizer, metrics), picks)[0]
+
+    def _rate_at(self, progress: Any) -> jax.Array:
+        return self.config.learning_rate * _remaining(self.config.learning_rate_schedule, progress)
+
+    def _transform(self) -> optax.GradientTransformation:
+        config, optimizer = self.config, self.optimizer
+
+        def schedule(count: Any) -> jax.Array:
+            return self._rate_at(count // (config.num_epochs * config.num_minibatches) / config.num_updates)
+
+        if optimizer is None:
+            optimizer = optax.adam(schedule, eps=1e-5)
+        elif callable(optimizer):
+            optimizer = optimizer(schedule)
+        clip = optax.clip_by_global_norm(config.max_grad_norm) if config.max_grad_norm else optax.identity()
+        return optax.chain(clip, optimizer)
+
+    def _learning_rate(self, progress: jax.Array, optimizer: optax.OptState) -> jax.Array | None:
+        """A finished optimiser has a rate of its own, which only `optax.inject_hyperparams` reveals."""
+        if self.optimizer is None or callable(self.optimizer):
+            return self._rate_at(progress)
+        found = optax.tree.get_all_with_path(optimizer, "learning_rate")
+        return next((rate for _, rate in found if isinstance(rate, jax.Array)), None)
+
+    def _rollout(self, experience: acting.Experience, batch: Batch) -> Rollout:
+        envs = self.envs
+        rows = {
+            "obs": experience.obs,
+            "action": experience.action,
+            "log_prob": experience.log_prob,
+            "value": experience.value,
+            "value_target": batch.value_target,
+            "advantage": batch.advantage,
+        }
+        by_env = jax.tree.map(lambda leaf: leaf.reshape(len(leaf), *envs.batch_shape, *leaf.shape[2:]), rows)
+
+        def by_step(metric: jax.Array) -> jax.Array:
+            """A metric of the whole batch counts for each of its rows."""
+            if metric.shape[:2] != experience.value.shape:
+                metric = jnp.broadcast_to(metric[:, None], (*experience.value.shape, *metric.shape[1:]))
+            return metric.reshape(len(metric), *envs.batch_shape, *metric.shape[2:])
+
+        return envs.as_rollout(
+            experience.outcome, **by_env, net_metrics=jax.tree.map(by_step, experience.net_metrics)
+        )
+
+    def _activations(
+        self, policy: Policy, batch: Batch, experience: acting.Experience, memory: Any
+    ) -> Activations:
+        """Of a probe spread over the rollout, with the first sample whose outputs are not finite."""
+        length, rows = experience.value.shape
+        size = min(_PROBE_SIZE, length * rows)
+        time, row = jnp.arange(size) % length, jnp.arange(size) * rows // size
+        first_bad = jnp.argmin(jnp.isfinite(experience.value + experience.log_prob).ravel())
+        time, row = time.at[0].set(first_bad // rows), row.at[0].set(first_bad % rows)
+        obs = jax.tree.map(lambda leaf: leaf[time, row], batch.obs)
+        if memory is None:
+            return capture_activations(policy.network, obs)
+        return capture_activations(policy.network, obs, jax.tree.map(lambda leaf: leaf[row], memory))
+
+
+def _merged(tree: Any) -> Any:
+    """Time and rows as one axis."""
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
+
+
+def _remaining(schedule: Schedule, progress: Any) -> jax.Array:
+    shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + jnp.cos(jnp.pi * progress)) / 2}
+    return jnp.asarray(shapes[schedule], jnp.float32)
+
+
+def _shuffles(key: jax.Array, count: int, size: int) -> jax.Array:
+    return jax.vmap(lambda key: jax.random.permutation(key, size))(jax.random.split(key, count))

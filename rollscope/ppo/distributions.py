@@ -1,0 +1,52 @@
+"""The two action distributions. Any object with their four methods will do, such as distrax's."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+__all__ = ["Categorical", "Gaussian"]
+
+
+class Categorical(struct.PyTreeNode):
+    """Over the last axis of `logits`. A logit of `-inf` forbids its action."""
+
+    logits: jax.Array
+
+    def sample(self, *, seed: jax.Array) -> jax.Array:
+        return jax.random.categorical(seed, self.logits)
+
+    def mode(self) -> jax.Array:
+        return self.logits.argmax(axis=-1)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        chosen = action[..., None] == jnp.arange(self.logits.shape[-1])
+        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0).sum(axis=-1)
+
+    def entropy(self) -> jax.Array:
+        log_probs = jax.nn.log_softmax(self.logits)
+        return -(jnp.exp(log_probs) * jnp.where(jnp.isneginf(log_probs), 0, log_probs)).sum(axis=-1)
+
+
+class Gaussian(struct.PyTreeNode):
+    """Independent in each dimension after the first, which is the batch. `log_std` broadcasts."""
+
+    mean: jax.Array
+    log_std: jax.Array
+
+    def sample(self, *, seed: jax.Array) -> jax.Array:
+        return self.mean + jnp.exp(self.log_std) * jax.random.normal(seed, self.mean.shape, self.mean.dtype)
+
+    def mode(self) -> jax.Array:
+        return self.mean
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        distance = (action - self.mean) * jnp.exp(-self.log_std)
+        return self._total(-0.5 * distance**2 - self.log_std - 0.5 * math.log(math.tau))
+
+    def entropy(self) -> jax.Array:
+        return self._total(self.log_std + 0.5 * math.log(math.tau * math.e))
+
+    def _total(self, terms: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(terms, self.mean.shape).reshape(len(self.mean), -1).sum(axis=1)

@@ -1,0 +1,80 @@
+"""PPO's clipped objective."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, struct
+from jax import lax
+
+from rollscope.core.signals import Minibatch
+from rollscope.ppo.config import PPOConfig
+from rollscope.ppo.policy import Policy
+from rollscope.ppo.rollout import forgetting
+
+
+class Batch(struct.PyTreeNode):
+    """`[sample, ...]` arrays, or if recurrent `[row, time, ...]` with each row's first `memory`."""
+
+    obs: Any
+    action: jax.Array
+    log_prob: jax.Array
+    advantage: jax.Array
+    value_target: jax.Array
+    valid: jax.Array | None
+    restart: jax.Array | None = None
+    memory: Any = None
+
+
+def _replayed(policy: Policy, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The present log-probability, entropy and value of each sample."""
+
+    def step(memory: Any, batch: Batch) -> tuple[Any, tuple[jax.Array, jax.Array, jax.Array]]:
+        distribution, value, memory, _ = policy.predict(batch.obs, memory)
+        log_prob, entropy = distribution.log_prob(batch.action), distribution.entropy()
+        memory = None if batch.restart is None else forgetting(policy, memory, batch.restart)
+        return memory, (log_prob.reshape(value.shape), entropy.reshape(value.shape), value)
+
+    if batch.memory is None:
+        return step(None, batch)[1]
+    by_time = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch.replace(memory=None))
+    return jax.tree.map(jnp.transpose, lax.scan(step, batch.memory, by_time)[1])
+
+
+def ppo_loss(
+    params: nnx.State,
+    policy: Policy,
+    batch: Batch,
+    clip_range: jax.Array,
+    entropy_weight: jax.Array,
+    config: PPOConfig,
+) -> tuple[jax.Array, Minibatch]:
+    def mean(values: jax.Array) -> jax.Array:
+        if batch.valid is None:
+            return values.mean()
+        return jnp.where(batch.valid, values, 0).sum() / jnp.maximum(batch.valid.sum(), 1)
+
+    log_prob, entropy, value = _replayed(policy.replace(params=params), batch)
+    advantage = batch.advantage
+    if config.normalize_advantages:
+        advantage -= mean(advantage)
+        advantage /= jnp.sqrt(mean(advantage**2)) + 1e-8
+    log_ratio = log_prob - batch.log_prob
+    ratio = jnp.exp(log_ratio)
+    losses = {
+        "actor": -mean(
+            jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip_range, 1 + clip_range) * advantage)
+        ),
+        "critic": 0.5 * mean((value - batch.value_target) ** 2),
+        "regularization": -entropy_weight * mean(entropy),
+    }
+    total = losses["actor"] + config.critic_weight * losses["critic"] + losses["regularization"]
+    return total, Minibatch(
+        losses=losses,
+        log_ratio=log_ratio,
+        clip_range=clip_range,
+        entropy=entropy,
+        value=value,
+        value_target=batch.value_target,
+        valid=batch.valid,
+    )

@@ -1,0 +1,94 @@
+"""A network with its observation normaliser, as one pytree."""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+from flax import nnx, struct
+
+from rollscope.core.errors import InputError
+from rollscope.ppo.normalizers import Normalizer
+from rollscope.reducers.tree import named_leaves
+
+
+class Prediction(NamedTuple):
+    distribution: Any
+    value: jax.Array
+    memory: Any
+    metrics: dict[str, Any]
+
+
+class Policy(struct.PyTreeNode):
+    """What training produces.
+
+    Attributes:
+        params: The network's `nnx.Param` state.
+        constants: Its other state, which training leaves as it is.
+    """
+
+    graph: nnx.GraphDef = struct.field(pytree_node=False)
+    obs_ranks: tuple[int, ...] = struct.field(pytree_node=False)
+    params: nnx.State
+    constants: nnx.State
+    normalizer: Normalizer | None
+
+    @classmethod
+    def of(cls, network: nnx.Module, obs: Any, normalize: bool) -> Self:
+        graph, params, constants = nnx.split(network, nnx.Param, ...)  # type: ignore[misc]
+        ranks = tuple(leaf.ndim - 1 for leaf in jax.tree.leaves(obs))
+        return cls(graph, ranks, params, constants, Normalizer.of(obs) if normalize else None)
+
+    @property
+    def network(self) -> Any:
+        """A copy of the network. It expects observations that have been through `normalize`."""
+        return nnx.merge(self.graph, self.params, self.constants, copy=True)
+
+    def normalize(self, obs: Any) -> Any:
+        return self.normalizer(obs) if self.normalizer else obs
+
+    def initial_memory(self, batch_shape: tuple[int, ...] = ()) -> Any:
+        """None, unless the network is recurrent."""
+        network = self.network
+        return network.initial_memory(math.prod(batch_shape)) if hasattr(network, "initial_memory") else None
+
+    def act(self, obs: Any, memory: Any = None, key: jax.Array | None = None) -> tuple[jax.Array, Any]:
+        """The action for raw observations with any leading axes, and the next memory.
+
+        Without a key, it is the most likely action.
+        """
+        first = jax.tree.leaves(obs)[0]
+        batch_shape = first.shape[: first.ndim - self.obs_ranks[0]]
+        flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[len(batch_shape) :]), obs)
+        memory = self.initial_memory(batch_shape) if memory is None else memory
+        distribution, _, memory, _ = self.predict(self.normalize(flat), memory)
+        action = distribution.mode() if key is None else distribution.sample(seed=key)
+        return action.reshape(batch_shape + action.shape[1:]), memory
+
+    def predict(self, normalized_obs: Any, memory: Any) -> Prediction:
+        """One call of the network on a flat batch, with what it sowed."""
+        arguments = (normalized_obs,) if memory is None else (normalized_obs, memory)
+        outputs, sown = nnx.capture(self.network, nnx.Intermediate)(*arguments)
+        if (
+            not isinstance(outputs, tuple)
+            or len(outputs) != len(arguments) + 1
+            or not hasattr(outputs[0], "log_prob")
+        ):
+            raise InputError(
+                "The network must return (distribution, value), or (distribution, value, memory) if it has "
+                "`initial_memory`. See rollscope.ppo.distributions."
+            )
+        batch = len(jax.tree.leaves(normalized_obs)[0])
+        if outputs[1].size != batch:
+            raise InputError(
+                f"The network must give one value for each of {batch} observations, not {outputs[1].shape}."
+            )
+        variables = named_leaves(sown, is_leaf=lambda node: isinstance(node, nnx.Variable))
+        metrics = {name: _unwrapped(variable.get_value()) for name, variable in variables.items()}
+        return Prediction(
+            outputs[0], outputs[1].reshape(batch), None if memory is None else outputs[2], metrics
+        )
+
+
+def _unwrapped(sown: Any) -> Any:
+    """`sow` appends to a tuple, which mostly holds one value."""
+    return sown[0] if isinstance(sown, tuple) and len(sown) == 1 else sown

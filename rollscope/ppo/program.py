@@ -1,0 +1,111 @@
+"""PPO and a monitor, compiled for the seeds and devices of one run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from rollscope.core.errors import InputError
+from rollscope.core.monitor import Monitor
+from rollscope.core.packet import Packet
+from rollscope.core.state import MonitorState
+from rollscope.envs.vector import VectorEnv
+from rollscope.ppo.algorithm import PPO, Network, Optimizer, TrainState
+from rollscope.ppo.config import PPOConfig
+
+
+class Program:
+    """Making one traces everything and compiles nothing, so that bad settings fail at once.
+
+    Envs are split over the mesh and all else is replicated. Under `jit`, that makes every statistic global.
+    """
+
+    def __init__(
+        self,
+        envs: VectorEnv,
+        config: PPOConfig,
+        network: Network | None,
+        optimizer: Optimizer | None,
+        monitor: Monitor,
+        mesh: Mesh | None,
+    ) -> None:
+        self.seeds = tuple(range(config.seed, config.seed + config.seeds))
+        devices = mesh.devices.ravel() if mesh else jax.devices() if jax.process_count() > 1 else []
+        self._mesh = Mesh(np.array(devices), ("envs",)) if len(devices) > 1 else None
+        if envs.on_host and (self._mesh or config.seeds > 1):
+            raise InputError(
+                "Envs that are stepped on the host take one seed and one device for each process."
+            )
+        if self._mesh and config.num_envs % len(devices):
+            raise InputError(
+                f"The number of devices ({len(devices)}) must divide num_envs ({config.num_envs})."
+            )
+        self._ppo, self._monitor = PPO(envs, config, network, optimizer, self._spread), monitor
+
+        self._init = jax.jit(self._batched(self._first_state))
+        self._examples: dict[str, Any] = {}
+        self.shapes = self._init.eval_shape(self._seed_array())
+        layout = self._layout(self.shapes)
+        if layout:
+            self._init = jax.jit(self._batched(self._first_state), out_shardings=layout)
+        self.update = jax.jit(self._batched(self._update), donate_argnums=(0, 1), out_shardings=layout)
+        self.drain: Callable[[MonitorState], tuple[MonitorState, Packet]] = jax.jit(
+            self._batched(lambda metrics: monitor.drain(metrics, force=True)),
+            donate_argnums=0,
+            out_shardings=self._sharding(),
+        )
+
+    def init(self) -> tuple[TrainState, MonitorState]:
+        return self._init(self._seed_array())
+
+    def over_seeds(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(policy, seed, *shared)` as a compiled function of `(policy, *shared)`."""
+
+        def for_each(policy: Any, *shared: Any) -> Any:
+            return self._batched(lambda policy, seed: function(policy, seed, *shared))(
+                policy, self._seed_array()
+            )
+
+        return jax.jit(for_each, out_shardings=self._sharding())
+
+    def _first_state(self, seed: jax.Array) -> tuple[TrainState, MonitorState]:
+        state = self._ppo.init(seed)
+        if not self._examples:
+
+            def note_shapes(metrics: None, **signals: Any) -> None:
+                self._examples.update(jax.eval_shape(lambda: signals))
+
+            jax.eval_shape(lambda state: self._ppo.update(state, None, note_shapes), state)
+        return state, self._monitor.init(**self._examples)
+
+    def _update(self, state: TrainState, metrics: MonitorState) -> tuple[TrainState, MonitorState]:
+        return self._ppo.update(state, metrics, self._monitor.observe)
+
+    def _batched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.vmap(function) if len(self.seeds) > 1 else function
+
+    def _seed_array(self) -> np.ndarray:
+        return np.array(self.seeds if len(self.seeds) > 1 else self.seeds[0], np.uint32)
+
+    def _sharding(self, *axes: str | None) -> NamedSharding | None:
+        return NamedSharding(self._mesh, PartitionSpec(*axes)) if self._mesh else None
+
+    def _spread(self, tree: Any) -> Any:
+        return jax.lax.with_sharding_constraint(tree, self._sharding("envs")) if self._mesh else tree
+
+    def _layout(self, shapes: tuple[TrainState, MonitorState]) -> Any:
+        if not self._mesh:
+            return None
+        split = self._sharding(None, "envs") if len(self.seeds) > 1 else self._sharding("envs")
+        state = jax.tree.map(lambda _: self._sharding(), shapes[0])
+        return state.replace(position=jax.tree.map(lambda _: split, shapes[0].position)), self._sharding()
+
+
+def on_any_host(flag: bool) -> bool:
+    """Hosts that disagreed about stopping would wait for each other for ever."""
+    if jax.process_count() == 1:
+        return flag
+    return bool(multihost_utils.process_allgather(np.array(flag)).any())

@@ -1,0 +1,110 @@
+"""One call of `fit`: the loop on the host, and what callbacks see of it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rollscope.callbacks.checkpoint import CheckpointCallback
+from rollscope.callbacks.checkpoint_store import Checkpoint
+from rollscope.callbacks.training import TrainerCallback
+from rollscope.core.members import Member
+from rollscope.core.monitor import Monitor
+from rollscope.core.reporter import Reporter
+from rollscope.core.state import MonitorState
+from rollscope.envs.env import BaseEnv
+from rollscope.ppo.algorithm import TrainState
+from rollscope.ppo.config import PPOConfig
+from rollscope.ppo.interrupts import Interrupts
+from rollscope.ppo.policy import Policy
+from rollscope.ppo.program import Program, on_any_host
+
+
+@dataclass
+class Run:
+    """Implements `rollscope.callbacks.training.Training`."""
+
+    env: BaseEnv
+    config: PPOConfig
+    monitor: Monitor
+    program: Program
+    updates: int
+
+    def __post_init__(self) -> None:
+        self.seeds, self.ending = self.program.seeds, False
+        self._step_before = self.step
+        hooked = [
+            each for each in self.monitor.members.values() if isinstance(each.callback, TrainerCallback)
+        ]
+        self._savers = [member for member in hooked if isinstance(member.callback, CheckpointCallback)]
+        self._others = [member for member in hooked if member not in self._savers]
+        self._call("on_fit", hooked)
+
+    def train(
+        self, state: TrainState, metrics: MonitorState, reporter: Reporter, interrupts: Interrupts
+    ) -> None:
+        self.state, self.metrics, self.reporter = state, metrics, reporter
+        while not (self.complete or self.ending):
+            try:
+                self._update_until_report(interrupts)
+            except BaseException:
+                with suppress(Exception):  # the state may have gone with the failed update
+                    self._report()
+                raise
+            self._report()
+            self._call("after_report", self._others)
+            # Checkpoints come last, to hold what the others did at this step, and to know of their stops.
+            self.ending = self.complete or on_any_host(bool(interrupts.received or reporter.stop_reason))
+            self._call("after_report", self._savers)
+            self._step_before = self.step
+
+    def _update_until_report(self, interrupts: Interrupts) -> None:
+        while True:
+            self.state, self.metrics = self.program.update(self.state, self.metrics)
+            self.updates += 1
+            if (
+                self.updates % self.monitor.report_every == 0
+                or self.complete
+                or on_any_host(interrupts.overdue)
+            ):
+                return
+
+    def _report(self) -> None:
+        self.metrics, packet = self.program.drain(self.metrics)
+        self.reporter.report(packet)
+
+    def _call(self, hook: str, members: list[Member]) -> None:
+        for member in members:
+            with member.blamed():
+                getattr(member.callback, hook)(self)
+
+    @property
+    def complete(self) -> bool:
+        return self.updates >= self.config.num_updates
+
+    @property
+    def step(self) -> int:
+        return self.updates * self.config.steps_per_update
+
+    @property
+    def policy(self) -> Policy:
+        return self.state.policy
+
+    def due(self, every_steps: int) -> bool:
+        return self.step // every_steps > self._step_before // every_steps or self.complete
+
+    def over_seeds(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = self.program.over_seeds(function)
+        return lambda *shared: compiled(self.policy, *shared)
+
+    def snapshot(self) -> Checkpoint:
+        meta = {
+            "env": self.env.name,
+            "config": self.config.model_dump(mode="json"),
+            "updates": self.updates,
+            "run_id": self.reporter.run_id,
+            "callbacks": {
+                name: member.callback.state_dict() for name, member in self.monitor.members.items()
+            },
+        }
+        return Checkpoint.of({"train": self.state, "monitor": self.metrics.carry}, meta)

@@ -1,0 +1,183 @@
+"""The built-in trainer."""
+
+import statistics
+import warnings
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from os import PathLike
+
+from jax.sharding import Mesh
+
+from rollscope.callbacks import checkpoint_store
+from rollscope.callbacks.checkpoint_store import Checkpoint
+from rollscope.core.callback import Callback
+from rollscope.core.errors import InputError
+from rollscope.core.logger import Logger
+from rollscope.core.members import members_of
+from rollscope.core.monitor import Monitor
+from rollscope.core.records import Record
+from rollscope.core.reporter import Reporter
+from rollscope.envs.env import BaseEnv
+from rollscope.envs.vector import VectorEnv
+from rollscope.loggers import ConsoleLogger
+from rollscope.ppo import resume as resuming
+from rollscope.ppo.algorithm import Network, Optimizer
+from rollscope.ppo.config import PPOConfig
+from rollscope.ppo.interrupts import Interrupts
+from rollscope.ppo.policy import Policy
+from rollscope.ppo.program import Program
+from rollscope.ppo.run import Run
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """What `fit` returns.
+
+    Attributes:
+        policy: With several seeds, its arrays have a leading axis.
+        step: Env steps so far, for each seed.
+        scalars: The latest value of each key. With several seeds, their mean.
+        stop_reason: Why training ended before `total_steps`, if it did.
+    """
+
+    policy: Policy
+    step: int
+    scalars: dict[str, float]
+    stop_reason: str | None
+
+
+class Trainer:
+    """PPO, reporting through the same `Monitor` and `Reporter` that any loop can use.
+
+    Args:
+        loggers: By default, the console.
+        network: An nnx module, or a function of `nnx.Rngs` that makes one (so that each seed gets its own).
+            It maps a batch of observations to `(distribution, value)`. One with `initial_memory(batch)` is
+            recurrent, and maps `(obs, memory)` to `(distribution, value, memory)`.
+        optimizer: An optax transformation, or a function that makes one from the config's learning-rate
+            schedule, such as `optax.adamw`. Gradients are clipped before it.
+        mesh: Envs are split over its devices. Under `jax.distributed`, the default is all devices.
+    """
+
+    def __init__(
+        self,
+        env: BaseEnv,
+        config: PPOConfig | None = None,
+        *,
+        loggers: Iterable[Logger] | None = None,
+        callbacks: Iterable[Callback] = (),
+        network: Network | None = None,
+        optimizer: Optimizer | None = None,
+        mesh: Mesh | None = None,
+    ) -> None:
+        if not isinstance(env, BaseEnv):
+            raise InputError(f"`env` must come from rollscope.envs.make or subclass Env, not be {env!r}.")
+        if not isinstance(config, PPOConfig | None):
+            raise InputError(f"`config` must be a PPOConfig, not {type(config).__name__}.")
+        self.env, self.config = env, config or PPOConfig()
+        self._loggers = [ConsoleLogger()] if loggers is None else list(loggers)
+        self._network, self._optimizer, self._mesh = network, optimizer, mesh
+        self._callbacks: list[Callback] = []
+        self._latest = _LatestScalars()
+        self._fitting = False
+        self._run: Run | None = None
+        for callback in callbacks:
+            self.add_callback(callback)
+
+    def add_callback(self, callback: Callback) -> None:
+        if self._fitting:
+            raise InputError("add_callback cannot be called during fit: the update is compiled already.")
+        members_of([callback])  # refuses what is no callback, here where the mistake is
+        self._callbacks.append(callback)
+
+    def fit(self, *, resume: str | PathLike[str] | None = None) -> FitResult:
+        """Train up to `total_steps`. A second call goes on from where the first one stopped.
+
+        SIGINT and SIGTERM finish the present report, save any checkpoint, flush the loggers, and then raise
+        `KeyboardInterrupt` or `SystemExit`.
+
+        Args:
+            resume: A `CheckpointCallback`'s directory, from whose latest checkpoint to go on.
+        """
+        if self._fitting:
+            raise InputError("fit is running already.")
+        if resume is None and self._run and self._run.complete:
+            warnings.warn("Training had reached total_steps already, so fit did nothing.", stacklevel=2)
+            return self._result(self._run)
+        if resume is not None:
+            checkpoint: Checkpoint | None = checkpoint_store.load(resume)
+        else:
+            checkpoint = self._run.snapshot() if self._run else None
+        if checkpoint:
+            resuming.check_settings(checkpoint, self.env.name, self.config)
+        self._fitting = True
+        try:
+            with closing(self.env.vectorized(self.config.num_envs, self.config.seed)) as envs:
+                return self._fit(envs, checkpoint)
+        finally:
+            self._fitting = False
+
+    def load_policy(self, directory: str | PathLike[str], *, best: bool = False) -> Policy:
+        """The policy of the latest checkpoint, or of the best."""
+        checkpoint = checkpoint_store.load(directory, best=best)
+        with closing(self.env.vectorized(self.config.num_envs, self.config.seed)) as envs:
+            policy = self._program(envs, Monitor([])).init()[0].policy
+        resuming.refuse(checkpoint.misfits(policy, "train/policy"))
+        return checkpoint.filled(policy, "train/policy")
+
+    def _program(self, envs: VectorEnv, monitor: Monitor) -> Program:
+        return Program(envs, self.config, self._network, self._optimizer, monitor, self._mesh)
+
+    def _fit(self, envs: VectorEnv, checkpoint: Checkpoint | None) -> FitResult:
+        config = self.config
+        monitor = Monitor([_EnvStatus(envs), *self._callbacks, self._latest])
+        program = self._program(envs, monitor)
+        meta = checkpoint.meta if checkpoint else {}
+        if checkpoint:
+            resuming.refuse(checkpoint.misfits(program.shapes[0], "train"))
+        for name, remembered in meta.get("callbacks", {}).items():
+            if remembered and name in monitor.members:
+                monitor.members[name].callback.load_state_dict(remembered)
+        run = Run(self.env, config, monitor, program, meta.get("updates", 0))
+        reporter = Reporter(
+            monitor,
+            self._loggers,
+            config={"env": self.env.name, **config.model_dump(mode="json")},
+            total_steps=config.num_updates * config.steps_per_update,
+            run_id=meta.get("run_id"),
+            resume_step=run.step if checkpoint else None,
+        )
+        with Interrupts() as interrupts, reporter:
+            state, metrics = program.init()
+            if checkpoint:
+                state, metrics = resuming.restored(checkpoint, state, metrics, envs.on_host)
+            self._run = run
+            run.train(state, metrics, reporter, interrupts)
+        interrupts.exit_if_received()
+        return self._result(run)
+
+    def _result(self, run: Run) -> FitResult:
+        reason = None if run.complete else run.reporter.stop_reason or "another host stopped"
+        return FitResult(run.policy, run.step, self._latest.means(), reason)
+
+
+class _EnvStatus(Callback):
+    def __init__(self, envs: VectorEnv) -> None:
+        self._envs = envs
+
+    def on_report(self, record: Record, reporter: Reporter) -> None:
+        record.add(self._envs.status())
+
+
+class _LatestScalars(Callback):
+    def __init__(self) -> None:
+        self._by_run: dict[int, dict[str, float]] = {}
+
+    def on_report(self, record: Record, reporter: Reporter) -> None:
+        self._by_run.setdefault(record.run, {}).update(record.scalars)
+
+    def means(self) -> dict[str, float]:
+        runs = self._by_run.values()
+        keys = dict.fromkeys(key for scalars in runs for key in scalars)
+        return {key: statistics.fmean(scalars[key] for scalars in runs if key in scalars) for key in keys}
