@@ -115,7 +115,7 @@ def load(directory: str | PathLike[str], *, best: bool = False) -> Checkpoint:
         raise InputError(f"{directory} holds no checkpoint.")
     import orbax.checkpoint as ocp
 
-    with _manager(directory, read_only=True) as manager:
+    with _manager(directory, create=False) as manager:
         step = manager.best_step() if best else steps[-1]
         if step is None:
             raise InputError(f"No checkpoint in {directory} has a score, so none is the best.")

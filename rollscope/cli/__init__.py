@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from cyclopts import App
+from cyclopts import App, CycloptsError
 
-from rollscope.core.errors import InputError, MissingExtraError
+from rollscope.core.errors import InputError, MissingExtraError, explained
 
 _COMMANDS = {
     "train": "Train PPO and log the run to wandb, TensorBoard and JSONL.",
@@ -19,22 +19,28 @@ _COMMANDS = {
     "version": "Print versions of rollscope, its dependencies and this machine.",
 }
 
-app = App(
-    name="rollscope",
-    help="See what an RL run is doing, in wandb and TensorBoard.\n\n"
-    "Example: `rollscope train --env cartpole --level all --logdir runs/first`",
-    result_action="return_value",
-)
-for _name, _summary in _COMMANDS.items():
-    app.command(f"rollscope.cli.{_name}:{_name}", name=_name, help=_summary)
+
+def _app(asked_for: Sequence[str]) -> App:
+    app = App(
+        name="rollscope",
+        help="See what an RL run is doing, in wandb and TensorBoard.\n\n"
+        "Example: `rollscope train --env cartpole --level all --logdir runs/first`",
+        result_action="return_value",
+    )
+    for name, summary in _COMMANDS.items():
+        # A summary spares the import, but would replace the command's own help with its example.
+        app.command(f"rollscope.cli.{name}:{name}", name=name, help=None if name in asked_for else summary)
+    return app
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        return app(arguments) or 0
-    except (InputError, MissingExtraError) as error:
-        print(f"rollscope: {error}", file=sys.stderr)
+        return _app(arguments[:1])(arguments, exit_on_error=False, print_error=False) or 0
+    except (CycloptsError, InputError, MissingExtraError) as error:
+        from_pydantic = isinstance(error, CycloptsError) and hasattr(error.__cause__, "errors")
+        print(f"rollscope: {explained(error.__cause__) if from_pydantic else error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,36 +1,39 @@
 """The settings of `rollscope train`, from flags and from a YAML file."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from cyclopts import Parameter, Token
+from cyclopts import Parameter
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from rollscope.core.errors import InputError
+from rollscope.core.errors import InputError, explained
 from rollscope.ppo.config import PPOConfig
 
 
-def _words(_: Any, tokens: Sequence[Token]) -> tuple[str, ...]:
-    return tuple(word for token in tokens for word in token.value.replace(",", " ").split())
-
-
 def _listed(value: Any) -> Any:
-    return str(value).replace(",", " ").split() if isinstance(value, str | int | float) else value
+    """`5,50`, `5 50` and `[5, 50]` alike."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [word for item in items if item is not None for word in str(item).replace(",", " ").split()]
 
 
-_COMMAS_OR_SPACES = Parameter(converter=_words, consume_multiple=True, negative=(), n_tokens=1)
+def _number(value: Any) -> Any:
+    return float(value) if isinstance(value, str) else value
+
+
+_COMMAS_OR_SPACES = Parameter(consume_multiple=True, negative=())
 
 
 class TrainOptions(PPOConfig):
     """PPO's settings, and what is logged."""
 
+    total_steps: Annotated[PositiveInt, BeforeValidator(_number)] = PPOConfig().total_steps
+    """Env steps for each seed, such as 300000 or 1e6. Rounded up to whole updates."""
     env: str = "cartpole"
     """cartpole, pendulum, or library:name, such as gymnax:CartPole-v1."""
     env_option: Annotated[tuple[str, ...], Parameter(negative=())] = ()
     """key=value for the env's adapter. May be repeated."""
-    level: Annotated[str, BeforeValidator(lambda level: ",".join(_listed(level) or ()))] = "all"
+    level: Annotated[str, BeforeValidator(lambda level: ",".join(_listed(level)))] = "all"
     """What to log: all, basic, none, or flags such as losses,weights or all,~layers."""
     percentiles: Annotated[
         tuple[Annotated[float, Field(ge=0, le=100)], ...], BeforeValidator(_listed), _COMMAS_OR_SPACES
@@ -93,12 +96,4 @@ def _validated(model: Any, settings: dict[str, Any], source: str = "") -> Any:
     try:
         return model.model_validate(settings)
     except ValidationError as error:
-        raise InputError(source + "; ".join(map(_explained, error.errors()))) from error
-
-
-def _explained(problem: Any) -> str:
-    if not problem["loc"]:
-        return problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "extra_forbidden":
-        return f"there is no setting {problem['loc'][0]!r} (see rollscope train --help)"
-    return f"{problem['loc'][0]} is {problem['input']!r}: {problem['msg']}"
+        raise InputError(source + explained(error)) from error
