@@ -1,0 +1,18 @@
+"""`rollscope config`."""
+
+
+def config(*config: str) -> None:
+    """Print a resolved server configuration, with secrets masked.
+
+    Example: `rollscope config quiz/config.yaml policy_model_name=my-model`
+
+    Args:
+        config: YAML files, merged in order, and key=value overrides.
+    """
+    import yaml
+
+    from rollscope.servers.config import load_config
+    from rollscope.servers.masking import Masker
+
+    values = load_config(config).values
+    print(yaml.safe_dump(Masker(values).tree(values), sort_keys=False, allow_unicode=True), end="")

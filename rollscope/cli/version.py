@@ -1,0 +1,68 @@
+"""`rollscope version`."""
+
+import os
+import platform
+from importlib import metadata
+from json import dumps
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+_DEPENDENCIES = (
+    *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pydantic"),
+    *("wandb", "tensorboardX", "tensorboard"),
+    *("gymnasium", "gymnax", "jaxmarl", "brax", "playground", "nnx-ppo", "stable-baselines3", "ray"),
+    *("httpx", "omegaconf", "starlette", "uvicorn", "uv"),
+)
+
+
+def version(*, json: Annotated[bool, Parameter(negative=())] = False) -> None:
+    """Print versions of rollscope, its dependencies and this machine.
+
+    Example: `rollscope version --json`
+
+    Args:
+        json: Print one JSON object, in which an absent package is null.
+    """
+    report: dict[str, Any] = {
+        "rollscope": _installed("rollscope"),
+        "python": platform.python_version(),
+        "os": platform.platform(),
+        "cpus": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "memory_gib": _memory_gib(),
+        **_jax_devices(),
+        "dependencies": {name: _installed(name) for name in _DEPENDENCIES},
+    }
+    if json:
+        print(dumps(report, indent=2))
+        return
+    report["jax_devices"] = ", ".join(report["jax_devices"]) or "none"
+    packages = {name: found or "not installed" for name, found in report.pop("dependencies").items()}
+    for name, value in (report | packages).items():
+        print(f"{name:<19}{value}")
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _memory_gib() -> float | None:
+    if not hasattr(os, "sysconf"):  # Windows
+        return None
+    return round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30, 1)
+
+
+def _jax_devices() -> dict[str, Any]:
+    try:
+        import jax
+
+        return {
+            "jax_devices": [
+                f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.devices()
+            ]
+        }
+    except Exception as error:  # a broken JAX is just when this report is wanted
+        return {"jax_devices": [], "jax_error": f"{type(error).__name__}: {error}"}

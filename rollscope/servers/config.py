@@ -1,0 +1,207 @@
+"""Merge YAML files and `key=value` overrides into one validated configuration."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from rollscope.core.errors import InputError
+from rollscope.servers.masking import Masker
+
+RESOURCES, AGENTS, MODELS = SERVER_TYPES = (
+    "resources_servers",
+    "responses_api_agents",
+    "responses_api_models",
+)
+LOOPBACK = "127.0.0.1"
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Dataset(BaseModel):
+    name: str
+    type: str
+    jsonl_fpath: str
+    num_repeats: PositiveInt = 1
+
+
+class Server(BaseModel):
+    """What the launcher needs to know of one instance. Its other keys are the server's own business."""
+
+    name: str = Field(pattern=r"^\w[\w.-]*$")
+    type: str
+    folder: str
+    entrypoint: str
+    host: str = Field(LOOPBACK, min_length=1)
+    port: Port | None = None
+    datasets: list[Dataset] | None = None
+
+
+class HeadSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    host: str = Field(LOOPBACK, pattern=r"^(127\.0\.0\.1|localhost)$")
+    port: Port | None = None
+
+
+class RaySettings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    address: str | None = None
+    num_cpus: int | None = Field(None, ge=0)
+    num_gpus: int | None = Field(None, ge=0)
+
+
+@dataclass(frozen=True)
+class Config:
+    values: dict[str, Any]
+    files: list[Path]
+    servers: list[Server]
+    head: HeadSettings
+    ray: RaySettings | None
+
+
+def load_config(arguments: Sequence[str]) -> Config:
+    """Files merge in order, then the overrides apply, then `${...}` is resolved."""
+    overrides = [argument for argument in arguments if "=" in argument and not _is_file(argument)]
+    files = [Path(argument) for argument in arguments if argument not in overrides]
+    if not files:
+        raise InputError("give at least one YAML file; `rollscope servers init FOLDER` writes one")
+    values = _resolve(files, overrides)
+    try:
+        return _validate(values, files)
+    except InputError as error:
+        raise InputError(Masker(values).text(str(error))) from None
+
+
+def _is_file(argument: str) -> bool:
+    try:
+        return Path(argument).is_file()
+    except OSError:  # an override may be longer than any file name
+        return False
+
+
+def _resolve(files: list[Path], overrides: list[str]) -> dict[str, Any]:
+    # A library's own message may quote a value, which may be a secret: only places and causes are passed on.
+    merged = OmegaConf.create()
+    source = ""
+    try:
+        for file in files:
+            source = str(file)
+            merged.merge_with(_read(file))
+        for override in overrides:
+            override = override.lstrip("+")  # as Hydra spells a new key
+            source = f"override {override.partition('=')[0]}"
+            merged.merge_with_dotlist([override])
+        source = "configuration"
+        values: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except OSError as error:
+        raise InputError(f"{source}: {error.strerror or 'expected a mapping of names to settings'}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{source}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise InputError(f"{source}: not YAML text in UTF-8 or UTF-16") from None
+    except GrammarParseError as error:
+        raise InputError(
+            f"{source}: {error.full_key}: bad `${{...}}`; write `\\${{` for plain text"
+        ) from None
+    except (OmegaConfBaseException, TypeError, ValueError) as error:
+        place = getattr(error, "full_key", None)
+        raise InputError(": ".join(filter(None, [source, place, str(error).splitlines()[0]]))) from None
+    return values
+
+
+def _read(file: Path) -> DictConfig:
+    with file.open("rb") as stream:  # given bytes, the YAML parser honours a BOM
+        loaded = OmegaConf.load(stream)
+    if not isinstance(loaded, DictConfig):
+        raise ValueError("expected a mapping of names to settings, not a list")
+    return loaded
+
+
+def _validate(values: dict[str, Any], files: list[Path]) -> Config:
+    servers = [_server(name, value) for name, value in values.items() if _looks_like_server(value)]
+    head = _parse(HeadSettings, values.get("head_server") or {}, "head_server")
+    ray = values.get("ray")
+    types = {server.name: server.type for server in servers}
+    for server in servers:
+        for place, reference in _references(values[server.name], server.name):
+            _check_reference(place, reference, types)
+
+    owners = {(LOOPBACK, head.port): "head_server"}
+    for server in servers:
+        if (
+            server.port
+            and (owner := owners.setdefault((server.host, server.port), server.name)) != server.name
+        ):
+            raise InputError(f"{owner} and {server.name} both ask for port {server.port}")
+
+    ray_settings = None if ray in (None, False) else _parse(RaySettings, {} if ray is True else ray, "ray")
+    return Config(values, files, servers, head, ray_settings)
+
+
+def _looks_like_server(value: Any) -> bool:
+    """True for a misspelt type too, which would otherwise pass as a setting and never start."""
+    return isinstance(value, dict) and any(
+        _resembles_type(key)
+        or any(isinstance(body, dict) and "entrypoint" in body for body in _values(inner))
+        for key, inner in value.items()
+    )
+
+
+def _resembles_type(text: object) -> bool:
+    return bool(difflib.get_close_matches(str(text), SERVER_TYPES, cutoff=0.85))
+
+
+def _values(node: Any) -> list[Any]:
+    return list(node.values()) if isinstance(node, dict) else []
+
+
+def _server(name: str, instance: dict[str, Any]) -> Server:
+    kind, folders = _only_item(instance, name, "server type")
+    if kind not in SERVER_TYPES:
+        raise InputError(f"{name}: {kind!r} is not a server type; use one of {', '.join(SERVER_TYPES)}")
+    folder, body = _only_item(folders, f"{name}.{kind}", "folder")
+    place = f"{name}.{kind}.{folder}"
+    if not isinstance(body, dict):
+        raise InputError(f"{place}: expected the folder's settings, such as `entrypoint: app.py`")
+    return _parse(Server, {**body, "name": name, "type": kind, "folder": folder}, place)
+
+
+def _only_item(node: Any, place: str, what: str) -> tuple[str, Any]:
+    if not isinstance(node, dict) or len(node) != 1:
+        found = ", ".join(map(str, node)) if isinstance(node, dict) else ""
+        raise InputError(f"{place}: expected exactly one {what}, found {found or 'none'}")
+    return next(iter(node.items()))
+
+
+def _references(node: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if isinstance(node, dict) and _resembles_type(node.get("type")):
+        yield place, node
+    elif isinstance(node, dict | list):
+        for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _references(value, f"{place}.{key}")
+
+
+def _check_reference(place: str, reference: dict[str, Any], types: dict[str, str]) -> None:
+    name, kind = str(reference.get("name")), reference["type"]
+    if name not in types:
+        raise InputError(f"{place} refers to {name!r}, which is not among the servers: {', '.join(types)}")
+    if types[name] != kind:
+        raise InputError(f"{place} refers to {name!r} as one of {kind}, but it is one of {types[name]}")
+
+
+def _parse(model: type[Model], data: Any, place: str) -> Model:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems = (f"{'.'.join([place, *map(str, each['loc'])])}: {each['msg']}" for each in error.errors())
+        raise InputError("; ".join(problems)) from None

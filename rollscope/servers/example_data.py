@@ -1,0 +1,97 @@
+"""Check a server folder against the folder rules: its README, its examples and their metrics."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rollscope.core.errors import InputError
+from rollscope.datasets import BadLines, aggregate_metrics, read_rows
+from rollscope.datasets.aggregate import EXAMPLES
+from rollscope.datasets.rows import Row
+from rollscope.servers.config import AGENTS, MODELS
+from rollscope.servers.folders import dependency_file
+
+TASKS, METRICS, ROLLOUTS = "example.jsonl", "example_metrics.json", "example_rollouts.jsonl"
+_EXAMPLE_COUNT = 5
+
+
+def find_problems(folder: Path) -> list[str]:
+    problems: list[str] = []
+    if not any(file.name.upper().startswith("README") for file in folder.iterdir()):
+        problems.append(f"{folder} has no README")
+    try:
+        dependency_file(folder)
+    except InputError as error:
+        problems.append(str(error))
+
+    data = folder / "data"
+    if folder.resolve().parent.name in (AGENTS, MODELS) and not data.exists():
+        return problems  # these serve other folders' tasks
+    problems += [f"{file} is left from a conflict; resolve and delete it" for file in data.glob("*conflict*")]
+    task_problems = _check_rows(data / TASKS, _task_problem)
+    problems += task_problems or _check_metrics(data / METRICS, aggregate_metrics(data / TASKS))
+    return problems + _check_rows(data / ROLLOUTS, _rollout_problem)
+
+
+def _check_rows(file: Path, problem_of: Callable[[Row], str | None]) -> list[str]:
+    bad_lines = BadLines()
+    try:
+        rows = list(read_rows(file, bad_lines))
+    except InputError as error:
+        return [str(error)]
+    problems = [str(bad) for bad in bad_lines.examples]
+    problems += [f"{file}:{line}: {problem}" for line, row in rows if (problem := problem_of(row))]
+    if not problems and len(rows) != _EXAMPLE_COUNT:
+        return [f"{file} should have {_EXAMPLE_COUNT} rows, and has {len(rows)}"]
+    return problems
+
+
+def _task_problem(row: Row) -> str | None:
+    request = row.get("responses_create_params")
+    if not isinstance(request, dict):
+        return "responses_create_params must be an object"
+    if not isinstance(request.get("input", ""), str | list):
+        return "responses_create_params.input must be a string or a list"
+    return None
+
+
+def _rollout_problem(row: Row) -> str | None:
+    reward = row.get("reward")
+    if not isinstance(reward, int | float) or not abs(reward) < math.inf:
+        return f"reward must be a finite number, not {reward!r:.40}"
+    return _task_problem(row)
+
+
+def _check_metrics(file: Path, computed: dict[str, Any]) -> list[str]:
+    try:
+        stored = json.loads(file.read_bytes())
+    except OSError as error:
+        differences = [str(error.strerror)]
+    except (ValueError, RecursionError) as error:
+        differences = [f"not valid JSON: {error}"]
+    else:
+        differences = (
+            list(_differences(stored, computed)) if isinstance(stored, dict) else ["not a JSON object"]
+        )
+    remedy = f"; `rollscope stats data/{TASKS} --json` prints the right metrics"
+    return [f"{file}: {'; '.join(differences)}{remedy}"] if differences else []
+
+
+def _differences(stored: dict[str, Any], computed: dict[str, Any]) -> Iterator[str]:
+    """The file's other keys are dataset configuration, and an older file's medians are estimates."""
+    for name, value in computed.items():
+        found = stored.get(name)
+        if found is None:
+            yield f"{name!r} is missing"
+        elif name == EXAMPLES or not isinstance(found, dict):
+            if found != value:
+                yield f"{name!r} is {found}, but the data gives {value}"
+        else:
+            for figure in value:
+                if found.get(figure) != value[figure]:
+                    yield f"{figure} of {name!r} is {found.get(figure)}, but the data gives {value[figure]}"
+    for name, found in stored.items():
+        if name not in computed and isinstance(found, dict) and found.keys() & {"Average", "unique_count"}:
+            yield f"{name!r} is not in the data"

@@ -1,0 +1,125 @@
+"""The output of `collect`: appended a row at a time, so that a run can be killed anywhere and resumed."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+from rollscope.core.errors import InputError
+from rollscope.datasets.rows import Row, parse_row
+from rollscope.datasets.sources import RowError
+from rollscope.servers.processes import try_lock
+from rollscope.servers.tasks import ROLLOUT_INDEX, TASK_DIGEST, TASK_INDEX, Job
+
+_NEW_OUTPUT = "It is left as it was; choose another --output"
+
+
+def has_failed(row: Row) -> bool:
+    return row.get("reward") is None and bool(row.get("error"))
+
+
+@contextmanager
+def open_journal(
+    path: Path, jobs: Mapping[Job, str | None]
+) -> Iterator[tuple[list[Job], Callable[[Row], None]]]:
+    """Yield the jobs that are still to do, and a function that saves a rollout.
+
+    `jobs` maps each job to its agent's name. Jobs that failed last time are to do again.
+    """
+    if path.exists() and not path.is_file():
+        raise InputError(f"--output {path} is not a regular file")
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = _lock(stack.enter_context(path.open("a+b", buffering=0)), path)
+            done, obsolete = _survey(path, jobs)
+            if obsolete or _lacks_final_newline(file):
+                file = _rewrite(path.resolve(), obsolete, stack)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+        def save(row: Row) -> None:
+            unwritten = memoryview(json.dumps(row).encode() + b"\n")
+            try:
+                while unwritten:
+                    unwritten = unwritten[file.write(unwritten) :]
+            except OSError as error:
+                raise InputError(f"cannot write {path}: {error.strerror}. Run again to resume") from error
+
+        yield [job for job in jobs if job.key not in done], save
+
+
+def _lock(file: IO[bytes], path: Path) -> IO[bytes]:
+    if not try_lock(file):
+        raise InputError(f"another collect is writing {path}")
+    return file
+
+
+def _survey(path: Path, jobs: Mapping[Job, str | None]) -> tuple[set[tuple[int, int]], set[int]]:
+    """The rollouts that are done, and the numbers of the lines that will be collected again."""
+    tasks = {job.task_index: (job.digest, agent) for job, agent in jobs.items()}
+    wanted = {job.key for job in jobs}
+    done, obsolete = set(), set()
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                row = parse_row(line)
+            except RowError as error:
+                if line.endswith(b"\n") or not _starts_like_ours(line):
+                    raise InputError(f"{path}:{number}: {error}. {_NEW_OUTPUT}, or mend the line") from None
+                obsolete.add(number)  # the last run was killed in mid-write
+                continue
+            if row is None:
+                continue
+            key = row.get(TASK_INDEX), row.get(ROLLOUT_INDEX)
+            if not (isinstance(key[0], int) and isinstance(key[1], int)):
+                raise InputError(f"{path}:{number} is not a rollout that collect wrote. {_NEW_OUTPUT}")
+            if key[0] in tasks and (conflict := _conflict(row, *tasks[key[0]])):
+                raise InputError(f"{path}:{number} was collected {conflict}. {_NEW_OUTPUT}")
+            if key in wanted and has_failed(row):
+                obsolete.add(number)
+            else:
+                done.add((key[0], key[1]))
+    return done, obsolete
+
+
+def _starts_like_ours(line: bytes) -> bool:
+    opening = f'{{"{TASK_INDEX}"'.encode()
+    return line.startswith(opening) or opening.startswith(line)
+
+
+def _conflict(row: Row, digest: str, agent: str | None) -> str | None:
+    if row.get(TASK_DIGEST, digest) != digest:
+        return f"for a different task {row[TASK_INDEX]}: the task file has changed"
+    if agent and not has_failed(row) and (earlier := agent_named_in(row)) not in (None, agent):
+        return f"from {earlier}, not {agent}"
+    return None
+
+
+def agent_named_in(row: Row) -> str | None:
+    reference = row.get("agent_ref")
+    return str(reference["name"]) if isinstance(reference, dict) and reference.get("name") else None
+
+
+def _lacks_final_newline(file: IO[bytes]) -> bool:
+    size = os.fstat(file.fileno()).st_size
+    return size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+
+
+def _rewrite(path: Path, obsolete: set[int], stack: ExitStack) -> IO[bytes]:
+    """Swap in a copy without the obsolete lines, atomically and already locked."""
+    draft = path.with_name(f".{path.name}.resuming")
+    stack.callback(draft.unlink, missing_ok=True)
+    with path.open("rb") as old, draft.open("wb") as new:
+        new.writelines(
+            line.rstrip(b"\n") + b"\n" for number, line in enumerate(old, 1) if number not in obsolete
+        )
+        new.flush()
+        os.fsync(new.fileno())
+    shutil.copymode(path, draft)
+    file = _lock(stack.enter_context(draft.open("ab", buffering=0)), path)
+    draft.replace(path)
+    return file

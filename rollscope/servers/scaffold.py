@@ -1,0 +1,43 @@
+"""`servers init`: copy the template into a new folder."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+from rollscope.core.errors import InputError
+from rollscope.datasets import aggregate_metrics
+from rollscope.servers.example_data import METRICS, TASKS
+
+_TEMPLATE = Path(__file__).with_name("template")
+
+
+def create_server(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True)
+    except FileExistsError:
+        raise InputError(f"{folder} already exists; choose a new folder") from None
+    except OSError as error:
+        raise InputError(f"cannot create {folder}: {error.strerror}") from error
+    try:
+        _fill(folder)
+    except OSError as error:
+        shutil.rmtree(folder)
+        raise InputError(f"cannot write in {folder}: {error.strerror}") from error
+
+
+def _fill(folder: Path) -> None:
+    blanks = {
+        "__NAME__": re.sub(r"\W", "_", folder.name),
+        "__FOLDER__": json.dumps(folder.name, ensure_ascii=False),
+    }
+    for source in _TEMPLATE.rglob("*"):
+        relative = source.relative_to(_TEMPLATE)
+        if source.is_file() and "__pycache__" not in relative.parts:
+            text = re.sub(
+                "|".join(blanks), lambda blank: blanks[blank[0]], source.read_text(encoding="utf-8")
+            )
+            (folder / relative).parent.mkdir(exist_ok=True)
+            (folder / relative).write_text(text, encoding="utf-8")
+    metrics = aggregate_metrics(folder / "data" / TASKS)
+    (folder / "data" / METRICS).write_text(json.dumps(metrics, indent=4) + "\n", encoding="utf-8")

@@ -1,0 +1,60 @@
+"""Print names and logs as plain text: neither rich's markup nor escape codes in them take effect."""
+
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+from rich.table import Column, Table
+from rich.text import Text
+
+_errors = Console(stderr=True)
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def say(message: str) -> None:
+    with suppress(OSError):  # a terminal that has hung up must not get in the way of a clean stop
+        _errors.print(_plain(message), soft_wrap=True)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*(Column(header, overflow="fold") for header in headers), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(_plain(str(cell)) for cell in row))
+    # Scripts read a piped table, so there no cell is folded.
+    Console(width=None if Console().is_terminal else 10_000).print(table)
+
+
+@contextmanager
+def progress_bar(total: int, description: str, completed: int = 0) -> Iterator[Callable[[int, str], None]]:
+    """Yield `show(completed, description)`. Away from a terminal it prints a line every ten seconds."""
+    counts = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+    label = TextColumn("{task.description}", markup=False)
+    progress = Progress(*counts, label, console=_errors, transient=True, disable=not _errors.is_terminal)
+    bar = progress.add_task(_plain(description).plain, total=total, completed=completed)
+    next_line = 0.0
+
+    def show(completed: int, description: str) -> None:
+        nonlocal next_line
+        progress.update(bar, completed=completed, description=_plain(description).plain)
+        if progress.disable and time.monotonic() > next_line:
+            say(f"{description} ({completed:,}/{total:,})")
+            next_line = time.monotonic() + 10
+
+    with progress:
+        yield show
+
+
+def _plain(text: str) -> Text:
+    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], _COLOUR.sub("", text)))
