@@ -14,7 +14,7 @@ from rollscope.callbacks.tasks import Tasks
 from rollscope.callbacks.throughput import Throughput
 from rollscope.core.callback import Callback, Preset, Signals
 from rollscope.core.errors import InputError, checked_count
-from rollscope.core.levels import BASIC, Level
+from rollscope.core.levels import BASIC, Level, asked_by_name
 from rollscope.reducers.episodes import Reduction
 from rollscope.reducers.percentiles import checked_percentiles
 
@@ -76,6 +76,7 @@ class MetricsCallback(Preset):
         self.level = Level(level)
         self.percentiles, self.histograms = checked_percentiles(percentiles), histograms
         self.report_every = checked_count("report_every", report_every)
+        self.episode_window = checked_count("episode_window", episode_window, least=0)
         included, excluded, wanted = _matcher(include), _matcher(exclude), _matcher(layer_filter)
         self._keeps = cache(lambda key: included(key) and not excluded(key))
         health = health or HealthConfig()
@@ -106,7 +107,7 @@ class MetricsCallback(Preset):
             Level.WEIGHTS: [weights.Weights()],
             Level.LAYERS: [layers.LayerNorms(wanted), layers.LayerActivity(wanted)],
             Level.EPISODES: [
-                Episodes(episode_metrics, policies, checked_count("episode_window", episode_window, least=0)),
+                Episodes(episode_metrics, policies, self.episode_window),
                 Tasks(checked_count("num_tasks", num_tasks), pass_threshold),
             ],
             Level.HEALTH: [check(health) for check in _CHECKS if check.alarm not in health.ignore],
@@ -126,7 +127,7 @@ class MetricsCallback(Preset):
             able = [part for part in parts if all(map(signals.has, part.needs))]
             needs = (path for part in parts if not isinstance(part, Tasks) for path in part.needs)
             missing = ", ".join(dict.fromkeys(_HOW_TO_GIVE.get(p, p) for p in needs if not signals.has(p)))
-            if not able and self._asked_by_name(flag):
+            if not able and asked_by_name(self.level, flag):
                 raise InputError(f"Level.{flag.name} needs {missing}, which the loop does not give.")
             if missing:
                 notes.append(f"{'part of ' * bool(able)}{flag.name} ({missing})")
@@ -134,10 +135,6 @@ class MetricsCallback(Preset):
         if notes:
             warnings.warn(f"Not logged, for want of signals: {'; '.join(notes)}.", stacklevel=1)
         return chosen
-
-    def _asked_by_name(self, flag: Level) -> bool:
-        nearly_all = len(self.level) > len(~self.level) * 2
-        return not (nearly_all or (BASIC in self.level and flag in BASIC))
 
 
 def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:

@@ -47,3 +47,9 @@ class Level(Flag):
 ALL = Level.ALL
 BASIC = Level.BASIC
 NONE = Level.NONE
+
+
+def asked_by_name(level: Level, flag: Level) -> bool:
+    """Whether `flag` was chosen itself, rather than swept in by `BASIC` or by most of `ALL`."""
+    nearly_all = len(level) > len(~level) * 2
+    return not (nearly_all or (BASIC in level and flag in BASIC))
