@@ -46,14 +46,15 @@ def compare(
     shared.check_logdir(logdir)
     bad_lines = BadLines(strict)
     comparison = compare_profiles(before, after, bad_lines=bad_lines)
+    if output:
+        write_lines(output, (encode_row(task._asdict()) for task in comparison.tasks))
     if json:
         shared.print_json(comparison.summary)
     else:
         _print_comparison(comparison)
     shared.tell_problems(bad_lines, comparison.summary["notes"])
     if output:
-        count = write_lines(output, (encode_row(task._asdict()) for task in comparison.tasks))
-        shared.tell(f"Wrote {counted(count, 'task')} to {output}")
+        shared.tell(f"Wrote {counted(len(comparison.tasks), 'task')} to {output}")
     if logdir:
         with shared.loggers_for(logdir, "compare") as loggers:
             log_report(comparison.report(), loggers, {"before": before, "after": after})

@@ -96,15 +96,19 @@ def profile(
         result = profile_rewards(
             rollouts, tasks, config, workers=workers or available_workers(), progress=advance
         )
+    # Files come first, so that a closed pipe cannot lose them.
+    written = {}
+    if output:
+        written[output] = result.write(output, None if subset else keep)
+    if subset:
+        written[subset] = result.write_subset(subset, keep)
     if json:
         shared.print_json(result.summary)
     else:
         _print_summary(result.summary)
     shared.tell_problems(result.bad_lines, result.summary["notes"])
-    if output:
-        shared.tell(f"Wrote {counted(result.write(output, None if subset else keep), 'task')} to {output}")
-    if subset:
-        shared.tell(f"Wrote {counted(result.write_subset(subset, keep), 'task')} to {subset}")
+    for path, count in written.items():
+        shared.tell(f"Wrote {counted(count, 'task')} to {path}")
     if logdir:
         with shared.loggers_for(logdir, "profile") as loggers:
             log_profile(result, loggers, transcripts=transcripts)

@@ -6,6 +6,7 @@ import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -108,8 +109,8 @@ class Aggregate:
         self._request[_WORDS].add(len(json.dumps(request).split()))
         if turns := _user_turns(request.get("input")):
             self._request[_TURNS].add(turns)
-        if isinstance(temperature := request.get("temperature"), int | float):
-            self._request[_TEMPERATURE].add(temperature)
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            self._request[_TEMPERATURE].add(float(request["temperature"]))
 
     def metrics(self) -> dict[str, Any]:
         metrics = {EXAMPLES: self.rows} | {name: column.metrics() for name, column in self._request.items()}

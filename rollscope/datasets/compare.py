@@ -94,7 +94,9 @@ def compare_profiles(
 ) -> Comparison:
     """Pair the tasks of two profiles, or of two stored ones, by prompt or else by id; never by position."""
     first, second = _tasks_of(before, bad_lines), _tasks_of(after, bad_lines)
-    matched = _match(first, second)
+    # With a new system prompt or template, no prompt is the same and only the ids can tell.
+    reworded = not ({task.prompt for task in first} - {None}) & {task.prompt for task in second}
+    matched = _match(first, second, trust_ids=reworded)
     pairs = [(old, new) for old, new in matched if "avg_reward" in old.figures.keys() & new.figures.keys()]
     if not pairs:
         raise InputError("The two profiles have no scored task in common, by prompt or by id.")
@@ -106,6 +108,8 @@ def compare_profiles(
     if len(thresholds) > 1:
         notes.append("The pass thresholds differ: only rewards are compared, and verdicts may mislead.")
         names = {"avg_reward": None}
+    if reworded and any(old.prompt and new.prompt for old, new in pairs):
+        notes.append("No prompt is in both profiles, so tasks are paired by id. Are they the same tasks?")
     if unscored := len(matched) - len(pairs):
         notes.append(f"Left out {counted(unscored, 'task')} with no scored rollout in one of the profiles.")
     summary = {
@@ -139,7 +143,7 @@ def _tasks_of(profile: RewardProfile | StrPath, bad_lines: BadLines | None) -> l
     return tasks
 
 
-def _match(first: list[_Task], second: list[_Task]) -> list[tuple[_Task, _Task]]:
+def _match(first: list[_Task], second: list[_Task], *, trust_ids: bool) -> list[tuple[_Task, _Task]]:
     """Prompts come first, because filtering a dataset renumbers its tasks."""
     keys: list[Callable[[_Task], Hashable]] = [
         lambda task: task.prompt,
@@ -153,7 +157,7 @@ def _match(first: list[_Task], second: list[_Task]) -> list[tuple[_Task, _Task]]
         for value in olds.keys() & news.keys():
             old, new = olds[value], news[value]
             prompts = {first[old].prompt, second[new].prompt} - {None}
-            if old not in partner and new not in taken and len(prompts) < 2:
+            if old not in partner and new not in taken and (trust_ids or len(prompts) < 2):
                 partner[old] = new
     return [(first[old], second[new]) for old, new in sorted(partner.items())]
 

@@ -14,6 +14,10 @@ _SAMPLING = (
     "model", "temperature", "top_p", "max_output_tokens", "reasoning.effort", "tool_choice",
     "parallel_tool_calls", "max_tool_calls", "presence_penalty", "frequency_penalty",
 )  # fmt: skip
+_MESSAGE_FIELDS = (
+    "role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "type", "id", "status",
+    "prompt_token_ids", "generation_token_ids", "generation_log_probs",  # for the trainer, and thousands long
+)  # fmt: skip
 _INLINE_IMAGE = re.compile(r"data:image/(png|jpe?g|gif|webp|avif|bmp);base64,[A-Za-z0-9+/=\s]*")
 
 
@@ -147,6 +151,8 @@ def _message(role: str, item: Row) -> Iterator[Entry]:
         thought, _, answer = parts[0].value.partition("</think>")
         thoughts += _parts(thought.strip().removeprefix("<think>").strip())
         parts[:1] = _parts(answer.strip())
+    if rest := {key: value for key, value in item.items() if value and key not in _MESSAGE_FIELDS}:
+        parts.append(Part("json", as_json(rest)))
     calls = item.get("tool_calls") or []
     if thoughts:
         yield Entry("reasoning", "reasoning", thoughts)

@@ -109,7 +109,7 @@ class RolloutReader:
                 except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError):
                     if (row := parse_row(line)) is not None:
                         cells += pick(_standard_json(row), offset if by_offset else line, number)
-            except RowError as error:
+            except (RowError, msgspec.DecodeError) as error:
                 bad.append((number, str(error)))
         batch = Batch.of(cells)
         batch.bad, batch.last_line = bad, number

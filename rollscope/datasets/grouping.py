@@ -17,7 +17,7 @@ from rollscope.datasets.schema import ProfileConfig
 from rollscope.datasets.sources import Progress, display_name
 from rollscope.datasets.store import RowStore
 from rollscope.datasets.tally import Indices, RewardCounts, Tally
-from rollscope.datasets.task_file import TaskFile
+from rollscope.datasets.task_file import Reference, TaskFile
 from rollscope.datasets.wording import counted
 
 ASSUMED_THRESHOLD = 1.0
@@ -173,31 +173,38 @@ class Grouping:
             numbers = np.fromiter(map(known.get, tasks, repeat(_NEW)), np.intp, len(tasks))
         else:
             numbers = np.full(len(tasks), _NEW)
-        rest = np.flatnonzero(numbers == _NEW).tolist()
+        rest, known_before = np.flatnonzero(numbers == _NEW).tolist(), len(self.origins)
         numbers[rest] = [
             self._number((fields[at], tasks[at], steps[at], groups[at]), path, batch.places[at])
             for at in rest
         ]
+        self._assign_tasks(range(known_before, len(self.origins)))
         return numbers
 
     def _number(self, origin: Origin, path: str, place: int | bytes) -> int:
         field, value, step, group = origin
         number = self._origin_numbers[field, step, group].setdefault(value, len(self.origins))
-        if number < len(self.origins):
-            return number
-        self.origins.append(origin)
-        self.first_rollouts.keep(path, place)
-        task: _TaskKey | None = None if value is None else (value, step, None)
-        if value is not None and self.task_file:
-            prompt = str(value) if field == PROMPT else prompt_id(prompt_of(self.first_rollouts.row(number)))
-            row = self.task_file.find(field, value, prompt)
-            task = None if row is None else (self.task_file.ids[row], step, row)
-            if row is not None and group is None:
-                group = self.task_file.groups[row]
-        next_task = len(self._task_numbers)
-        task_number = ORPHAN if task is None else self._task_numbers.setdefault(task, next_task)
-        if task_number == next_task:
-            self.first_origin_of_task.append(number)
-        self._task_of_origin.append(task_number)
-        self.group_of_origin.append(group)
+        if number == len(self.origins):
+            self.origins.append(origin)
+            self.first_rollouts.keep(path, place)
         return number
+
+    def _assign_tasks(self, new_origins: range) -> None:
+        task_file = self.task_file
+        rows = task_file.join(list(map(self._reference, new_origins))) if task_file else repeat(None)
+        for number, row in zip(new_origins, rows, strict=False):
+            _, name, step, group = self.origins[number]
+            if task_file:
+                name = None if row is None else task_file.ids[row]
+                group = task_file.groups[row] if group is None and row is not None else group
+            next_task = len(self._task_numbers)
+            task = ORPHAN if name is None else self._task_numbers.setdefault((name, step, row), next_task)
+            if task == next_task:
+                self.first_origin_of_task.append(number)
+            self._task_of_origin.append(task)
+            self.group_of_origin.append(group)
+
+    def _reference(self, origin: int) -> Reference:
+        field, value, _, _ = self.origins[origin]
+        prompt = str(value) if field == PROMPT else prompt_id(prompt_of(self.first_rollouts.row(origin)))
+        return field, value, prompt

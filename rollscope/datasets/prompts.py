@@ -1,6 +1,7 @@
 """Recognise a prompt, however a task file or a server spelled it."""
 
 import json
+import unicodedata
 from hashlib import blake2b
 from typing import Any
 
@@ -25,8 +26,8 @@ def prompt_id(prompt: Any) -> str | None:
     if not prompt:
         return None
     items = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    text = json.dumps(_essence(items), sort_keys=True)
-    return f"prompt-{blake2b(text.encode(), digest_size=8).hexdigest()}"
+    text = unicodedata.normalize("NFC", json.dumps(_essence(items), sort_keys=True, ensure_ascii=False))
+    return f"prompt-{blake2b(text.encode(errors='replace'), digest_size=8).hexdigest()}"
 
 
 def _essence(value: Any) -> Any:

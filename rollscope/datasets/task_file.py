@@ -1,6 +1,7 @@
 """A task file, indexed in every way that a rollout may refer to one of its rows."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from hashlib import blake2b
 
 from rollscope.core.errors import InputError
@@ -20,6 +21,19 @@ from rollscope.datasets.rows import BadLines, Row, dig, parse_row, strip_line
 from rollscope.datasets.sources import Progress, RowError, display_name, is_plain, lines_in
 from rollscope.datasets.store import RowStore
 from rollscope.datasets.wording import counted
+
+Reference = tuple[str, TaskId | None, str | None]
+"""How a rollout names its task: a field, the value in it, and the id of its prompt."""
+
+_MOVED = "the index does not point at the rollouts' prompt in {}: joined by prompt instead."
+_DISOWNED = (
+    "the index points at another prompt in {}: counted as orphans. "
+    "Naming the index with --task-key joins them all the same."
+)
+_TRUSTED = "the rollouts' prompt is not the one in {}: joined by index. Is it the right task file?"
+_AMBIGUOUS = (
+    "later rows of {} have the same prompt or id, and got no rollouts. --task-key can tell them apart."
+)
 
 
 class TaskFile:
@@ -41,52 +55,49 @@ class TaskFile:
         self._by_rank: dict[TaskId, int] = {}
         self._by_line: dict[TaskId, int] = {}
         self._repeated: dict[str, set[TaskId]] = defaultdict(set)
-        self._ambiguous: set[int] = set()
-        self._moved: set[TaskId] = set()
-        self._disputed: set[TaskId] = set()
+        self._prompts_survive = False
+        self._doubts: dict[str, set[TaskId]] = defaultdict(set)
         self._read(path, bad_lines, progress)
         if not self.ids:
             raise InputError(f"No tasks in {self.name}. {bad_lines.describe()}".strip())
 
-    def find(self, field: str, value: TaskId, prompt: str | None) -> int | None:
-        """The task of a rollout that has this `value` in `field`, and this prompt."""
-        task = self._look_up(field, value)
-        if task is None and field == NG_INDEX:
-            task = self._by_rank.get(value)
-        elif task is None and field == OLD_INDEX:
-            task = self._by_line.get(value)
-        elif task is None and field not in self._by_field and prompt:
-            return self._look_up(PROMPT, prompt)
-        if task is None or self._keys.task or not prompt or self._prompts[task] in (None, prompt):
-            return task
-        # The index points at another prompt, as happens when the task file is edited after collecting.
-        if prompt in self._by_field[PROMPT] and prompt not in self._repeated[PROMPT]:
-            self._moved.add(value)
-            return self._by_field[PROMPT][prompt]
-        self._disputed.add(value)
-        return task
+    def join(self, references: Sequence[Reference]) -> list[int | None]:
+        """The task of each reference, or None for an orphan."""
+        # Some agents rewrite every prompt. Only when one comes back intact does a mismatch mean anything.
+        self._prompts_survive |= any(prompt in self._by_field[PROMPT] for _, _, prompt in references)
+        return [
+            None if value is None else self._find(field, value, prompt) for field, value, prompt in references
+        ]
 
     def notes(self) -> list[str]:
         """What the user should know about the joins made so far."""
-        doubts = (
-            (self._moved, f"the index points at another prompt in {self.name}; joined by prompt instead."),
-            (self._disputed, f"the rollouts' prompt is not the one in {self.name}; is it the right file?"),
-            (
-                {self.ids[task] for task in self._ambiguous},
-                f"other rows of {self.name} have the same prompt or id, and this first one got the rollouts; "
-                "--task-key can tell them apart.",
-            ),
-        )
         return [
-            f"For {counted(len(ids), 'task')} (such as {min(ids, key=str)}), {doubt}"
-            for ids, doubt in doubts
-            if ids
+            f"For {counted(len(ids), 'task')} (such as {min(ids, key=str)}), {doubt.format(self.name)}"
+            for doubt, ids in self._doubts.items()
         ]
+
+    def _find(self, field: str, value: TaskId, prompt: str | None) -> int | None:
+        task, is_own_id = self._look_up(field, value), field in self._by_field
+        if task is None and field in (NG_INDEX, OLD_INDEX):
+            task = (self._by_rank if field == NG_INDEX else self._by_line).get(value)
+        elif task is None and not is_own_id and prompt:
+            return self._look_up(PROMPT, prompt)
+        if self._keys.task or not prompt or (task is None and is_own_id):
+            return task
+        if task is not None and self._prompts[task] in (None, prompt):
+            return task
+        # The index and the prompt disagree, as they do once the task file is filtered or reordered.
+        if prompt in self._by_field[PROMPT] and prompt not in self._repeated[PROMPT]:
+            self._doubts[_MOVED].add(value)
+            return self._by_field[PROMPT][prompt]
+        if task is not None:
+            self._doubts[_DISOWNED if self._prompts_survive else _TRUSTED].add(value)
+        return None if self._prompts_survive else task
 
     def _look_up(self, field: str, value: TaskId) -> int | None:
         task = self._by_field.get(field, {}).get(value)
         if task is not None and value in self._repeated[field]:
-            self._ambiguous.add(task)
+            self._doubts[_AMBIGUOUS].add(self.ids[task])
         return task
 
     def _read(self, path: str, bad_lines: BadLines, progress: Progress | None) -> None:
@@ -98,7 +109,6 @@ class TaskFile:
             if not text:
                 continue
             digest = blake2b(text, digest_size=16).digest()
-            # A bad line keeps its rank, so that the tasks after it keep theirs.
             if seen.setdefault(digest, None) is None:
                 try:
                     if (row := parse_row(line)) is not None:
@@ -106,6 +116,10 @@ class TaskFile:
                         self.rows.keep(path, offset if plain else text)
                 except RowError as error:
                     bad_lines.add(path, number, str(error))
+                    # A damaged task keeps its rank, so that later ones keep theirs. A comment never had one.
+                    if isinstance(line, bytes) and b'"' not in text:
+                        del seen[digest]
+                        continue
             if (task := seen[digest]) is not None:
                 self._by_line[position] = task
             position += 1

@@ -1,0 +1,43 @@
+"""Small task and rollout files for the tests of datasets, the viewer and their commands."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "data"
+EXAMPLE_ROLLOUTS, EXAMPLE_TASKS = str(EXAMPLE / "rollouts.jsonl"), str(EXAMPLE / "tasks.jsonl")
+
+_samples = os.environ.get("ROLLSCOPE_SAMPLES")
+_folders = sorted(file.parent for file in Path(_samples).glob("*/example.jsonl")) if _samples else []
+_skipped = pytest.param(None, marks=pytest.mark.skip(reason="ROLLSCOPE_SAMPLES names no NeMo Gym data"))
+each_sample = pytest.mark.parametrize(
+    "sample", [pytest.param(folder, id=folder.name) for folder in _folders] or [_skipped]
+)
+
+
+def task(question, **fields):
+    return {"responses_create_params": {"input": [{"role": "user", "content": question}]}, **fields}
+
+
+def rollout(index, reward, **fields):
+    return {"_ng_task_index": index, "reward": reward, **fields}
+
+
+def rollouts_with(rewards_by_task):
+    return [rollout(index, reward) for index, rewards in rewards_by_task.items() for reward in rewards]
+
+
+def jsonl(rows):
+    """A string among the rows is written as it stands."""
+    return "".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows)
+
+
+def write(path, rows):
+    path.write_bytes(jsonl(rows).encode())
+    return str(path)
+
+
+def read(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]

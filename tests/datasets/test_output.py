@@ -1,0 +1,104 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from rollscope.core.errors import InputError
+from rollscope.datasets import ProfileConfig, TaskFilter, profile_rewards, read_profile
+from rollscope.datasets.output import write_lines
+from tests.datasets.files import read, rollout, rollouts_with, task, write
+
+STORED = Path(__file__).parent / "stored"
+REWARDS = {0: [1, 1, 1, 1], 1: [1, 0, 0, 0], 2: [0, 0, 0, 0], 3: [1, 1, 1, 0]}
+
+
+def test_format_1_opens_for_good():
+    """Never edit the stored file: it stands for the ones that users have."""
+    first, second = read_profile(STORED / "format_1.jsonl")
+    assert first.fields == task("2 + 2?", verdict="the task's own")
+    assert (first.profile_task, first.verdict, first.avg_reward, first.std_reward) == (0, "mixed", 0.5, 0.5)
+    assert (first.pass_rate, first.pass_at_k, first.pass_all_k) == (0.5, {1: 0.5, 2: 1}, {1: 0.5, 2: 0})
+    assert (first.avg_output_tokens, first.cut_off_rate) == (30, 0.5)
+    assert (second.avg_reward, second.total_samples, second.unscored_samples) == (None, 0, 1)
+    assert [first.to_row(), second.to_row()] == read(STORED / "format_1.jsonl")
+
+
+@pytest.mark.parametrize("name", ["profile.jsonl", "new/folder/profile.jsonl.gz"])
+def test_a_stored_profile_reads_back_whole(name, profile_of, tmp_path):
+    tasks = [{"text": "é \ud83d", "verdict": "guilty", "pass@1": "own", "big": 10**30}]
+    profile = profile_of(rollouts_with({0: [0.1, 0.7]}), tasks, pass_threshold=0.5, k=(2,))
+    assert profile.write(tmp_path / name) == 1
+    (row,) = read_profile(tmp_path / name)
+    assert row == next(profile.rows())
+    assert row.fields == tasks[0]
+
+
+def test_profiling_a_profile_leaves_no_stale_figures(profile_of):
+    (old,) = profile_of(rollouts_with({0: [1, 0]}), [{"name": "a"}], pass_threshold=1, k=(2,)).rows()
+    (new,) = profile_of(rollouts_with({0: [0.5]}), [old.to_row()]).rows()
+    assert new.fields == {"name": "a"}
+    assert not new.to_row().keys() & {"pass_rate", "pass@2", "profile_shadowed"}
+
+
+def test_a_newer_format_and_a_file_that_is_no_profile_are_refused(tmp_path):
+    newer = write(tmp_path / "newer", [{"avg_reward": 1, "total_samples": 1, "profile_format": 2}])
+    with pytest.raises(InputError, match="needs a newer rollscope"):
+        list(read_profile(newer))
+    with pytest.raises(InputError, match="is not a profile"):
+        list(read_profile(write(tmp_path / "rollouts", [rollout(0, 1)])))
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept"),
+    [
+        (None, [1, 3]),
+        (TaskFilter(only=("always_fails", "always_passes")), [0, 2]),
+        (TaskFilter(min_pass_rate=0.25, max_pass_rate=0.5), [1]),
+        (TaskFilter(max_pass_rate=0), [2]),
+        (TaskFilter(only=("mixed",), min_pass_rate=0.75), [3]),
+    ],
+)
+def test_a_subset_copies_task_lines_unchanged(keep, kept, profile_of, tmp_path):
+    lines = [f'{{"n":{n},  "price":1.50}}' for n in REWARDS]
+    assert profile_of(rollouts_with(REWARDS), lines).write_subset(tmp_path / "subset", keep) == len(kept)
+    assert (tmp_path / "subset").read_text().splitlines() == [lines[n] for n in kept]
+
+
+def test_without_a_task_file_no_rollouts_outcome_enters_a_row(profile_of):
+    (row,) = profile_of([rollout(0, 1, response={}, extracted_answer="4", **task("q"))]).rows()
+    assert row.fields == task("q", _ng_task_index=0)
+
+
+def test_an_input_is_never_written_over(tmp_path):
+    rollouts, tasks = write(tmp_path / "r", rollouts_with(REWARDS)), write(tmp_path / "t", [{"n": 0}])
+    (tmp_path / "soft").symlink_to(rollouts)
+    os.link(tasks, tmp_path / "hard")
+    profile = profile_rewards(rollouts, tasks, ProfileConfig())
+    for name in ("r", "t", "soft", "hard"):
+        for method in (profile.write, profile.write_subset):
+            with pytest.raises(InputError, match="is an input"):
+                method(tmp_path / name)
+    assert (read(rollouts), read(tasks)) == (rollouts_with(REWARDS), [{"n": 0}])
+
+
+def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    def lines():
+        yield b"new"
+        raise KeyboardInterrupt
+
+    (tmp_path / "out").write_text("old")
+    with pytest.raises(KeyboardInterrupt):
+        write_lines(tmp_path / "out", lines())
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"out": "old"}
+
+
+def test_a_file_may_grow_after_it_was_read_but_not_change(tmp_path):
+    path = tmp_path / "r"
+    profile = profile_rewards(write(path, [rollout(0, 1)]))
+    with path.open("a") as file:
+        file.write(json.dumps(rollout(1, 1)))
+    assert next(profile.rows()).fields == {"_ng_task_index": 0}
+    path.write_text("{}")
+    with pytest.raises(InputError, match="has changed"):
+        next(profile.rows())

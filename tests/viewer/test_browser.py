@@ -1,0 +1,152 @@
+"""The pages in real Chromium."""
+
+import base64
+import io
+import json
+import os
+import shutil
+
+import pytest
+from PIL import Image
+
+from tests.datasets.files import EXAMPLE_ROLLOUTS, jsonl, rollout, write
+from tests.viewer.serving import viewing
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+QUIET = ("disable-background-networking", "disable-component-update", "disable-sync", "disable-quic")
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with playwright.sync_playwright() as driver:
+        flags = [f"--{flag}" for flag in (*QUIET, "no-first-run")]
+        yield driver.chromium.launch(executable_path=CHROMIUM, args=flags)
+
+
+@pytest.fixture(scope="module")
+def example():
+    with viewing(EXAMPLE_ROLLOUTS, "--port", 0) as address:
+        yield address
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context() as context:
+        yield context.new_page()
+
+
+def press(page, key):
+    """Press a key that leads to another page, and wait until that page's script is ready."""
+    with page.expect_navigation():
+        page.keyboard.press(key)
+
+
+def test_filter_sort_and_move_with_the_keys(page, example):
+    errors = []
+    page.on("console", lambda message: errors.append(message.text))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.goto(example)
+    expect(page.locator(".histogram rect")).to_have_count(2)
+    expect(page.locator("#metrics")).to_contain_text("Number of turns")
+    press(page, "ArrowRight")
+    expect(page.locator(".arrows")).to_contain_text("2 of 3")
+
+    page.select_option("[name=verdict]", "mixed")
+    page.fill("[name=task]", "8")
+    press(page, "Enter")
+    with page.expect_navigation():
+        page.get_by_role("link", name="Reward", exact=True).click()
+    expect(page.locator(".list .reward")).to_have_text(["0", "0", "0", "1", "1", "1"])
+    numbers = page.locator("a.open").all_inner_texts()
+
+    for key in ("ArrowDown", "ArrowDown", "ArrowDown", "ArrowUp"):
+        page.keyboard.press(key)
+    for key, at in ("Enter", 1), ("ArrowRight", 2), ("ArrowLeft", 1), ("ArrowLeft", 0):
+        press(page, key)
+        expect(page.locator("h1")).to_have_text(f"Rollout {numbers[at]}")
+    page.reload()
+    expect(page.locator(".entry.call .position")).to_have_text(["Turn 1 · Step 1", "Turn 1 · Step 2"])
+
+    with page.expect_navigation():
+        page.get_by_text("side by side").click()
+    first, second = (page.locator(".column").nth(n).bounding_box() for n in (0, 1))
+    assert first["y"] == second["y"]
+    press(page, "ArrowRight")
+    expect(page.locator("h1")).to_have_text("Task 9")
+    assert errors == []
+
+
+def test_a_bar_of_the_histogram_lists_its_rollouts(page, example):
+    page.goto(example)
+    page.locator(".histogram rect").first.click()
+    expect(page.locator("#rollouts h2")).to_have_text("47 rollouts")
+
+
+def test_markup_in_every_field_stays_text(browser, tmp_path):
+    planted = []
+
+    def markup(name):
+        planted.append(f"""{name}"'></title></div><script>ran=1</script><img src=/planted onerror="ran=1">""")
+        return planted[-1]
+
+    png = io.BytesIO()
+    Image.new("RGB", (12, 8), "red").save(png, "PNG")
+    images = ["data:image/png;base64," + base64.b64encode(png.getvalue()).decode(), "/planted.png"]
+    content = [{"type": "input_text", "text": markup("user")}, *({"image_url": url} for url in images)]
+    row = {
+        "responses_create_params": {
+            "instructions": markup("instructions"),
+            "input": [
+                {"role": "user", "content": content},
+                {"role": markup("role"), "content": markup("text")},
+            ],
+            "model": markup("model"),
+            "tools": [{"name": markup("tool"), "description": markup("description")}],
+        },
+        "response": {
+            "output": [
+                {"type": "reasoning", "summary": [{"text": markup("reasoning")}]},
+                {"type": "function_call", "name": markup("call"), "arguments": markup("arguments")},
+                {"type": "function_call_output", "output": markup("output")},
+                {"type": markup("type"), "value": markup("unknown")},
+            ]
+        },
+        "_ng_task_index": markup("task"),
+        markup("key"): markup("value"),
+    }
+    rows = [{**row, "reward": n, "agent_ref": {"name": markup(f"agent{n}")}} for n in (0, 1)]
+    path = write(tmp_path / "<img src=x onerror=ran=1>", [*rows, "<script>ran=1</script>"])
+    # With the content security policy off, escaping alone must hold.
+    with viewing(path, "--port", 0) as address, browser.new_context(bypass_csp=True) as context:
+        page, requests, text = context.new_page(), [], ""
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(address)
+        compare = page.locator(".task a").first.get_attribute("href")
+        for route in ("/", compare, compare.replace("/compare", "/"), compare + "x", "/rollouts/1"):
+            page.goto(address + route)
+            assert page.evaluate("window.ran") is None
+            assert page.locator("body script, [onerror], img:not([src^='data:image/png'])").count() == 0
+            text += page.text_content("body")
+        assert page.locator("img").evaluate("image => image.naturalWidth") == 12
+    assert [value for value in planted if value not in text and json.dumps(value) not in text] == []
+    assert [url for url in requests if not url.startswith(address) or url.startswith(f"{address}/pl")] == []
+
+
+def test_the_page_opens_before_the_input_ends_and_then_catches_up(page):
+    reading, writing = os.pipe()
+    with (
+        os.fdopen(reading) as stdin,
+        os.fdopen(writing, "w") as pipe,
+        viewing("-", "--port", 0, stdin=stdin) as url,
+    ):
+        page.goto(url)
+        expect(page.get_by_role("status")).to_contain_text("Read 0 MB so far")
+        pipe.write(jsonl([rollout(0, 1), rollout(0, 0)]))
+        pipe.close()
+        expect(page.locator(".list .reward")).to_have_text(["1", "0"], timeout=20_000)
+        expect(page.get_by_role("status")).to_have_count(0)
