@@ -1,0 +1,25 @@
+"""Records kept in lists, for tests and notebooks."""
+
+from rollscope.core.logger import Logger, RunInfo
+from rollscope.core.records import SUMMARY_RUN, Record
+
+
+class MemoryLogger(Logger):
+    """Keeps every record, so it grows with the run.
+
+    Attributes:
+        records: Each seed's records, in the order they were sent.
+        summaries: The records that summarise several seeds.
+    """
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.summaries: list[Record] = []
+
+    def start(self, info: RunInfo) -> None:
+        if info.resume_step is not None:
+            for records in (self.records, self.summaries):
+                records[:] = [record for record in records if record.step <= info.resume_step]
+
+    def write(self, record: Record) -> None:
+        (self.summaries if record.run == SUMMARY_RUN else self.records).append(record)

@@ -1,0 +1,72 @@
+"""What runs and series are called in the trackers."""
+
+from collections.abc import Iterable
+
+from rollscope.core.records import SUMMARY_RUN, Record
+
+HEADLINES = {
+    "episode/return/mean": "return",
+    "eval/episode/return/mean": "eval return",
+    "episode/length/mean": "length",
+    "losses/actor/mean": "actor loss",
+    "losses/critic/mean": "critic loss",
+    "policy/approx_kl/mean": "KL",
+    "throughput/train_sps": "steps/s",
+}
+"""The keys on a run's first screen, with their short labels."""
+
+SUMMARY_NAME = "summary"
+
+
+def run_name(record: Record) -> str:
+    """`seed_<i>` or `summary` among several runs, and empty for a lone run."""
+    if record.run == SUMMARY_RUN:
+        return SUMMARY_NAME
+    return f"seed_{record.run}" if record.num_runs > 1 else ""
+
+
+def alarm_texts(record: Record) -> dict[str, str]:
+    """The record's alarms as text under `alarms/<name>`, since a series holds one value a step."""
+    texts: dict[str, str] = {}
+    for alarm in record.alarms:
+        key = f"alarms/{alarm.name}"
+        texts[key] = f"{texts[key]}\n{alarm.message}" if key in texts else alarm.message
+    return texts
+
+
+def encodable(text: str) -> str:
+    """Spell out lone surrogates, which come from broken file names and JSON and have no UTF-8 form."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+class SeriesNames(dict[str, str]):
+    """Maps the keys of one kind of value to series names. A key keeps its spelling unless that is taken.
+
+    A tracker has one namespace for all kinds, so the mappings of one run share the set `taken`.
+    """
+
+    def __init__(self, kind: str, taken: set[str]) -> None:
+        super().__init__()
+        self._kind = kind
+        self._taken = taken
+
+    def __missing__(self, key: str) -> str:
+        name = encodable(key)
+        while not name or name in self._taken:
+            name += f"_{self._kind}"
+        self._taken.add(name)
+        self[key] = name
+        return name
+
+
+class RunNames:
+    """The series names of one run, none of which is among the tracker's `reserved` ones."""
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.taken = set(reserved)
+        self.scalars = SeriesNames("scalar", self.taken)
+        self.histograms = SeriesNames("histogram", self.taken)
+        self.tables = SeriesNames("table", self.taken)
+        self.texts = SeriesNames("text", self.taken)
+        self.videos = SeriesNames("video", self.taken)
+        self.alarms = SeriesNames("alarm", self.taken)

@@ -1,0 +1,75 @@
+"""Progress bars on the terminal. Two live displays would garble each other, so all bars share one."""
+
+import sys
+import threading
+from collections.abc import Iterable
+from typing import ClassVar, Self
+
+from rich.console import Console, RenderableType
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+from rich.text import Text
+
+
+class _Display(Progress):
+    def __init__(self, console: Console) -> None:
+        super().__init__(
+            TextColumn("step {task.completed:,}"),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            console=console,
+            auto_refresh=False,  # a refresh thread would take the GIL from training ten times a second
+            transient=True,
+            redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),
+        )
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        for task in self.tasks:
+            yield self.make_tasks_table([task])
+            yield Text(task.description)
+
+
+class ProgressBar:
+    """One run's bar, with a line of values under it."""
+
+    _lock = threading.Lock()
+    _shared: ClassVar[_Display | None] = None
+
+    def __init__(self, console: Console, step: int, total_steps: int | None) -> None:
+        with self._lock:
+            self._display = ProgressBar._shared = ProgressBar._shared or _Display(console)
+            self._task = self._display.add_task("", total=total_steps, completed=step)
+            self._display.start()
+
+    @classmethod
+    def on_terminal(cls, step: int, total_steps: int | None) -> Self | None:
+        """A bar, or None where the output cannot be redrawn."""
+        console = Console(stderr=True)
+        can_redraw = console.is_interactive and not console.is_jupyter
+        return cls(console, step, total_steps) if can_redraw else None
+
+    def update(self, step: int, values: str) -> None:
+        self._display.update(self._task, completed=step, description=values, refresh=True)
+
+    def print_above(self, line: str) -> None:
+        self._display.console.print(Text(line, style="bold yellow"))
+
+    def close(self) -> None:
+        """Leave the bar's last state on the screen."""
+        with self._lock:
+            display = self._display
+            task = next(task for task in display.tasks if task.id == self._task)
+            display.remove_task(self._task)
+            display.refresh()
+            if not display.tasks:
+                ProgressBar._shared = None
+                display.stop()
+            display.console.print(display.make_tasks_table([task]), Text(task.description))

@@ -1,0 +1,116 @@
+"""One wandb run: a history row for each record."""
+
+import hashlib
+import html
+import io
+import re
+import time
+from typing import Any
+
+import wandb
+
+from rollscope.core.records import Record, Table
+from rollscope.loggers.names import HEADLINES, RunNames, alarm_texts, encodable
+
+X_AXIS = "env_step"
+_RESERVED_KEYS = (X_AXIS, "_step", "_timestamp", "_runtime", "_wandb")
+
+_SLOW_TABLE_SECONDS = 10.0
+_TABLE_RETRY_SECONDS = 600.0
+
+
+class WandbRun:
+    """Writes records to the wandb run `client`, with `prefix` before each key."""
+
+    def __init__(self, client: Any, prefix: str = "") -> None:
+        self.client = client
+        self._prefix = prefix
+        self._names = RunNames(_RESERVED_KEYS)
+        self._defined = {X_AXIS}
+        self._artifacts_from = 0.0
+        client.define_metric(X_AXIS, hidden=True)
+
+    def write(self, record: Record) -> None:
+        names = self._names
+        row: dict[str, Any] = dict(
+            zip(map(names.scalars.__getitem__, record.scalars), record.scalars.values(), strict=True)
+        )
+        for key, histogram in record.histograms.items():
+            # As wandb.Histogram serialises itself, without its limit of 512 bins.
+            row[names.histograms[key]] = {
+                "_type": "histogram",
+                "values": histogram.counts,
+                "bins": histogram.edges,
+            }
+        for key, media in record.media.items():
+            if isinstance(media, str):
+                row[names.texts[key]] = self._stored(_text(media), key, record.step)
+            else:
+                row[names.videos[key]] = self._stored(
+                    wandb.Video(io.BytesIO(media.gif), format="gif"), key, record.step
+                )
+        for key, text in alarm_texts(record).items():
+            row[names.alarms[key]] = self._stored(_text(text), key, record.step)
+        for key, table in record.tables.items():
+            if table.note:
+                row[names.texts[f"{key}/note"]] = self._stored(_text(table.note), key, record.step)
+        self._log(row, record.step)
+        for alarm in record.alarms:
+            self.client.alert(
+                encodable(self._prefix + alarm.name)[:63], encodable(alarm.message), level="WARN"
+            )
+        # Tables get rows of their own, since they alone can fail with the server.
+        for key, table in record.tables.items():
+            self._log_table(names.tables[key], table, record.step)
+
+    def _log(self, row: dict[str, Any], step: int) -> None:
+        if not row:
+            return
+        if self._prefix:
+            row = {self._prefix + name: value for name, value in row.items()}
+        if not self._defined.issuperset(row):
+            self._define(row)
+        # wandb's own `step=` silently drops a row whose step is not the highest so far.
+        row[X_AXIS] = step
+        self.client.log(row)
+
+    def _define(self, row: dict[str, Any]) -> None:
+        """Give new keys the x-axis one by one, since `*` would also take over the user's own charts."""
+        for name in sorted(row.keys() - self._defined, key=lambda name: (name not in HEADLINES, name)):
+            head, star, _ = name.partition("*")  # wandb takes a star only at the end, as a wildcard
+            self.client.define_metric(head + star, step_metric=X_AXIS)
+            self._defined.add(name)
+
+    def _log_table(self, name: str, table: Table, step: int) -> None:
+        """Log a table with an artifact, as wandb does, or as a plain run file where that cannot work."""
+        began = time.monotonic()
+        if began >= self._artifacts_from and re.fullmatch(r"[\w@/-]{1,64}", name, re.ASCII):
+            try:
+                self._log({name: _table(table)}, step)
+                is_logged = True
+            except Exception:  # wandb has several errors for an outage; any other recurs below
+                is_logged = False
+            # An artifact takes blocking calls to the server, which in an outage hold up all later rows.
+            if not is_logged or time.monotonic() - began > _SLOW_TABLE_SECONDS:
+                self._artifacts_from = time.monotonic() + _TABLE_RETRY_SECONDS
+            if is_logged:
+                return
+        self._log({name: self._stored(_table(table), name, step)}, step)
+
+    def _stored(self, media: Any, key: str, step: int) -> Any:
+        """Save the media under a safe file name. Left to itself, wandb would use the key as a path."""
+        digest = hashlib.sha256(encodable(self._prefix + key).encode()).hexdigest()[:8]
+        media.bind_to_run(self.client, f"{re.sub('[^A-Za-z0-9]+', '_', key)[:64]}_{digest}", step)
+        return media
+
+
+def _text(text: str) -> wandb.Html:
+    page = f'<meta charset="utf-8"><pre style="white-space: pre-wrap">{html.escape(encodable(text))}</pre>'
+    return wandb.Html(page, inject=False, data_is_not_path=True)
+
+
+def _table(table: Table) -> wandb.Table:
+    rows = [[encodable(cell) if isinstance(cell, str) else cell for cell in row] for row in table.rows]
+    return wandb.Table(
+        columns=[encodable(column) for column in table.columns], data=rows, allow_mixed_types=True
+    )
