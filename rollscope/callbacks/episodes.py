@@ -14,7 +14,7 @@ from flax import struct
 from rollscope.core.callback import Callback, Signals
 from rollscope.core.errors import InputError
 from rollscope.core.records import HISTOGRAM_BINS
-from rollscope.core.signals import WHOLE_ENV, Rollout, agent_flags, time_and_envs
+from rollscope.core.signals import WHOLE_ENV, Rollout, agent_flags, by_agent, time_and_envs
 from rollscope.reducers.counter import Counter
 from rollscope.reducers.episodes import OpenEpisodes, Recent, Reduction, advance
 from rollscope.reducers.reducer import Last
@@ -65,7 +65,9 @@ def run_episodes(
         raise InputError(f"The rollout has {found} envs and agents, but `init` was given {expected}.")
     values = jnp.stack([track.values for track in tracks], axis=1)
     counted = jnp.stack([track.counted for track in tracks], axis=1)
-    episodes, ends = advance(episodes, values, counted, [track.reduction for track in tracks], done, valid)
+    abandoned = None if rollout.abandoned is None else by_agent(rollout.abandoned).any(axis=-1)
+    reductions = [track.reduction for track in tracks]
+    episodes, ends = advance(episodes, values, counted, reductions, done, valid, abandoned)
     return episodes, ends.ended, ends.length, ends.totals
 
 

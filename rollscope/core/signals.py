@@ -21,6 +21,7 @@ class Rollout(struct.PyTreeNode):
         terminated: The episode ended on this step. By agent, it ends when all are done, or with `__all__`.
         truncated: A time limit ended it. When both flags are set, it counts as terminated.
         valid: False on a dummy step or for a dead agent: nothing there is counted.
+        abandoned: `[time, env]`: the open episode was lost here, say with its worker, and is never counted.
         obs: What the policy saw before it acted.
         value: The critic's prediction.
         value_target: What the critic is trained towards.
@@ -41,6 +42,7 @@ class Rollout(struct.PyTreeNode):
     env_metrics: Any = None
     net_metrics: Any = None
     task_id: Any = None
+    abandoned: Any = None
 
 
 class Minibatch(struct.PyTreeNode):
@@ -73,7 +75,7 @@ def time_and_envs(rollout: Rollout) -> tuple[int, int]:
     """The rollout's leading shape, which the fields that define episodes must share."""
     shapes = {
         name: array.shape
-        for field in ("reward", "terminated", "truncated", "valid", "task_id")
+        for field in ("reward", "terminated", "truncated", "valid", "task_id", "abandoned")
         for name, array in named_arrays(getattr(rollout, field), field).items()
     }
     leading = {shape[:2] for shape in shapes.values()}

@@ -37,10 +37,12 @@ class BaseEnv:
 
     Attributes:
         agents: The names of several agents that share a policy, and so an action space.
+        tells_truncation: False where a time limit looks like any other end, so that no rate of it is logged.
     """
 
     action_space: Space
     agents: tuple[str, ...] = ()
+    tells_truncation = True
 
     @property
     def name(self) -> str:

@@ -32,6 +32,7 @@ class Outcome(struct.PyTreeNode):
         final_obs: Before any reset, to bootstrap from at a time limit.
         ended: `[env]`: whether the whole episode is over.
         valid: False for a dummy step or a dead agent. None when every step always counts.
+        abandoned: `[env]`: the open episode was lost. That step is invalid and `ended`, with neither flag.
     """
 
     obs: Any
@@ -43,6 +44,7 @@ class Outcome(struct.PyTreeNode):
     valid: Any = None
     metrics: Any = None
     task_id: Any = None
+    abandoned: Any = None
 
     def cut_short(self, now: jax.Array) -> Self:
         return self.replace(truncated=self.truncated | now, ended=self.ended | now)
@@ -65,6 +67,7 @@ class VectorEnv:
     def __init__(self, env: BaseEnv, num_envs: int) -> None:
         self.action_space, self.agents, self.num_envs = env.action_space, env.agents, num_envs
         self.batch_shape = (num_envs, len(env.agents)) if env.agents else (num_envs,)
+        self._tells_truncation = env.tells_truncation
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         raise NotImplementedError
@@ -103,11 +106,13 @@ class VectorEnv:
                 for index, agent in enumerate(self.agents)
             }
 
+        done = outcome.terminated | outcome.truncated
         pooled = {field: by_name(value) for field, value in more.items()}
         return Rollout(
             reward=by_name(outcome.reward),
-            terminated=by_name(outcome.terminated),
-            truncated=by_name(outcome.truncated),
+            terminated=by_name(outcome.terminated if self._tells_truncation else done),
+            truncated=by_name(outcome.truncated if self._tells_truncation else None),
+            abandoned=outcome.abandoned,
             valid=by_name(outcome.valid),
             env_metrics=outcome.metrics,
             task_id=outcome.task_id,

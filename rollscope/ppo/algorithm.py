@@ -118,8 +118,10 @@ class PPO:
         last_value = policy.predict(policy.normalize(position.obs), position.memory).value
         following = jnp.concatenate([experience.value[1:], last_value[None]])
         next_value = jnp.where(truncated, experience.final_value, following)
+        # An episode that is lost has no flag on its last real step, which must owe nothing to the next one.
+        last = restart if valid is None else restart.at[:-1].set(restart[:-1] | ~valid[1:])
         advantage = acting.advantages(
-            reward, experience.value, next_value, terminated, restart, config.gamma, config.gae_lambda
+            reward, experience.value, next_value, terminated, last, config.gamma, config.gae_lambda
         )
         learned = (experience.action, experience.log_prob, advantage, advantage + experience.value)
         if valid is not None:

@@ -54,6 +54,7 @@ def advance(
     reductions: Sequence[Reduction],
     done: jax.Array,
     valid: jax.Array,
+    abandoned: jax.Array | None = None,
 ) -> tuple[OpenEpisodes, Ends]:
     """Run a rollout through the open episodes. An episode ends when none of its agents is left.
 
@@ -63,12 +64,13 @@ def advance(
         reductions: One for each series.
         done: `[time, env, agent]`.
         valid: `[time, env, agent]`. A step with no valid agent is not part of any episode.
+        abandoned: `[time, env]`: where the open episode is dropped without ending.
     """
     kinds = np.array(reductions)[:, None]
     combiners: dict[str, Any] = {"max": jnp.maximum, "min": jnp.minimum, "last": lambda _, value: value}
 
-    def step(open_: OpenEpisodes, inputs: tuple[jax.Array, ...]) -> tuple[OpenEpisodes, Ends]:
-        value, counted, done, valid = inputs
+    def step(open_: OpenEpisodes, inputs: tuple[Any, ...]) -> tuple[OpenEpisodes, Ends]:
+        value, counted, done, valid, abandoned = inputs
         combined = open_.totals + value
         for kind in sorted(combiners.keys() & set(reductions)):
             combined = jnp.where(kinds == kind, combiners[kind](open_.totals, value), combined)
@@ -78,17 +80,20 @@ def advance(
         length = open_.length + real
         finished = open_.finished | (done & valid)
         ended = (done & valid).any(axis=-1) & (finished | ~valid).all(axis=-1)
+        over = ended
+        if abandoned is not None:
+            ended, over = ended & ~abandoned, ended | abandoned
         result = jnp.where(kinds == "mean", totals / jnp.maximum(counts, 1), totals)
         # `where`, not a product: a NaN total must not reach the next episode.
         carried = OpenEpisodes(
-            totals=jnp.where(ended, 0, totals),
-            counts=jnp.where(ended, 0, counts),
-            length=jnp.where(ended, 0, length),
-            finished=finished & ~ended[:, None],
+            totals=jnp.where(over, 0, totals),
+            counts=jnp.where(over, 0, counts),
+            length=jnp.where(over, 0, length),
+            finished=finished & ~over[:, None],
         )
         return carried, Ends(ended, length, result)
 
-    episodes, ends = lax.scan(step, episodes, (values, counted, done, valid))
+    episodes, ends = lax.scan(step, episodes, (values, counted, done, valid, abandoned))
     return episodes, ends.replace(totals=ends.totals.swapaxes(0, 1))
 
 
