@@ -5,6 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+ACTION_MASK = "action_mask"
+"""In an observation that is a dict, the flags of the `Discrete` actions that are legal now."""
+
 
 @dataclass(frozen=True)
 class Discrete:

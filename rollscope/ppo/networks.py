@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from rollscope.envs.spaces import Discrete, Space
+from rollscope.envs.spaces import ACTION_MASK, Discrete, Space
 from rollscope.ppo.config import PPOConfig
 from rollscope.ppo.distributions import Categorical, Gaussian
 
@@ -58,10 +58,13 @@ class ActorCritic(nnx.Module):
 
     def __call__(self, obs: Any) -> tuple[Categorical | Gaussian, jax.Array]:
         features = _flattened(obs)
-        return self._distribution(self.actor(features)[0]), self.critic(features)[0][:, 0]
+        return self._distribution(self.actor(features)[0], obs), self.critic(features)[0][:, 0]
 
-    def _distribution(self, outputs: jax.Array) -> Categorical | Gaussian:
+    def _distribution(self, outputs: jax.Array, obs: Any) -> Categorical | Gaussian:
         if self.action_shape is None:
+            if isinstance(obs, dict) and ACTION_MASK in obs:
+                legal = obs[ACTION_MASK] > 0  # none is, on a step that does not count
+                outputs = jnp.where(legal | ~legal.any(axis=-1, keepdims=True), outputs, -jnp.inf)
             self.sow(nnx.Intermediate, "top_action_probability", jax.nn.softmax(outputs).max(axis=-1))
             return Categorical(outputs)
         mean = outputs.reshape(len(outputs), *self.action_shape)
@@ -79,7 +82,7 @@ class RecurrentActorCritic(ActorCritic):
         features = _flattened(obs)
         outputs, actor_memory = self.actor(features, memory[0])
         value, critic_memory = self.critic(features, memory[1])
-        return self._distribution(outputs), value[:, 0], (actor_memory, critic_memory)
+        return self._distribution(outputs, obs), value[:, 0], (actor_memory, critic_memory)
 
 
 def default_network(obs: Any, space: Space, config: PPOConfig, rngs: nnx.Rngs) -> ActorCritic:
