@@ -13,16 +13,16 @@ from rollscope.core.records import Histogram, Table
 
 
 def _series():
-    return field(default_factory=lambda: defaultdict(list))
+    return defaultdict(list)
 
 
 @dataclass
 class Run:
-    scalars: dict = _series()
-    histograms: dict = _series()  # of Histogram
-    texts: dict = _series()  # as a reader sees them; alarms are under alarms/<name>
-    tables: dict = _series()  # of Table; TensorBoard's cells are all text
-    videos: dict = _series()  # of GIF bytes
+    scalars: dict = field(default_factory=_series)
+    histograms: dict = field(default_factory=_series)  # of Histogram
+    texts: dict = field(default_factory=_series)  # as a reader sees them; alarms are under alarms/<name>
+    tables: dict = field(default_factory=_series)  # of Table; TensorBoard's cells are all text
+    videos: dict = field(default_factory=_series)  # of GIF bytes
     config: dict = field(default_factory=dict)
 
     def steps(self, key):
@@ -57,7 +57,7 @@ class WandbRun(Run):
 
 
 def read_tensorboard(folder):
-    """The one run whose event files are directly in `folder`, through the TensorBoard server's Python loader."""
+    """The run whose event files are directly in `folder`, through the server's Python loader."""
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
     from tensorboard.plugin_util import markdown_to_safe_html
     from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
@@ -165,7 +165,7 @@ def _wandb_items(items):
 
 
 def _wandb_records(file):
-    """wandb has no reader in Python. The file is a LevelDB log: records cut into chunks within 32 KiB blocks."""
+    """wandb has no reader in Python. The file is a LevelDB log: chunks of records in 32 KiB blocks."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     block, header, whole, last = 32768, 7, 1, 4

@@ -281,4 +281,5 @@ def _seconds_left(began: float, timeout: float) -> float:
 def _rough_bytes(record: Record) -> int:
     values = len(record.scalars) + 32 * len(record.histograms)
     values += sum(len(table.rows) * len(table.columns) for table in record.tables.values())
-    return 64 * values + sum(len(getattr(media, "gif", media)) for media in record.media.values())
+    media = (item if isinstance(item, str) else item.gif for item in record.media.values())
+    return 64 * values + sum(map(len, media))

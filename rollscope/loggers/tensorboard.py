@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class TensorBoardLogger(Logger):
-    """Writes event files to `logdir`, or to `seed_<i>/` and `summary/` under it when there are several seeds."""
+    """Writes event files to `logdir`, or with several seeds to `seed_<i>/` and `summary/` under it."""
 
     def __init__(self, logdir: str | os.PathLike[str]) -> None:
         self._logdir = local_path(logdir)

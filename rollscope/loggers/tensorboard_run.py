@@ -74,7 +74,7 @@ def _opening_events(info: RunInfo, has_intervals: bool) -> Iterator[Any]:
     yield Event(wall_time=now, step=first_step, session_log={"status": "START"})
     yield Event(wall_time=now, summary=summaries.custom_scalars(_layout(has_intervals)))
     if info.config:
-        # Each run's own `experiment` would hide the other runs' columns; without one, TensorBoard infers them.
+        # One run's `experiment` would hide the other runs' columns. Without it, TensorBoard infers them.
         _, session_start, _ = summaries.hparams(dict(_flattened(plain(info.config))), {})
         yield Event(wall_time=now, summary=session_start)
 

@@ -2,6 +2,13 @@
 
 import inspect
 import logging
+import os
+import shlex
+import threading
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from rollscope.core.errors import InputError
@@ -24,6 +31,14 @@ _DEFAULT_SETTINGS = {
     "console": "off",  # it would record every redraw of a progress bar
     "quiet": True,
 }
+_SETTING_OF_ARGUMENT = {
+    "dir": "root_dir",
+    "group": "run_group",
+    "id": "run_id",
+    "mode": "mode",
+    "name": "run_name",
+    "project": "project",
+}
 
 
 class WandbLogger(Logger):
@@ -36,7 +51,7 @@ class WandbLogger(Logger):
         **init_kwargs: Arguments of `wandb.init`, such as `project`, for a run that the logger owns.
     """
 
-    patience = 90.0  # opening a run for each seed takes seconds apiece
+    patience = 90.0  # opening a run for each seed takes seconds apiece, and finishing may take 30
 
     def __init__(self, run: Any = None, **init_kwargs: Any) -> None:
         import wandb
@@ -50,56 +65,135 @@ class WandbLogger(Logger):
         self._users_run = run
         self._init_kwargs = init_kwargs
         self._runs: dict[str, WandbRun] = {}
-        self._info: RunInfo | None = None
+        self._is_started = False
 
     def start(self, info: RunInfo) -> None:
         import wandb
 
-        if self._users_run is not None:
-            try:
+        try:
+            if self._users_run is not None:
                 self._users_run.config.update(plain(info.config), allow_val_change=True)
-            except wandb.Error as error:
-                raise InputError(f"The wandb run cannot be logged to: {error}") from None
-        else:
-            self._settings = self._checked_settings(info)
-            make_writable(local_path(self._settings.root_dir) / "wandb")
-        self._info = info
+            else:
+                self._opener = _Opener(self._init_kwargs, info)
+        except (wandb.Error, TypeError, ValueError) as error:
+            raise InputError(f"WandbLogger cannot start: {error}") from None
+        self._is_started = True
 
     def write(self, record: Record) -> None:
         name = run_name(record)
         if name not in self._runs:
-            from rollscope.loggers.wandb_run import WandbRun
-
-            if self._info is None:
-                raise RuntimeError("WandbLogger.write needs start first.")
-            if self._users_run is None:
-                self._runs[name] = WandbRun(self._open(name, self._info))
-            else:
-                self._runs[name] = WandbRun(
-                    self._users_run, prefix=f"{name}/" if name not in ("", SUMMARY_NAME) else ""
-                )
+            self._runs[name] = self._open(name)
         self._runs[name].write(record)
 
     def close(self) -> None:
-        runs, self._runs, self._info = self._runs, {}, None
+        clients = [run.client for run in self._runs.values()]
+        self._runs, self._is_started = {}, False
+        if self._users_run is not None:
+            return
+        # Side by side, so that an outage costs one time-out and not one for each seed.
+        threads = [threading.Thread(target=_finish, args=[client], daemon=True) for client in clients[1:]]
+        for thread in threads:
+            thread.start()
+        if clients:
+            _finish(clients[0])
+        for thread in threads:
+            thread.join()
+
+    def _open(self, name: str) -> "WandbRun":
+        from rollscope.loggers.wandb_run import WandbRun
+
+        if not self._is_started:
+            raise RuntimeError("WandbLogger.write needs start first.")
         if self._users_run is None:
-            for run in runs.values():
-                run.client.finish()
+            return WandbRun(self._opener.open(name))
+        return WandbRun(self._users_run, prefix="" if name in ("", SUMMARY_NAME) else f"{name}/")
 
-    def _checked_settings(self, info: RunInfo) -> Any:
+
+class _Opener:
+    """Checks the arguments of `wandb.init` at once, and opens runs later, when the seeds are known."""
+
+    def __init__(self, init_kwargs: Mapping[str, Any], info: RunInfo) -> None:
         import wandb
 
-        kwargs = self._init_kwargs
-        settings = wandb.setup().settings.model_copy()
-        if "dir" in kwargs:
-            settings.root_dir = str(kwargs["dir"])
-        return settings
+        kwargs = {key: value for key, value in init_kwargs.items() if value is not None}
+        given = kwargs.pop("settings", {})
+        if not isinstance(given, Mapping):
+            given = {key: getattr(given, key) for key in given.model_fields_set}
+        named = {
+            setting: str(kwargs.pop(key)) for key, setting in _SETTING_OF_ARGUMENT.items() if key in kwargs
+        }
+        defaults = {
+            key: value for key, value in _DEFAULT_SETTINGS.items() if f"WANDB_{key.upper()}" not in os.environ
+        }
+        self._settings = {**defaults, **given, **named}
 
-    def _open(self, name: str, info: RunInfo) -> Any:
+        # This also starts wandb's helper process, whose exit hook must be older than the one that closes us.
+        effective = wandb.setup().settings.model_copy()
+        effective.update_from_settings(wandb.Settings(**self._settings))
+        self._id = effective.run_id or info.id
+        self._name, self._group = effective.run_name, effective.run_group
+        self._folder = local_path(effective.root_dir) / "wandb"
+        self._settings["root_dir"] = str(self._folder.parent)
+        self._is_online = effective.mode not in ("offline", "dryrun", "disabled")
+        if effective.mode != "disabled":
+            make_writable(self._folder)
+
+        config = kwargs.pop("config", {})
+        if isinstance(config, str):
+            raise InputError("config must hold the values, not the name of a file.")
+        config = plain(vars(config) if isinstance(config, Namespace | SimpleNamespace) else config)
+        self._kwargs = {"reinit": "create_new", **kwargs, "config": {**plain(info.config), **config}}
+        if info.resume_step is not None and not kwargs.keys() & {"resume_from", "fork_from"}:
+            self._kwargs.setdefault("resume", "allow")
+        self._lacks_login = self._is_online and not _has_login(effective)
+
+    def open(self, name: str) -> Any:
+        """The lone run, or the one called `name` in the group of seeds."""
         import wandb
 
-        kwargs = {"reinit": "create_new", "id": info.id, "settings": _DEFAULT_SETTINGS, **self._init_kwargs}
-        kwargs["config"] = plain(info.config)
+        identity = {"id": self._id}
         if name:
-            kwargs.update(group=kwargs["id"], id=f"{kwargs['id']}-{name}", name=name)
-        return wandb.init(**kwargs)
+            identity = {
+                "id": f"{self._id}-{name}",
+                "name": f"{self._name}-{name}" if self._name else name,
+                "group": self._group or self._id,
+                "job_type": self._kwargs.get("job_type", SUMMARY_NAME if name == SUMMARY_NAME else "seed"),
+            }
+        kwargs = {**self._kwargs, **identity}
+        if self._is_online and self._lacks_login:
+            self._go_offline("You are not logged in to wandb (run `wandb login`)")
+        if self._is_online:
+            try:
+                return wandb.init(**kwargs, settings=self._settings)
+            except (wandb.Error, TimeoutError) as error:
+                self._go_offline(f"wandb could not open the run online ({error})")
+                wandb.setup().ensure_service().inform_finish(
+                    kwargs["id"]
+                )  # the failed run still holds its id
+        return wandb.init(**kwargs, settings={**self._settings, "silent": True})
+
+    def _go_offline(self, reason: str) -> None:
+        self._is_online = False
+        self._settings["mode"] = "offline"
+        runs = f"{shlex.quote(str(self._folder))}/offline-run-*"
+        log.warning("%s, so it logs offline. To upload later: wandb sync %s", reason, runs)
+
+
+def _has_login(settings: Any) -> bool:
+    # `wandb.login(prompt=False)` will not do: it says no whenever another run is active.
+    from wandb.sdk.lib import wbauth
+
+    return bool(
+        settings.api_key
+        or wbauth.authenticate_session(host=settings.base_url, source="rollscope", prompt=False)
+    )
+
+
+def _finish(client: Any) -> None:
+    folder = shlex.quote(str(Path(client.dir).parent))
+    try:
+        client.finish()
+    except Exception as error:
+        log.warning(
+            "wandb could not finish the run (%r). To upload what it saved: wandb sync %s", error, folder
+        )
