@@ -166,10 +166,7 @@ def _whole_lines(path: Path) -> Iterator[tuple[int, Any]]:
             line = json.loads(text)
         except (ValueError, RecursionError) as error:
             damage = InputError(f"{path}, line {number}: not one record of JSON: {error}.")
-            if (
-                not text.startswith(_LINE_OPENING[: len(text)])
-                or text.count(_LINE_OPENING + f"{FORMAT},") > 1
-            ):
+            if not _is_cut_off(text, error):
                 raise cut_off or damage from None
             cut_off = cut_off or damage
             continue
@@ -177,6 +174,15 @@ def _whole_lines(path: Path) -> Iterator[tuple[int, Any]]:
             raise cut_off
         cut_off = None
         yield number, line
+
+
+def _is_cut_off(text: str, error: Exception) -> bool:
+    """Whether the text begins as our lines do, and only its end is missing."""
+    if not isinstance(error, json.JSONDecodeError) or not text.startswith(_LINE_OPENING[: len(text)]):
+        return False
+    return error.msg.startswith("Unterminated") or (
+        error.msg != "Extra data" and "}" not in text[error.pos :]
+    )
 
 
 def _text_lines(path: Path) -> Iterator[str]:

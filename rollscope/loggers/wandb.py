@@ -106,7 +106,9 @@ class WandbLogger(Logger):
             raise RuntimeError("WandbLogger.write needs start first.")
         if self._users_run is None:
             return WandbRun(self._opener.open(name))
-        return WandbRun(self._users_run, prefix="" if name in ("", SUMMARY_NAME) else f"{name}/")
+        return WandbRun(
+            self._users_run, is_shared=True, prefix="" if name in ("", SUMMARY_NAME) else f"{name}/"
+        )
 
 
 class _Opener:

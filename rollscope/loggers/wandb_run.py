@@ -5,12 +5,14 @@ import html
 import io
 import re
 import time
+from itertools import chain
 from typing import Any
 
 import wandb
 
 from rollscope.core.records import Record, Table
-from rollscope.loggers.names import HEADLINES, RunNames, alarm_texts, encodable
+from rollscope.loggers import wandb_history
+from rollscope.loggers.names import HEADLINES, RunNames, SeriesNames, alarm_texts, encodable
 
 X_AXIS = "env_step"
 _RESERVED_KEYS = (X_AXIS, "_step", "_timestamp", "_runtime", "_wandb")
@@ -20,41 +22,32 @@ _TABLE_RETRY_SECONDS = 600.0
 
 
 class WandbRun:
-    """Writes records to the wandb run `client`, with `prefix` before each key."""
+    """Writes records to the wandb run `client`, with `prefix` before each key.
 
-    def __init__(self, client: Any, prefix: str = "") -> None:
+    A run that `is_shared` with the user gets every row through `run.log`, which keeps count of the steps.
+    """
+
+    def __init__(self, client: Any, *, is_shared: bool = False, prefix: str = "") -> None:
         self.client = client
         self._prefix = prefix
+        self._publishes = not is_shared and wandb_history.can_publish(client)
         self._names = RunNames(_RESERVED_KEYS)
+        self._notes = SeriesNames("note", self._names.taken)
         self._defined = {X_AXIS}
         self._artifacts_from = 0.0
         client.define_metric(X_AXIS, hidden=True)
 
     def write(self, record: Record) -> None:
         names = self._names
-        row: dict[str, Any] = dict(
-            zip(map(names.scalars.__getitem__, record.scalars), record.scalars.values(), strict=True)
-        )
-        for key, histogram in record.histograms.items():
-            # As wandb.Histogram serialises itself, without its limit of 512 bins.
-            row[names.histograms[key]] = {
-                "_type": "histogram",
-                "values": histogram.counts,
-                "bins": histogram.edges,
-            }
-        for key, media in record.media.items():
-            if isinstance(media, str):
-                row[names.texts[key]] = self._stored(_text(media), key, record.step)
-            else:
-                row[names.videos[key]] = self._stored(
-                    wandb.Video(io.BytesIO(media.gif), format="gif"), key, record.step
-                )
-        for key, text in alarm_texts(record).items():
-            row[names.alarms[key]] = self._stored(_text(text), key, record.step)
-        for key, table in record.tables.items():
-            if table.note:
-                row[names.texts[f"{key}/note"]] = self._stored(_text(table.note), key, record.step)
-        self._log(row, record.step)
+        scalars = {names.scalars[key]: value for key, value in record.scalars.items()}
+        # As wandb.Histogram serialises itself, without its limit of 512 bins.
+        histograms = {
+            names.histograms[key]: {"_type": "histogram", "values": histogram.counts, "bins": histogram.edges}
+            for key, histogram in record.histograms.items()
+        }
+        media = self._media_of(record)
+        if media or not self._publish(scalars, histograms, record.step):
+            self._log({**scalars, **histograms, **media}, record.step)
         for alarm in record.alarms:
             self.client.alert(
                 encodable(self._prefix + alarm.name)[:63], encodable(alarm.message), level="WARN"
@@ -62,6 +55,29 @@ class WandbRun:
         # Tables get rows of their own, since they alone can fail with the server.
         for key, table in record.tables.items():
             self._log_table(names.tables[key], table, record.step)
+
+    def _media_of(self, record: Record) -> dict[str, Any]:
+        names = self._names
+        media: dict[str, Any] = {}
+        for key, item in record.media.items():
+            if isinstance(item, str):
+                media[names.texts[key]] = _text(item)
+            else:
+                media[names.videos[key]] = wandb.Video(io.BytesIO(item.gif), format="gif")
+        for key, text in alarm_texts(record).items():
+            media[names.alarms[key]] = _text(text)
+        for key, table in record.tables.items():
+            if table.note:
+                media[self._notes[f"{key}/note"]] = _text(table.note)
+        return {name: self._stored(item, name, record.step) for name, item in media.items()}
+
+    def _publish(self, scalars: dict[str, Any], histograms: dict[str, Any], step: int) -> bool:
+        is_routine = bool(scalars) and self._defined.issuperset(chain(scalars, histograms))
+        return (
+            self._publishes
+            and is_routine
+            and wandb_history.publish(self.client, {**scalars, X_AXIS: step}, histograms)
+        )
 
     def _log(self, row: dict[str, Any], step: int) -> None:
         if not row:

@@ -106,7 +106,7 @@ def test_wandb_goes_offline_when_it_cannot_start_online(run_online, tmp_path, fa
 def test_wandb_server_gone_from_mid_run_to_finish(run_online, tmp_path):
     server = WandbServer()
     shown = run_online(server, lambda process: server.stop(), WITH_TABLE="1")
-    assert shown.count("wandb sync") == 1, shown
+    assert shown.count("To upload what it saved") == 1, shown
     run = read_wandb(tmp_path)
     assert run.steps("x") == [*range(50)]
     assert run.tables["table"][0][1].rows == ((1,),)

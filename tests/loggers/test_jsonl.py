@@ -68,6 +68,8 @@ def test_a_resume_after_a_cut_loses_no_bytes(path):
     [
         ("a,b\n", "line 2: not one record"),
         ('{"format":1,"st\n{"format":1}\n', "line 2: not one record"),
+        (FORMAT_1.replace("\n", ",\n"), "line 2: not one record"),
+        ('{"format":1,}\n', "line 2: not one record"),
         ('{"step":1}\n', "line 2: not a rollscope record"),
         ('{"format":1}\n', "line 2.*'step' is missing"),
         ('{"format":2}\n', "line 2.*newer rollscope"),

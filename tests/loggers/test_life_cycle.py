@@ -191,3 +191,27 @@ def test_wandb_runs_in_one_process_and_folder_stay_apart(tmp_path):
 def test_bad_wandb_arguments_are_named(arguments, cause):
     with pytest.raises(InputError, match=cause):
         WandbLogger(**arguments).start(INFO)
+
+
+def test_wandb_rows_are_the_same_in_bulk_as_through_its_public_call(tmp_path):
+    import wandb
+
+    users_run = wandb.init(dir=tmp_path, id="users", reinit="create_new")
+    with Delivery([WandbLogger(users_run), WandbLogger(dir=tmp_path, id="own")], INFO) as delivery:
+        for step, value in enumerate([0.0, 1 / 3, -1e300, math.inf, np.float32(2), 5e-324]):
+            delivery.send(Record(step, {"a,b": value, "c.d": 1.0}, {"h": Histogram((0.1, 0.7), (step,))}))
+    users_run.finish()
+    runs = read_wandb_runs(tmp_path)
+    users, own = (
+        [{**row, "_timestamp": 0, "_runtime": 0} for row in runs[name].rows] for name in ("users", "own")
+    )
+    assert len(own) == 6
+    assert own == users
+
+
+def test_wandb_may_be_disabled(tmp_path):
+    with Delivery([WandbLogger(dir=tmp_path, mode="disabled")], INFO) as delivery:
+        for step in range(2):
+            delivery.send(Record(step).add({"x": 1, "text": "a", "table": Table(("a",), ((1,),))}))
+    assert delivery.dropped == 0
+    assert not any(tmp_path.iterdir())
