@@ -6,16 +6,17 @@ from typing import Annotated
 from cyclopts import Parameter
 from cyclopts.types import NonNegativeInt, PositiveFloat, PositiveInt
 
+from rollscope.cli._arguments import FileOrStdin
 from rollscope.cli.servers import STATE_DIR, StateDir
 from rollscope.core.errors import InputError
 
 
 def collect(
-    tasks: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    tasks: Annotated[str, FileOrStdin],
     /,
     *,
     agent: str | None = None,
-    output: Path = Path("rollouts.jsonl"),
+    output: Annotated[Path, Parameter(alias="-o")] = Path("rollouts.jsonl"),
     num_repeats: PositiveInt = 1,
     limit: PositiveInt | None = None,
     concurrency: PositiveInt = 16,

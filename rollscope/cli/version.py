@@ -4,9 +4,9 @@ import os
 import platform
 from importlib import metadata
 from json import dumps
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import Parameter
+from rollscope.cli._arguments import Flag
 
 _DEPENDENCIES = (
     *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pydantic"),
@@ -16,7 +16,7 @@ _DEPENDENCIES = (
 )
 
 
-def version(*, json: Annotated[bool, Parameter(negative=())] = False) -> None:
+def version(*, json: Flag = False) -> None:
     """Print versions of rollscope, its dependencies and this machine.
 
     Example: `rollscope version --json`

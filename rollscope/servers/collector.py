@@ -8,7 +8,8 @@ from pathlib import Path
 
 import httpx
 
-from rollscope.datasets.rows import Row, counted
+from rollscope.datasets.rows import Row
+from rollscope.datasets.wording import counted
 from rollscope.servers.agents import (
     Agent,
     AgentFinder,
@@ -85,7 +86,8 @@ class _Run:
             if isinstance(error, UnreachableError):
                 self.unreachable.add(agent)
             answer = {"error": str(error)}
-        if answer.get("error"):  # a verifier that failed often reports a reward of 0
+        # A verifier that failed often reports a reward of 0. A task's own `error` column is no failure.
+        if answer.get("error") and answer["error"] != task.get("error"):
             reason = self.masker.text(str(answer["error"]))[:_ERROR_CHARACTERS]
             answer |= {"reward": None, "error": reason}
         # The indexes come first, which is how a cut-off line is known for ours, and no answer changes them.
@@ -94,7 +96,7 @@ class _Run:
     def count(self, row: Row) -> None:
         self.finished += 1
         if has_failed(row):
-            self.failures[row["error"]] += 1
+            self.failures[str(row["error"])] += 1
 
     def summary(self, planned: int, output: Path) -> str:
         failed, untried = self.failures.total(), planned - self.finished

@@ -1,13 +1,14 @@
 """Merge YAML files and `key=value` overrides into one validated configuration."""
 
 import difflib
+import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
@@ -103,7 +104,7 @@ def _resolve(files: list[Path], overrides: list[str]) -> dict[str, Any]:
         source = "configuration"
         values: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except OSError as error:
-        raise InputError(f"{source}: {error.strerror or 'expected a mapping of names to settings'}") from None
+        raise InputError(f"{source}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{source}{line}: not valid YAML: {error.problem}") from None
@@ -119,12 +120,12 @@ def _resolve(files: list[Path], overrides: list[str]) -> dict[str, Any]:
     return values
 
 
-def _read(file: Path) -> DictConfig:
-    with file.open("rb") as stream:  # given bytes, the YAML parser honours a BOM
-        loaded = OmegaConf.load(stream)
-    if not isinstance(loaded, DictConfig):
-        raise ValueError("expected a mapping of names to settings, not a list")
-    return loaded
+def _read(file: Path) -> DictConfig | ListConfig:
+    content = file.read_bytes()  # given bytes, the YAML parser honours a BOM
+    # OmegaConf would take plain text, such as a .env file, for one long key.
+    if not isinstance(yaml.compose(content), yaml.MappingNode | None):
+        raise ValueError("expected a mapping, with lines such as `name: value`")
+    return OmegaConf.load(io.BytesIO(content))
 
 
 def _validate(values: dict[str, Any], files: list[Path]) -> Config:

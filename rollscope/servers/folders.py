@@ -12,7 +12,7 @@ from uv import find_uv_bin
 
 from rollscope.core.errors import InputError
 from rollscope.servers.config import Server
-from rollscope.servers.processes import try_lock
+from rollscope.servers.state import try_lock
 from rollscope.servers.supervisor import Supervisor
 
 # Not `.venv`: a rebuild clears the folder, and that one may be the user's own.
@@ -59,8 +59,7 @@ def build_environments(folders: Iterable[Path], supervisor: Supervisor) -> None:
     files = [file for folder in sorted(set(folders)) if (file := dependency_file(folder))]
     with ExitStack() as locks:
         for file in files:  # another launcher may be building the same folder
-            handle = locks.enter_context(file.open("rb"))
-            supervisor.wait(partial(try_lock, handle), f"another build of {file}")
+            supervisor.wait(partial(try_lock, file, locks), f"another build of {file}")
         stale = {file: digest for file in files if (digest := _digest(file)) != _built_from(file)}
         _run_uv({file: ["venv", "--clear", "--force", _VENV] for file in stale}, supervisor)
         _run_uv({file: _install_arguments(file) for file in stale}, supervisor)

@@ -4,15 +4,16 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import IO
 
 from rollscope.core.errors import InputError
+from rollscope.datasets.batch import TaskId
+from rollscope.datasets.formats import NG_INDEX
 from rollscope.datasets.rows import Row, parse_row
 from rollscope.datasets.sources import RowError
-from rollscope.servers.processes import try_lock
-from rollscope.servers.tasks import ROLLOUT_INDEX, TASK_DIGEST, TASK_INDEX, Job
+from rollscope.loggers.files import AppendFile, Claim
+from rollscope.servers.tasks import ROLLOUT_INDEX, TASK_DIGEST, Job
 
 _NEW_OUTPUT = "It is left as it was; choose another --output"
 
@@ -34,31 +35,25 @@ def open_journal(
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            file = _lock(stack.enter_context(path.open("a+b", buffering=0)), path)
+            path.touch()
+            stack.callback(Claim(path).release)
             done, obsolete = _survey(path, jobs)
-            if obsolete or _lacks_final_newline(file):
-                file = _rewrite(path.resolve(), obsolete, stack)
+            if obsolete or _lacks_final_newline(path):
+                _rewrite(path.resolve(), obsolete, stack)
+            file = stack.enter_context(closing(AppendFile(path)))
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from error
 
         def save(row: Row) -> None:
-            unwritten = memoryview(json.dumps(row).encode() + b"\n")
             try:
-                while unwritten:
-                    unwritten = unwritten[file.write(unwritten) :]
+                file.append(json.dumps(row).encode() + b"\n")
             except OSError as error:
                 raise InputError(f"cannot write {path}: {error.strerror}. Run again to resume") from error
 
         yield [job for job in jobs if job.key not in done], save
 
 
-def _lock(file: IO[bytes], path: Path) -> IO[bytes]:
-    if not try_lock(file):
-        raise InputError(f"another collect is writing {path}")
-    return file
-
-
-def _survey(path: Path, jobs: Mapping[Job, str | None]) -> tuple[set[tuple[int, int]], set[int]]:
+def _survey(path: Path, jobs: Mapping[Job, str | None]) -> tuple[set[tuple[TaskId, int]], set[int]]:
     """The rollouts that are done, and the numbers of the lines that will be collected again."""
     tasks = {job.task_index: (job.digest, agent) for job, agent in jobs.items()}
     wanted = {job.key for job in jobs}
@@ -74,8 +69,8 @@ def _survey(path: Path, jobs: Mapping[Job, str | None]) -> tuple[set[tuple[int, 
                 continue
             if row is None:
                 continue
-            key = row.get(TASK_INDEX), row.get(ROLLOUT_INDEX)
-            if not (isinstance(key[0], int) and isinstance(key[1], int)):
+            key = row.get(NG_INDEX), row.get(ROLLOUT_INDEX)
+            if not (isinstance(key[0], int | str) and isinstance(key[1], int)):
                 raise InputError(f"{path}:{number} is not a rollout that collect wrote. {_NEW_OUTPUT}")
             if key[0] in tasks and (conflict := _conflict(row, *tasks[key[0]])):
                 raise InputError(f"{path}:{number} was collected {conflict}. {_NEW_OUTPUT}")
@@ -87,13 +82,13 @@ def _survey(path: Path, jobs: Mapping[Job, str | None]) -> tuple[set[tuple[int, 
 
 
 def _starts_like_ours(line: bytes) -> bool:
-    opening = f'{{"{TASK_INDEX}"'.encode()
+    opening = f'{{"{NG_INDEX}"'.encode()
     return line.startswith(opening) or opening.startswith(line)
 
 
 def _conflict(row: Row, digest: str, agent: str | None) -> str | None:
     if row.get(TASK_DIGEST, digest) != digest:
-        return f"for a different task {row[TASK_INDEX]}: the task file has changed"
+        return f"for a different task {row[NG_INDEX]}: the task file has changed"
     if agent and not has_failed(row) and (earlier := agent_named_in(row)) not in (None, agent):
         return f"from {earlier}, not {agent}"
     return None
@@ -104,12 +99,13 @@ def agent_named_in(row: Row) -> str | None:
     return str(reference["name"]) if isinstance(reference, dict) and reference.get("name") else None
 
 
-def _lacks_final_newline(file: IO[bytes]) -> bool:
-    size = os.fstat(file.fileno()).st_size
-    return size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+def _lacks_final_newline(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 1, 0))
+        return file.read() not in (b"", b"\n")
 
 
-def _rewrite(path: Path, obsolete: set[int], stack: ExitStack) -> IO[bytes]:
+def _rewrite(path: Path, obsolete: set[int], stack: ExitStack) -> None:
     """Swap in a copy without the obsolete lines, atomically and already locked."""
     draft = path.with_name(f".{path.name}.resuming")
     stack.callback(draft.unlink, missing_ok=True)
@@ -120,6 +116,5 @@ def _rewrite(path: Path, obsolete: set[int], stack: ExitStack) -> IO[bytes]:
         new.flush()
         os.fsync(new.fileno())
     shutil.copymode(path, draft)
-    file = _lock(stack.enter_context(draft.open("ab", buffering=0)), path)
+    stack.callback(Claim(draft).release)
     draft.replace(path)
-    return file

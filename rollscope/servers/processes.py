@@ -1,6 +1,5 @@
 """One child process with its log, and the stopping of everything that a child has started."""
 
-import fcntl
 import os
 import signal
 import subprocess
@@ -10,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 import psutil
 
@@ -90,15 +88,6 @@ def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
-
-
-def try_lock(file: IO) -> bool:
-    """Keep other processes out until the file is closed, or this one ends in any way."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _members(leaders: Collection[int], known: set[psutil.Process]) -> set[psutil.Process]:

@@ -1,7 +1,7 @@
 """What a launcher leaves on disk, so that `status`, `down` and `collect` can find its servers."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -9,7 +9,8 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from rollscope.core.errors import InputError
-from rollscope.servers.processes import is_alive, stop_sessions, try_lock
+from rollscope.loggers.files import Claim
+from rollscope.servers.processes import is_alive, stop_sessions
 
 _RECORD = "launch.json"
 
@@ -89,11 +90,20 @@ def log_folder(state_dir: Path) -> Path:
     return logs
 
 
+def try_lock(path: Path, stack: ExitStack) -> bool:
+    """Keep other rollscope processes away from `path` until `stack` closes."""
+    try:
+        stack.callback(Claim(path).release)
+    except InputError:
+        return False
+    return True
+
+
 @contextmanager
 def claim(state_dir: Path) -> Iterator[None]:
     """Be the folder's only launcher, and clear up after one that was killed."""
-    with (state_dir / "lock").open("w") as lock:
-        if not try_lock(lock):
+    with ExitStack() as stack:
+        if not try_lock(state_dir, stack):
             raise InputError(
                 f"servers are already up in {state_dir}; run `servers down`, or use another --state-dir"
             )

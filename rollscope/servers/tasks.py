@@ -3,14 +3,17 @@
 import hashlib
 import json
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.rows import Row, read_rows
-from rollscope.datasets.sources import display_name
+from rollscope.datasets.batch import TaskId
+from rollscope.datasets.formats import NG_INDEX, as_id
+from rollscope.datasets.rows import Row, parse_row, strip_line
+from rollscope.datasets.sources import RowError, display_name, lines_in
 
-TASK_INDEX, ROLLOUT_INDEX, TASK_DIGEST = "_ng_task_index", "_ng_rollout_index", "_task_digest"
+ROLLOUT_INDEX, TASK_DIGEST = "_ng_rollout_index", "_task_digest"
 # A rollout file may serve as a task file. Its old results must not pass for new ones.
 _RESULTS = {"response", "reward", "error", ROLLOUT_INDEX, TASK_DIGEST}
 
@@ -18,35 +21,30 @@ _RESULTS = {"response", "reward", "error", ROLLOUT_INDEX, TASK_DIGEST}
 @dataclass(frozen=True, eq=False)
 class Job:
     task: Row
-    task_index: int
+    task_index: TaskId
     rollout_index: int
     digest: str
 
     @property
-    def key(self) -> tuple[int, int]:
+    def key(self) -> tuple[TaskId, int]:
         return self.task_index, self.rollout_index
 
     def indexes(self) -> Row:
-        return {TASK_INDEX: self.task_index, ROLLOUT_INDEX: self.rollout_index}
+        return {NG_INDEX: self.task_index, ROLLOUT_INDEX: self.rollout_index}
 
 
 def plan_jobs(path: str, *, num_repeats: int, limit: int | None) -> list[Job]:
-    """A task's index is the one on its row, else its rank among distinct rows, as `profile` counts."""
     jobs: list[Job] = []
-    ranks: dict[str, int] = {}
-    first_seen: dict[int, tuple[str, int]] = {}
-    planned: Counter[int] = Counter()
-    for line, row in islice(read_rows(path), limit):
-        place = f"{display_name(path)}:{line}"
-        task = (
-            {key: value for key, value in row.items() if key not in _RESULTS} if ROLLOUT_INDEX in row else row
-        )
+    first_seen: dict[TaskId, tuple[str, int]] = {}
+    planned: Counter[TaskId] = Counter()
+    for line, index, task in islice(_indexed_rows(path), limit):
+        if ROLLOUT_INDEX in task:
+            task = {key: value for key, value in task.items() if key not in _RESULTS}
         digest = hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()[:12]
-        rank = ranks.setdefault(digest, len(ranks))
-        index = rank if task.get(TASK_INDEX) is None else _whole_number(task[TASK_INDEX], place)
         other_digest, other_line = first_seen.setdefault(index, (digest, line))
         if other_digest != digest:
-            raise InputError(f"{place}: {TASK_INDEX} {index} belongs to another task, on line {other_line}")
+            place = f"{display_name(path)}:{line}"
+            raise InputError(f"{place}: {NG_INDEX} {index} belongs to another task, on line {other_line}")
         # A repeated row asks for more rollouts of the same task.
         jobs += [Job(task, index, planned[index] + repeat, digest) for repeat in range(num_repeats)]
         planned[index] += num_repeats
@@ -55,8 +53,16 @@ def plan_jobs(path: str, *, num_repeats: int, limit: int | None) -> list[Job]:
     return jobs
 
 
-def _whole_number(value: object, place: str) -> int:
-    text = str(value).strip().removesuffix(".0")
-    if not text.isdecimal():
-        raise InputError(f"{place}: {TASK_INDEX} must be a whole number, not {value!r:.40}")
-    return int(text)
+def _indexed_rows(path: str) -> Iterator[tuple[int, TaskId, Row]]:
+    """A task's index is the one on its row, else its rank among distinct lines, as in `profile`."""
+    ranks: dict[bytes, int] = {}
+    for number, _, line in lines_in(path):
+        try:
+            if isinstance(line, RowError):
+                raise line
+            if (row := parse_row(line)) is not None:
+                rank = ranks.setdefault(hashlib.sha256(strip_line(line)).digest(), len(ranks))
+                own_index = as_id(row.get(NG_INDEX), NG_INDEX)
+                yield number, rank if own_index is None else own_index, row
+        except RowError as error:
+            raise InputError(f"{display_name(path)}:{number}: {error}") from None

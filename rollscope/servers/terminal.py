@@ -17,10 +17,11 @@ from rich.progress import (
 from rich.table import Column, Table
 from rich.text import Text
 
+from rollscope.datasets.wording import printable
+
 _errors = Console(stderr=True)
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def say(message: str) -> None:
@@ -57,4 +58,4 @@ def progress_bar(total: int, description: str, completed: int = 0) -> Iterator[C
 
 
 def _plain(text: str) -> Text:
-    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], _COLOUR.sub("", text)))
+    return Text("\n".join(map(printable, _COLOUR.sub("", text).expandtabs().split("\n"))))
