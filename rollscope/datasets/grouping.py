@@ -41,16 +41,18 @@ class Task(NamedTuple):
 
 def in_task_order(tasks: list[Task]) -> list[int]:
     """Task numbers in the order of the task file, or else by index, or else as they were first met."""
+    order = list(range(len(tasks)))  # sorted by one key at a time, as a tuple for each task is costly
     first_met: dict[TaskId, int] = {}
-    for number, task in enumerate(tasks):
-        first_met.setdefault(task.id, number)
-
-    def rank(number: int) -> tuple[Any, ...]:
-        name, step, row = tasks[number]
-        by_name = (0, name) if isinstance(name, int) else (1, first_met[name])
-        return row or 0, by_name, numbers_first(step or 0)
-
-    return sorted(range(len(tasks)), key=rank)
+    if any(task.step is not None for task in tasks):
+        first_met = {tasks[number].id: number for number in reversed(order)}
+        order.sort(key=lambda number: numbers_first(tasks[number].step or 0))
+    if tasks and tasks[0].row is not None:
+        order.sort(key=lambda number: tasks[number].row or 0)
+    elif all(isinstance(task.id, int) for task in tasks):
+        order.sort(key=lambda number: tasks[number].id)
+    elif first_met:
+        order.sort(key=lambda number: first_met[tasks[number].id])
+    return order
 
 
 def numbers_first(label: TaskId) -> tuple[bool, TaskId]:
@@ -108,9 +110,10 @@ class Grouping:
         return self._tally.take(slice(len(self.origins)))
 
     def by_task(self) -> Tally:
-        tasks = self.task_of_origin
-        joined = np.flatnonzero(tasks != ORPHAN)
-        return self._tally.take(joined).merged(tasks[joined], len(self._task_numbers))
+        tasks, count = self.task_of_origin, len(self._task_numbers)
+        if count == len(tasks):  # each task is one origin, so no copy is needed
+            return self.by_origin
+        return self.by_origin.merged(np.where(tasks == ORPHAN, count, tasks), count + 1).take(slice(count))
 
     @property
     def threshold(self) -> float | None:

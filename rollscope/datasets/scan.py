@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ SPAN_BYTES = 8 * 2**20
 """A file is cut in the same places for any number of workers, so the result is the same to the last bit."""
 
 _VERL_UID = re.compile(r"(?P<rollout>.+_\d+)_(?P<part>\d{1,9})", re.ASCII)
+_SPAN_ROWS = 20_000  # a batch of very short rows is larger in memory than on disk
 _MOST_WORKERS = 8
 _SPANS_PER_WORKER = 2  # fewer do not repay starting a process
 
@@ -70,7 +71,7 @@ def _read_stream(path: str, reader: RolloutReader, progress: Progress | None) ->
 
     def one_span() -> Iterator[Line]:
         size = 0
-        for line in lines:
+        for line in islice(lines, _SPAN_ROWS):
             yield line
             size += len(line[2]) if isinstance(line[2], bytes) else 0
             if size >= SPAN_BYTES:
@@ -83,16 +84,11 @@ def _read_stream(path: str, reader: RolloutReader, progress: Progress | None) ->
 def _read_spans(
     paths: list[str], keys: Keys, reader: RolloutReader, workers: int | None, progress: Progress | None
 ) -> Iterator[tuple[str, Batch]]:
-    sizes = {path: Path(path).stat().st_size for path in paths}
-    spans = [
-        _Span(path, start, min(start + SPAN_BYTES, size))
-        for path, size in sizes.items()
-        for start in range(0, size, SPAN_BYTES)
-    ]
+    spans = [span for path in paths for span in _spans_of(path)]
     if workers is None:
         # A spawned process runs the caller's script again, so that is done only when asked for.
         workers = available_workers() if _can_fork() else 1
-    workers = min(workers, sum(sizes.values()) // (SPAN_BYTES * _SPANS_PER_WORKER))
+    workers = min(workers, sum(span.end - span.start for span in spans) // (SPAN_BYTES * _SPANS_PER_WORKER))
     if workers > 1:
         batches = _in_processes(spans, keys, workers)
     else:
@@ -101,6 +97,13 @@ def _read_spans(
         if progress:
             progress(span.end - span.start)
         yield span.path, batch
+
+
+def _spans_of(path: str) -> list[_Span]:
+    size, sample = Path(path).stat().st_size, SPAN_BYTES // 32
+    rows = sum(1 for _ in lines_in_span(path, 0, sample))
+    length = min(SPAN_BYTES, _SPAN_ROWS * sample // max(rows, 1))
+    return [_Span(path, start, min(start + length, size)) for start in range(0, size, length)]
 
 
 def _can_fork() -> bool:

@@ -18,6 +18,11 @@ from rollscope.datasets.verdicts import judge, verdict_counts
 
 NO_GROUP = "(none)"
 
+_RATIOS = {
+    "avg_input_tokens": ("input_tokens", "with_input_tokens"),
+    "avg_output_tokens": ("output_tokens", "with_output_tokens"),
+    "cut_off_rate": ("cut_off", "rollouts"),
+}
 _PASS_AT_K = re.compile(r"pass@\d+")
 
 
@@ -35,7 +40,7 @@ def summarise(grouping: Grouping, by_task: Tally) -> dict[str, Any]:
         "bad_lines": grouping.bad_lines.count,
         "pass_threshold": grouping.threshold,
     }
-    column, groups = _breakdown(grouping)
+    column, groups = _breakdown(grouping, by_task)
     return {
         **counts,
         **{name: value for name, value in _figures(by_task, grouping).items() if name not in counts},
@@ -67,14 +72,13 @@ def finite(value: float) -> float | None:
 def _figures(tasks: Tally, grouping: Grouping, *, intervals: bool = True) -> dict[str, Any]:
     """Rewards and chances are means over tasks, so that a task with more rollouts weighs no more."""
     config, threshold = grouping.config, grouping.threshold
-    whole = tasks.merged(np.zeros(len(tasks), np.intp), 1)
     verdicts = verdict_counts(
         judge(tasks["scored"], tasks["min"], tasks["max"], threshold, config.min_rollouts)
     )
     figures: dict[str, Any] = {
         "tasks": len(tasks),
-        "rollouts": int(whole["rollouts"][0]),
-        "unscored": int(whole["rollouts"][0] - whole["scored"][0]),
+        "rollouts": int(tasks["rollouts"].sum()),
+        "unscored": int(tasks["rollouts"].sum() - tasks["scored"].sum()),
         "verdicts": {name: count / max(len(tasks), 1) for name, count in verdicts.items()},
         "verdict_counts": verdicts,
     }
@@ -90,14 +94,12 @@ def _figures(tasks: Tally, grouping: Grouping, *, intervals: bool = True) -> dic
         add_mean(f"pass@{k}", any_pass)
         add_mean(f"pass^{k}", all_pass)
         figures[f"pass@{k}_ineligible"] = len(tasks) - len(any_pass)
-    return figures | {
-        "avg_input_tokens": finite(whole.ratio("input_tokens", "with_input_tokens")[0]),
-        "avg_output_tokens": finite(whole.ratio("output_tokens", "with_output_tokens")[0]),
-        "cut_off_rate": finite(whole.ratio("cut_off", "rollouts")[0]),
-    }
+    for name, (part, whole) in _RATIOS.items():
+        figures[name] = float(tasks[part].sum() / tasks[whole].sum()) if tasks[whole].any() else None
+    return figures
 
 
-def _breakdown(grouping: Grouping) -> tuple[str | None, dict[str, Any]]:
+def _breakdown(grouping: Grouping, by_task: Tally) -> tuple[str | None, dict[str, Any]]:
     """By the column asked for, or else by agent, or else by verl's step."""
     column, labels = grouping.config.by or "agent", grouping.group_of_origin
     if all(label is None for label in labels):
@@ -108,6 +110,8 @@ def _breakdown(grouping: Grouping) -> tuple[str | None, dict[str, Any]]:
             )
             raise InputError(f"No row has {column!r} to break down by.\nKeys found: {keys}{of_tasks}")
         column, labels = "step", [None if step is None else str(step) for _, _, step, _ in grouping.origins]
+    if len(by_task) and labels[0] and labels.count(labels[0]) == len(labels):
+        return column, {labels[0]: _figures(by_task, grouping, intervals=False)}
     task_of_origin, by_origin = grouping.task_of_origin, grouping.by_origin
     members: dict[str, list[int]] = defaultdict(list)
     for origin in np.flatnonzero(task_of_origin != ORPHAN).tolist():
