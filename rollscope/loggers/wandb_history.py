@@ -33,8 +33,8 @@ def publish(client: Any, numbers: dict[str, Any], histograms: dict[str, Any]) ->
         encoded += map(msgspec.json.encode, histograms.values())
     except TypeError:  # NumPy numbers
         return False
-    request = wandb_internal_pb2.PartialHistoryRequest()
-    add: Any = request.item.add
+    request = wandb_internal_pb2.PartialHistoryRequest()  # type: ignore[attr-defined]
+    add = request.item.add
     for key, value_json in zip((*numbers, "_timestamp", *histograms), encoded, strict=True):
         add(key=key, value_json=value_json)
     client._interface._publish_partial_history(request)
