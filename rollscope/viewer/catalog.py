@@ -23,6 +23,9 @@ from rollscope.datasets.verdicts import VERDICTS, judge
 
 NO_TASK = "(none)"
 
+_SMALL_BYTES = 2**22
+_HEAD_START_SECONDS = 1.0
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -65,6 +68,11 @@ class Catalog:
         self._lock = threading.Lock()
         self._snapshot: Snapshot | None = None
         threading.Thread(target=self._read, name="rollscope-catalog", daemon=True).start()
+
+    def wait_briefly(self) -> None:
+        """Let a small file be read whole, so that a wrong one is refused at once, and a large one begin."""
+        is_small = self._bytes is not None and self._bytes < _SMALL_BYTES
+        self.indexed.wait(None if is_small or self._grouping.config.strict else _HEAD_START_SECONDS)
 
     def check(self) -> None:
         """Raise if reading has failed or found nothing to show. Unscored transcripts are worth showing."""

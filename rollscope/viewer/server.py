@@ -24,7 +24,6 @@ from rollscope.viewer.pages import Pages
 FIRST_PORT = 7860
 
 _PORTS_TRIED = 100
-_HEAD_START_SECONDS = 1.0  # enough to refuse a small wrong file in the terminal, and for a full first page
 _HEADERS = [
     # A second line of defence behind escaping: no inline script, and nothing from elsewhere.
     (
@@ -42,7 +41,7 @@ def serve(paths: Iterable[StrPath], config: ProfileConfig, *, host: str, port: i
     """Print the address, and serve until interrupted."""
     with _listen(host, port) as listener:
         catalog = Catalog(paths, config)
-        catalog.indexed.wait(None if config.strict else _HEAD_START_SECONDS)
+        catalog.wait_briefly()
         catalog.check()
         address, port = listener.getsockname()[:2]
         allowed_hosts = ["localhost", "127.0.0.1", "[::1]", _in_url(host), _in_url(address)]
