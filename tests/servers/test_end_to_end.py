@@ -28,11 +28,13 @@ def test_from_nothing_to_a_profile_in_tensorboard(project):
     for row in read_jsonl(project.root / "rollouts.jsonl"):
         rewards[row["_ng_task_index"]].append(row["reward"])
     assert {task: len(each) for task, each in rewards.items()} == dict.fromkeys(range(5), 8)
-    (events,) = (project.root / "run/tensorboard").rglob("events.*")
-    run = read_tensorboard(events.parent)
-    print(run.scalars, run.tables)
-    assert run.values("dataset/rollouts") == [40]
-    assert run.values("dataset/reward/mean") == [pytest.approx(mean(map(mean, rewards.values())))]
+    run = read_tensorboard(project.root / "run/tensorboard")
+    assert run.values("profile/rollouts") == [40]
+    assert run.values("profile/reward/mean") == [pytest.approx(mean(map(mean, rewards.values())))]
+    ((_, table),) = run.tables["profile/per_task"]
+    tasks = [dict(zip(table.columns, row, strict=True)) for row in table.rows]
+    means = {task: mean(each) for task, each in rewards.items()}
+    assert {int(task["task"]): float(task["mean"]) for task in tasks} == means
 
 
 def test_a_key_reaches_the_endpoint_and_nothing_else(project, capsys):
