@@ -21,3 +21,7 @@ os.environ.update(
     WANDB_X_DISABLE_META="true",
     **{f"WANDB_{folder}": _scratch for folder in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR")},
 )
+
+# Compiling is most of the suite's time, and many tests compile the same programs.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_scratch}/jax")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")

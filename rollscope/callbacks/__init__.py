@@ -1,6 +1,7 @@
 """Callbacks for `Trainer.add_callback` and `Monitor`."""
 
 from rollscope.callbacks.checkpoint import CheckpointCallback
+from rollscope.callbacks.dataset_profile import DatasetProfileCallback
 from rollscope.callbacks.early_stopping import EarlyStoppingCallback
 from rollscope.callbacks.evaluation import EvalCallback
 from rollscope.callbacks.health.config import AlarmError, HealthConfig
@@ -10,6 +11,7 @@ from rollscope.callbacks.video import VideoCallback
 __all__ = [
     "AlarmError",
     "CheckpointCallback",
+    "DatasetProfileCallback",
     "EarlyStoppingCallback",
     "EvalCallback",
     "HealthConfig",

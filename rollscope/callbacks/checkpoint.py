@@ -46,6 +46,7 @@ class CheckpointCallback(TrainerCallback):
         self._score: float | None = None
 
     def on_fit(self, training: Training) -> None:
+        super().on_fit(training)
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.directory).close()

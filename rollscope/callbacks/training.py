@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from rollscope.callbacks.checkpoint_store import Checkpoint
 from rollscope.core.callback import Callback
+from rollscope.core.errors import InputError
 from rollscope.core.reporter import Reporter
 
 
@@ -43,8 +44,15 @@ class Training(Protocol):
 
 
 class TrainerCallback(Callback):
+    _in_trainer = False
+
     def on_fit(self, training: Training) -> None:
-        """Before anything compiles: check the settings."""
+        """Before anything compiles: check the settings. An override calls this one too."""
+        self._in_trainer = True
+
+    def on_start(self, reporter: Reporter) -> None:
+        if not self._in_trainer:
+            raise InputError(f"{type(self).__name__} works only with rollscope's Trainer.")
 
     def after_report(self, training: Training) -> None:
         """The device may still be at work: do anything slow inside `training.reporter.paused()`."""

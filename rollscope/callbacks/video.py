@@ -29,6 +29,7 @@ class VideoCallback(TrainerCallback):
         self._envs: Any = None
 
     def on_fit(self, training: Training) -> None:
+        super().on_fit(training)
         if not training.env.can_render:
             raise InputError(f"VideoCallback needs an env with `render`, which {training.env.name} lacks.")
 

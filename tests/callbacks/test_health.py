@@ -1,0 +1,114 @@
+"""The logic of alarms, on signals made by hand. test_planted_faults.py has them in real training."""
+
+import numpy as np
+import pytest
+
+from rollscope import MetricsCallback, Minibatch, Monitor, Reporter, Rollout
+from rollscope.callbacks import AlarmError, HealthConfig
+from rollscope.loggers import ConsoleLogger, JsonlLogger, TensorBoardLogger, WandbLogger, read_jsonl
+from tests.helpers import one_env, reports
+from tests.readback import read_tensorboard, read_wandb
+
+pytestmark = pytest.mark.filterwarnings("ignore:Not logged")
+
+MONITOR = Monitor([MetricsCallback("health")])
+
+
+def update(rollout_last=False, **faults):
+    """One update's signals, with NaN at the given indices of the given arrays."""
+
+    def array(name, *shape):
+        values = np.full(shape, 0.001, "float32")
+        values[faults.get(name, slice(0))] = np.nan
+        return values
+
+    steps = {name: array(name, 5, 4) for name in ("reward", "action", "value", "advantage")}
+    rollout = Rollout(terminated=np.zeros((5, 4), bool), obs={"pos": array("obs", 5, 4, 2)}, **steps)
+    minibatch = Minibatch(
+        losses={"critic": array("loss", 1)[0]},
+        grads={"a": array("grad_a", 2), "b": array("grad_b", 2)},
+        updates={"a": array("update_a", 2), "b": array("update_b", 2)},
+    )
+    signals = [{"rollout": rollout}, {"minibatch": minibatch}][:: -1 if rollout_last else 1]
+    return [*signals, {"params": {"a": array("param", 2)}}]
+
+
+ALL_OF = slice(None)
+EFFECTS = {"loss": 0, "grad_a": 0, "grad_b": 0, "update_a": 0, "param": 0}
+
+
+@pytest.mark.parametrize("rollout_last", [False, True])
+@pytest.mark.parametrize(
+    ("faults", "expected"),
+    [
+        (
+            {"reward": (2, 3), "advantage": ALL_OF, **EFFECTS},
+            "step 32, the first non-finite value appeared in reward of env 3",
+        ),
+        (
+            {"obs": (1, 2, 1), "action": (1, 2), "reward": (slice(1, 5), 2), **EFFECTS},
+            "obs/pos of env 2. The env",
+        ),
+        ({"action": (1, 2), "reward": (1, 2), "obs": (2, 2), **EFFECTS}, "action of env 2. The network"),
+        (
+            {"advantage": (slice(0, 3), 1), **EFFECTS},
+            "step 32, the first non-finite value appeared in advantage of env 1",
+        ),
+        (EFFECTS, "losses/critic"),
+        ({"grad_b": 0, "update_a": 0, "update_b": 0, "param": 0}, "the gradient of b. The loss was finite"),
+        ({"update_a": 0, "param": 0}, "the update of a. The gradients were finite"),
+        ({"param": 0}, "the parameters a"),
+    ],
+)
+def test_the_cause_is_named_and_not_its_effects(faults, expected, rollout_last):
+    aftermath = update(rollout_last, action=ALL_OF, value=ALL_OF, **EFFECTS)
+    one_report = update(rollout_last) + update(rollout_last, **faults) + aftermath
+    first, second = reports(None, one_report, aftermath, monitor=MONITOR)
+    (alarm,) = first.alarms
+    assert (alarm.name, second.alarms) == ("nonfinite", [])
+    assert expected in alarm.message
+
+
+def moved(kl):
+    return [one_env([0]), *({"minibatch": Minibatch(log_ratio=np.float32([x]))} for x in (0, kl))]
+
+
+def test_an_alarm_fires_once_until_it_clears():
+    callback = MetricsCallback("health", health=HealthConfig(patience=2))
+    records = reports(callback, *map(moved, [0, 2, 2, 0, 2, 0, 0, 2]))
+    assert [index for index, record in enumerate(records) if record.alarms] == [1, 7]
+
+
+@pytest.mark.parametrize("settings", [{"max_kl": 10}, {"ignore": ["kl_spike"]}])
+def test_thresholds_are_configurable(settings):
+    assert reports(MetricsCallback("health", health=HealthConfig(**settings)), moved(2))[0].alarms == []
+
+
+def report_a_spike(action, loggers):
+    monitor = Monitor([MetricsCallback("health", health=HealthConfig(action=action))])
+    rollout, *minibatches = moved(2)
+    state = monitor.observe(monitor.init(rollout=rollout, **minibatches[0]), rollout=rollout)
+    for signals in minibatches:
+        state = monitor.observe(state, **signals)
+    with Reporter(monitor, loggers) as reporter:
+        reporter.report(monitor.drain(state)[1])
+    return reporter.stop_reason
+
+
+def test_an_alarm_reaches_every_destination_even_when_it_raises(tmp_path, capfd):
+    loggers = [
+        TensorBoardLogger(tmp_path / "tb"),
+        WandbLogger(dir=tmp_path),
+        JsonlLogger(tmp_path / "m.jsonl"),
+    ]
+    with pytest.raises(AlarmError, match="lower learning rate") as raised:
+        report_a_spike("raise", [*loggers, ConsoleLogger()])
+    message = str(raised.value)
+    assert next(iter(read_jsonl(tmp_path / "m.jsonl"))).alarms[0].message == message
+    for tracker in (read_tensorboard(tmp_path / "tb"), read_wandb(tmp_path)):
+        assert message in tracker.texts["alarms/kl_spike"][0][1]
+    assert message in " ".join("".join(capfd.readouterr()).split())
+
+
+def test_warn_goes_on_and_stop_stops():
+    assert (report_a_spike("warn", []), report_a_spike("stop", [])) == (None, "the alarm kl_spike fired")

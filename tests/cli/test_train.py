@@ -1,0 +1,78 @@
+import pytest
+import yaml
+
+from rollscope import PPOConfig
+from rollscope.cli import main
+from rollscope.loggers import read_jsonl
+from tests.helpers import output_of, python
+from tests.readback import read_tensorboard, read_wandb
+
+
+def test_a_run_from_a_file_and_flags_and_its_resume(tmp_path, capsys):
+    settings, logdir = tmp_path / "settings.yaml", tmp_path / "my run"
+    settings.write_text(
+        "\ufeffnum-envs: 6\r\nrollout_length: 8\r\nseed: 1\r\nlearning_rate: 1e-3\r\nlevel: [episodes, losses]",
+        "utf-8",
+    )
+    flags = ["--num-minibatches", "3", "--seed", "2", "--hidden-sizes", "4,4", "--percentiles", "5,50", "95"]
+    assert (
+        main(["train", "--config", str(settings), "--logdir", str(logdir), "--total-steps", "1e2", *flags])
+        == 0
+    )
+    assert f"tensorboard --logdir '{logdir}/tensorboard'" in capsys.readouterr().out
+    saved = yaml.safe_load((logdir / "config.yaml").read_text())
+    assert [saved[name] for name in ("num_envs", "seed", "hidden_sizes", "percentiles")] == [
+        6,
+        2,
+        [4, 4],
+        [5, 50, 95],
+    ]
+
+    assert main(["train", "--logdir", str(logdir)]) == 2
+    assert main(["train", "--logdir", str(logdir), "--resume", "--gamma", "0.5"]) == 2
+    refusals = capsys.readouterr().err
+    assert "already holds a run" in refusals
+    assert "gamma was 0.99 and is now 0.5" in refusals
+
+    assert main(["train", "--logdir", str(logdir), "--resume", "--total-steps", "240"]) == 0
+    steps = [48, 96, 144, 192, 240]
+    assert [record.step for record in read_jsonl(logdir / "metrics.jsonl")] == steps
+    assert read_tensorboard(logdir / "tensorboard").steps("losses/actor/p95") == steps
+    assert read_wandb(logdir / "wandb").steps("losses/actor/p95") == steps
+
+
+@pytest.mark.parametrize(
+    ("flags", "file", "message"),
+    [
+        (["--level", "most"], "", "Choose from: none, losses"),
+        (["--env", "pong"], "", "Choose from: cartpole, pendulum"),
+        (["--percentiles", "50,101"], "", "percentiles is '101'"),
+        (["--num-minibatches", "7"], "", "must divide"),
+        (["--env-option", "fast"], "", "key=value"),
+        (["--resume"], "", "holds none"),
+        (["--devices", "64"], "", "JAX sees"),
+        ([], "num_env: 3", "there is no setting 'num_env'"),
+        ([], "- 3", "setting: value"),
+        ([], "a: [", "not valid YAML"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing_behind(flags, file, message, tmp_path, capsys):
+    (tmp_path / "settings.yaml").write_text(file)
+    assert (
+        main(
+            ["train", "--logdir", str(tmp_path / "run"), "--config", str(tmp_path / "settings.yaml"), *flags]
+        )
+        == 2
+    )
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_has_every_setting_and_imports_no_jax():
+    code = (
+        "import sys; from rollscope.cli import main; main(['train', '--help']); print('jax' in sys.modules)"
+    )
+    output = output_of(python("-c", code, COLUMNS="200"))
+    assert [name for name in PPOConfig.model_fields if f"--{name.replace('_', '-')}" not in output] == []
+    assert "Example: rollscope train" in output
+    assert output.split()[-1] == "False"

@@ -1,0 +1,148 @@
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.stats import trim_mean
+
+from rollscope import Callback, MetricsCallback, Monitor, Record, Reporter
+from rollscope.core.seeds import summarize_seeds
+from rollscope.core.stopwatch import Spans
+from rollscope.loggers import JsonlLogger, MemoryLogger, TensorBoardLogger, WandbLogger, read_jsonl
+from tests.core.test_monitor import constant, run
+from tests.helpers import one_env
+from tests.readback import read_tensorboard, read_wandb
+
+pytestmark = pytest.mark.filterwarnings("ignore:Not logged")
+
+MEAN = "rollout_batch/reward/mean"
+
+
+def test_a_late_key_and_a_huge_step_reach_every_logger(tmp_path):
+    monitor = Monitor([MetricsCallback("episodes")])
+    state = monitor.init(rollout=one_env([1, 1, 1]), step=2_199_999_996)
+    loggers = [
+        TensorBoardLogger(tmp_path / "tb"),
+        WandbLogger(dir=tmp_path),
+        JsonlLogger(tmp_path / "m.jsonl"),
+    ]
+    with Reporter(monitor, loggers) as reporter:
+        for rollout in (one_env([1, 1, 1]), one_env([1], [0])):
+            state, packet = monitor.drain(monitor.observe(state, rollout=rollout))
+            reporter.report(packet)
+    for tracker in (read_tensorboard(tmp_path / "tb"), read_wandb(tmp_path)):
+        assert tracker.values("episode/count") == [0, 1]
+        assert tracker.scalars["episode/return/mean"] == [(2_200_000_000, 4)]
+    assert [record.step for record in read_jsonl(tmp_path / "m.jsonl")] == [2_199_999_999, 2_200_000_000]
+
+
+def test_a_foreign_loop_may_send_different_keys_each_time():
+    memory = MemoryLogger()
+    with Reporter(Monitor([]), [memory]) as reporter:
+        for step, values in [
+            (0, {"eval/a": 1}),
+            (100, {"episode/b": 2}),
+            (100, {"eval": {"a": 3}}),
+            (200, {}),
+        ]:
+            reporter.log(values, step)
+    found = [(record.step, *item) for record in memory.records for item in record.scalars.items()]
+    assert found == [(0, "eval/a", 1), (100, "episode/b", 2), (100, "eval/a", 3)]
+
+
+@pytest.mark.parametrize("rewards", [2.0, [1.0, 3.0], [[1.0, 2.0], [3.0, 4.0]]])
+def test_streaming_gives_what_scan_outputs_give(rewards):
+    monitor, streamed, returned = (
+        Monitor([MetricsCallback("rollout_stats", report_every=2)]),
+        MemoryLogger(),
+        MemoryLogger(),
+    )
+
+    def loop(reward):
+        def update(state, _):
+            state, packet = monitor.drain(monitor.observe(state, rollout=constant(reward)))
+            live.stream(packet)
+            return state, packet
+
+        return jax.lax.scan(update, monitor.init(rollout=constant(0.0)), length=6)[1]
+
+    for _ in range(np.ndim(rewards)):
+        loop = jax.vmap(loop)
+    with Reporter(monitor, [streamed]) as live, Reporter(monitor, [returned]) as afterwards:
+        afterwards.report(jax.jit(loop)(jnp.array(rewards)))
+    assert (streamed.records, streamed.summaries) == (returned.records, returned.summaries)
+    assert [record.scalars[MEAN] for record in streamed.records] == np.ravel(rewards).tolist() * 3
+    assert [record.scalars[MEAN] for record in streamed.summaries] == [np.mean(rewards)] * 3 * bool(
+        np.ndim(rewards)
+    )
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 8, 11])
+def test_the_summary_is_the_iqm_with_a_bootstrap_interval(seeds):
+    rng = np.random.default_rng(seeds)
+    values = rng.normal(size=seeds)
+    records = [Record(5, {"x": value}, run=run, num_runs=seeds) for run, value in enumerate(values)]
+    records[0].scalars["rare"] = 4.0
+    summary = summarize_seeds(records).scalars
+    resampled = trim_mean(rng.choice(values, (20_000, seeds)), 0.25, axis=1)
+    assert summary["x"] == pytest.approx(trim_mean(values, 0.25))
+    assert (
+        np.mean(resampled < summary["x/ci_low"] - 1e-9)
+        < 0.04
+        < np.mean(resampled <= summary["x/ci_low"] + 1e-9) + 0.03
+    )
+    assert (
+        np.mean(resampled > summary["x/ci_high"] + 1e-9)
+        < 0.04
+        < np.mean(resampled >= summary["x/ci_high"] - 1e-9) + 0.03
+    )
+    assert summary["rare"] == 4
+
+
+@pytest.mark.parametrize("hook", ["summarize", "on_report", "on_end"])
+def test_a_callback_that_raises_is_named_and_loses_nothing(hook):
+    def fail(*_):
+        raise KeyError("oops")
+
+    monitor = Monitor([type("Faulty", (Callback,), {hook: fail})(), MetricsCallback("rollout_stats")])
+    memory = MemoryLogger()
+    with pytest.raises(KeyError, match="callback Faulty"), Reporter(monitor, [memory]) as reporter:
+        reporter.report(run(monitor, 1.0, 4)[1])
+    assert [record.scalars[MEAN] for record in memory.records] == [1] * 4
+
+
+def test_an_exception_in_the_loop_loses_nothing():
+    monitor, memory = Monitor([MetricsCallback("rollout_stats")]), MemoryLogger()
+    reporter = Reporter(monitor, [memory])
+    reporter.report(run(monitor, 1.0, 500)[1])
+    with pytest.raises(ZeroDivisionError), reporter:
+        1 / 0  # noqa: B018
+    assert len(memory.records) == 500
+    reporter.close()
+    with pytest.raises(ValueError, match="closed"):
+        reporter.log({"x": 1})
+
+
+def test_compiling_and_pauses_are_kept_out_of_the_rate(monkeypatch):
+    monitor, memory, now = Monitor([MetricsCallback("throughput")]), MemoryLogger(), [100.0]
+    packets = jax.device_get(run(monitor, 1.0, 2)[1])
+    first, second = (packets.replace(words=words) for words in packets.words)
+    monkeypatch.setattr(time, "time", lambda: now[0])
+    with Reporter(monitor, [memory]) as reporter:
+        reporter.report(first)
+        jax.monitoring.record_event_time_span("/jax/core/compile/backend_compile_duration", 101, 131)
+        now[0] = 132
+        with reporter.paused():
+            now[0] = 150
+        reporter.report(second)
+    assert "throughput/train_sps" not in memory.records[0].scalars
+    assert memory.records[1].scalars["throughput/train_sps"] == 6 / 2
+    assert memory.records[1].scalars["throughput/compile_seconds"] == 30
+
+
+def test_nested_spans_count_once():
+    spans = Spans()
+    for span in [(0, 1), (3, 4), (5, 6), (2, 8)]:
+        spans.add(*span)
+    assert spans.seconds == 7
