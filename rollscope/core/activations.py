@@ -8,7 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx, struct
-from jax.extend.core import Literal, get_opaque_trace_state
+from jax.extend.core import Literal
+
+try:
+    from jax.extend.core import get_opaque_trace_state
+except ImportError:  # before jax 0.10
+    from jax.core import get_opaque_trace_state
 
 Call = tuple[str, jax.Array, jax.Array]
 """A layer's path, input and output."""
