@@ -70,9 +70,9 @@ def _children(node: Any) -> list[tuple[str, Any]] | None:
         items = [(str(key), child) for key, child in node.items()]
         # jit sorts plain dicts, so sorting here gives one order on both sides of it.
         return items if isinstance(node, OrderedDict) else sorted(items, key=lambda item: item[0])
-    if dataclasses.is_dataclass(node) and not jax.tree_util.is_tree_node(type(node)):
+    if dataclasses.is_dataclass(node) and jax.tree_util.all_leaves([node]):
         return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]
-    if not jax.tree_util.is_tree_node(type(node)):
+    if jax.tree_util.all_leaves([node]):
         return None
     pairs, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     return [(jax.tree_util.keystr(path, simple=True), child) for path, child in pairs]
