@@ -1,5 +1,7 @@
 """`rollscope config`."""
 
+import sys
+
 
 def config(*config: str) -> None:
     """Print a resolved server configuration, with secrets masked.
@@ -15,4 +17,5 @@ def config(*config: str) -> None:
     from rollscope.servers.masking import Masker
 
     values = load_config(config).values
-    print(yaml.safe_dump(Masker(values).tree(values), sort_keys=False, allow_unicode=True), end="")
+    unicode = str(sys.stdout.encoding).lower().startswith("utf")  # elsewhere, YAML's escapes lose nothing
+    yaml.safe_dump(Masker(values).tree(values), sys.stdout, sort_keys=False, allow_unicode=unicode)

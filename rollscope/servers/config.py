@@ -107,7 +107,9 @@ def _resolve(files: list[Path], overrides: list[str]) -> dict[str, Any]:
         raise InputError(f"{source}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{source}{line}: not valid YAML: {error.problem}") from None
+        text = getattr(error.problem_mark, "buffer", None) or ""
+        hint = " (the file has a no-break space)" if "\xa0" in text else ""
+        raise InputError(f"{source}{line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise InputError(f"{source}: not YAML text in UTF-8 or UTF-16") from None
     except GrammarParseError as error:
@@ -146,6 +148,12 @@ def _validate(values: dict[str, Any], files: list[Path]) -> Config:
             raise InputError(f"{owner} and {server.name} both ask for port {server.port}")
 
     ray_settings = None if ray in (None, False) else _parse(RaySettings, {} if ray is True else ray, "ray")
+    if (
+        ray_settings
+        and ray_settings.address
+        and ray_settings.model_dump(exclude={"address"}, exclude_none=True)
+    ):
+        raise InputError("ray: num_cpus and num_gpus size a new cluster, but address joins one; drop either")
     return Config(values, files, servers, head, ray_settings)
 
 

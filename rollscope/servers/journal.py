@@ -32,6 +32,10 @@ def open_journal(
     """
     if path.exists() and not path.is_file():
         raise InputError(f"--output {path} is not a regular file")
+    if path.suffix == ".gz":
+        raise InputError(
+            f"--output {path}: a gzip file cannot be resumed; collect plain JSONL, then compress it"
+        )
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

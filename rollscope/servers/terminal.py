@@ -31,8 +31,11 @@ def say(message: str) -> None:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(*(Column(header, overflow="fold") for header in headers), box=None, pad_edge=False)
+    encoding = Console().encoding
     for row in rows:
-        table.add_row(*(_plain(str(cell)) for cell in row))
+        table.add_row(
+            *(_plain(str(cell).encode(encoding, "backslashreplace").decode(encoding)) for cell in row)
+        )
     # Scripts read a piped table, so there no cell is folded.
     Console(width=None if Console().is_terminal else 10_000).print(table)
 

@@ -116,6 +116,12 @@ def test_failures_are_unscored_and_tried_again_by_the_next_run(capsys):
     assert keys() == every(6, 1)
 
 
+def test_a_gzip_output_is_refused(capsys):
+    with Remote(score) as agent:
+        assert collect(agent, "--output", "rollouts.jsonl.gz") == 2
+    assert "cannot be resumed" in capsys.readouterr().err
+
+
 def test_a_slow_agent_times_out():
     release = threading.Event()
     with Remote(lambda request: release.wait() and score(request)) as agent:

@@ -1,3 +1,4 @@
+import io
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,13 @@ def test_files_saved_on_windows(capsys, encoding):
     assert resolved(capsys, "windows.yaml") == resolved(capsys, "base.yaml") | {"title": "café"}
 
 
+def test_an_ascii_terminal_gets_the_same_values(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["config", "base.yaml", "title=café"]) == 0
+    terminal.seek(0)
+    assert yaml.safe_load(terminal)["title"] == "café"
+
+
 def test_secrets_are_masked_by_name_and_wherever_they_are_copied(capsys, monkeypatch):
     monkeypatch.setenv("JUDGE_TOKEN", "from-the-environment")
     cases = {
@@ -81,6 +89,7 @@ def test_secrets_are_masked_by_name_and_wherever_they_are_copied(capsys, monkeyp
         ("size=???", "Missing mandatory value"),
         ("size=[1,", "override size"),
         ("head_server.host=0.0.0.0", "head_server.host"),
+        ("ray={address: auto, num_cpus: 2}", "address joins one"),
         ("ray.adress=x", "ray.adress"),
     ],
 )
@@ -96,6 +105,7 @@ def test_a_wrong_setting_is_named(capsys, argument, message):
         (b"api_key: sk-private${", "api_key: bad `${...}`"),
         (b"api_key: sk-private\napi_key: x", "duplicate key"),
         (b"api_key: sk-private\nray: {num_cpus: '${api_key}'}", "ray.num_cpus"),
+        ("a:\xa0sk-private\nb: 1".encode(), "no-break space"),
         (b"- sk-private", "expected a mapping"),
         (b"API_KEY=sk-private", "expected a mapping"),
         (b"api_key: sk-private\ntitle: caf\xe9", "UTF-8"),
