@@ -67,10 +67,8 @@ def update(runner, key):
 
     learner, minibatches = jax.lax.scan(learn, learner, length=EPOCHS)
     rollout = Rollout(outcome.reward, outcome.terminated, outcome.truncated, obs=seen, action=action)  # +
-    signals = dict(
-        rollout=rollout, minibatch=minibatches, params=learner.params, optimizer=learner.opt_state
-    )  # +
-    return (learner, env_state, obs), signals
+    signals = {"rollout": rollout, "minibatch": minibatches, "optimizer": learner.opt_state}  # +
+    return (learner, env_state, obs), {**signals, "params": learner.params}  # +
 
 
 def train(key):

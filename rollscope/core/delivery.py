@@ -18,7 +18,6 @@ log = logging.getLogger("rollscope")
 MAX_RECORDS = 1000
 MAX_BYTES = 64 * 2**20
 FLUSH_SECONDS = 1.0
-PATIENCE_SECONDS = 10.0
 CLOSE_SECONDS = 30.0
 
 
@@ -107,7 +106,7 @@ class _Channel:
         self.dropped = 0
         self._logger = logger
         self._name = type(logger).__name__
-        self._patience: float = getattr(logger, "patience", PATIENCE_SECONDS)
+        self._patience = logger.patience
         self._changed = threading.Condition()
         self._queue: deque[tuple[Record, int]] = deque()
         self._bytes = 0

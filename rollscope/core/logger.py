@@ -35,6 +35,9 @@ class Logger:
     prints_alarms = False
     """Whether alarms reach the terminal through this logger, so that they need no second showing."""
 
+    patience = 10.0
+    """The seconds for which a run may wait for this logger before its oldest records are dropped."""
+
     def start(self, info: RunInfo) -> None:
         """Check the settings and get ready. After `close`, it may be called again to resume."""
 

@@ -11,7 +11,7 @@ from tests.readback import read_tensorboard, read_wandb
 def test_a_run_from_a_file_and_flags_and_its_resume(tmp_path, capsys):
     settings, logdir = tmp_path / "settings.yaml", tmp_path / "my run"
     settings.write_text(
-        "\ufeffnum-envs: 6\r\nrollout_length: 8\r\nseed: 1\r\nlearning_rate: 1e-3\r\nlevel: [episodes, losses]",
+        "\ufeffnum-envs: 6\r\nrollout_length: 8\r\nseed: 1\r\nlearning_rate: 1e-3\r\nlevel: [losses]",
         "utf-8",
     )
     flags = ["--num-minibatches", "3", "--seed", "2", "--hidden-sizes", "4,4", "--percentiles", "5,50", "95"]

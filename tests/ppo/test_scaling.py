@@ -1,4 +1,4 @@
-"""Seeds, devices and processes. Devices are fixed when JAX starts, so those runs are processes of their own."""
+"""Seeds, devices and processes. Devices are fixed when JAX starts, so those runs are subprocesses."""
 
 import json
 import socket

@@ -1,0 +1,10 @@
+"""`python -m benchmarks [NAME...]` prints the rows of docs/performance.md."""
+
+import subprocess
+import sys
+
+NAMES = ("overhead", "percentiles", "compile_time", "startup", "growth", "profile_speed")
+
+for name in sys.argv[1:] or NAMES:
+    print(f"\n## {name}\n", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

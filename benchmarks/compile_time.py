@@ -1,0 +1,42 @@
+"""The time from nothing to the first report, which is tracing and compiling."""
+
+import sys
+from functools import partial
+
+import jax
+
+from benchmarks.measuring import interleaved, ratios, row, seconds, spread
+from benchmarks.training import program_for
+from benchmarks.workloads import MEDIUM, SMALL, everything
+from rollscope import ALL, NONE, MetricsCallback, Monitor
+
+DEEP = SMALL.changed("200 parameter arrays", hidden_sizes=(16,) * 49)
+
+
+def timed(workload, metrics):
+    def compile_all():
+        program = program_for(workload, Monitor([metrics()]))
+        state, window = program.init()
+        program.update.lower(state, window).compile()
+        program.drain.lower(window).compile()
+
+    jax.clear_caches()
+    return seconds(compile_all)
+
+
+if __name__ == "__main__":
+    levels = {
+        "NONE": partial(MetricsCallback, NONE),
+        "ALL": partial(MetricsCallback, ALL),
+        "Everything": everything,
+    }
+    timed(SMALL, levels["NONE"])  # what only the first compilation of a process pays
+    for workload in (SMALL, MEDIUM, DEEP):
+        if workload.name in (sys.argv[1:] or [workload.name]):
+            times = interleaved({name: partial(timed, workload, level) for name, level in levels.items()}, 3)
+            row(f"Seconds to compile NONE, {workload.name}", spread(times["NONE"], 1))
+            for name in ("ALL", "Everything"):
+                row(
+                    f"Compile time, {name} ÷ NONE, {workload.name}",
+                    spread(ratios(times[name], times["NONE"])),
+                )

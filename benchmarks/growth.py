@@ -1,0 +1,69 @@
+"""Cost and memory at ten times the envs, parameters, keys and seeds; and memory over 100,000 reports."""
+
+import statistics
+import tempfile
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from benchmarks.measuring import interleaved, ratios, row, spread
+from benchmarks.training import Training, program_for
+from benchmarks.workloads import SMALL, Drift, everything
+from rollscope import NONE, MetricsCallback, Monitor, Reporter, Rollout
+from rollscope.loggers.folder import loggers_in
+
+BASE = SMALL.changed("Base: 128 envs × 32 steps, layers 64-64, 4 env metrics", env=Drift(), num_envs=128)
+WORKLOADS = (
+    BASE,
+    BASE.changed("10 × the envs", num_envs=1280),
+    BASE.changed("10 × the parameters", hidden_sizes=(256, 256)),
+    BASE.changed("10 × the env metrics", env=Drift(metrics=40)),
+    BASE.changed("10 seeds", seeds=10),
+)
+
+
+def size(tree):
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def growth(workload):
+    bare, logged = Training(workload, MetricsCallback(NONE), trackers=()), Training(workload, everything())
+    updates = max(3, round(0.8 / bare.timed(2)))
+    times = interleaved({"bare": partial(bare.timed, updates), "logged": partial(logged.timed, updates)}, 6)
+    bare.close(), logged.close()
+    program = program_for(workload, Monitor([everything()]))
+    state = program.shapes[1]
+    row(
+        workload.name,
+        spread(ratios(times["logged"], times["bare"])),
+        f"{1e3 * statistics.median(a - b for a, b in zip(times['logged'], times['bare'], strict=True)):.0f} ms",
+        f"{size(state) / 1e6:.1f} MB",
+        f"{size(program.drain.eval_shape(state)[1]) / 1e3:.1f} kB",
+    )
+
+
+def memory_over_reports():
+    monitor = Monitor([MetricsCallback("episodes")])
+    rollout = Rollout(jnp.ones((4, 4)), jnp.eye(4, dtype=bool))
+    update = jax.jit(lambda state: monitor.drain(monitor.observe(state, rollout=rollout)))
+    state, process, found = monitor.init(rollout=rollout), psutil.Process(), []
+    with tempfile.TemporaryDirectory() as folder, Reporter(monitor, loggers_in(folder)) as reporter:
+        for count in range(1, 100_001):
+            state, packet = update(state)
+            reporter.report(packet)
+            if count in (10_000, 50_000, 100_000):
+                reporter.flush()
+                ours, wandbs = (
+                    process.memory_info().rss,
+                    sum(child.memory_info().rss for child in process.children()),
+                )
+                found.append(f"{ours / 1e6:.0f} + {wandbs / 1e6:.0f} MB")
+    row("Memory of the run + wandb's helper after 10,000, 50,000 and 100,000 reports", ", ".join(found))
+
+
+if __name__ == "__main__":
+    for workload in WORKLOADS:
+        growth(workload)
+    memory_over_reports()

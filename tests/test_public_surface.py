@@ -1,0 +1,84 @@
+"""Every public name, signature and flag is promised for good. After adding one, run this module."""
+
+import enum
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from rollscope.cli import _COMMANDS, _app
+from tests.helpers import output_of, python
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+MODULES = (
+    "",
+    *(".callbacks", ".datasets", ".envs", ".loggers", ".ppo.distributions"),
+    *(f".integrations.{name}" for name in ("brax", "nnx_ppo", "optax", "rllib", "sb3", "scan")),
+)
+
+
+def signature(function):
+    def shown(parameter):
+        default = parameter.default
+        plain = default is parameter.empty or isinstance(
+            default, str | int | float | tuple | enum.Enum | None
+        )
+        return parameter.replace(annotation=parameter.empty, default=default if plain else ...)
+
+    return str(inspect.Signature([shown(each) for each in inspect.signature(function).parameters.values()]))
+
+
+def lines_for(name, value):
+    if isinstance(value, enum.EnumType):
+        return [f"{name}.{member}" for member in value.__members__]
+    if inspect.isclass(value) and issubclass(value, BaseModel):
+        return [
+            f"{name}.{key}" + f"={field.default!r}" * (not field.is_required())
+            for key, field in value.model_fields.items()
+        ]
+    if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
+        return [name]
+    methods = vars(value).items() if inspect.isclass(value) and "callbacks." not in value.__module__ else ()
+    own = {key: getattr(value, key) for key, _ in methods if not key.startswith("_") and key != "replace"}
+    return [
+        name + signature(value),
+        *(f"{name}.{key}{signature(each)}" for key, each in own.items() if inspect.isroutine(each)),
+        *(f"{name}.{key}" for key, each in own.items() if isinstance(each, property)),
+    ]
+
+
+def flags(app, path):
+    if app.default_command:
+        yield from (
+            f"{path} {name}" for argument in app.assemble_argument_collection() for name in argument.names
+        )
+    for name in app:
+        if not name.startswith("-"):
+            yield from flags(app[name], f"{path} {name}")
+
+
+def surface():
+    lines = list(flags(_app(_COMMANDS), "rollscope"))
+    for suffix in MODULES:
+        module = importlib.import_module(f"rollscope{suffix}")
+        for name in module.__all__:
+            lines += lines_for(f"{module.__name__}.{name}", getattr(module, name))
+    return sorted({re.sub(r"<Level\.(\w+): \d+>", r"\1", line) for line in lines if not line.endswith("*")})
+
+
+def test_the_public_surface_is_as_pinned():
+    assert surface() == PINNED.read_text().splitlines()
+
+
+def test_records_loggers_and_datasets_load_neither_jax_nor_a_tracker():
+    code = (
+        "import sys, rollscope.loggers, rollscope.datasets; from rollscope import ALL, PPOConfig, Record;"
+        "print(sorted({'jax', 'wandb', 'tensorboardX'} & set(sys.modules)))"
+    )
+    assert output_of(python("-c", code)).strip() == "[]"
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(surface()) + "\n")
