@@ -1,5 +1,7 @@
 """Envs that are stepped in Python, called from inside the compiled update."""
 
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,6 +27,8 @@ class HostVector(VectorEnv):
     def __init__(self, env: BaseEnv, num_envs: int, example: Outcome) -> None:
         super().__init__(env, num_envs)
         self._shapes = jax.eval_shape(lambda: jax.tree.map(jnp.asarray, example))
+        self._in_use, self._closed = threading.Lock(), False
+        self._failure: Exception | None = None
 
     def reset_on_host(self) -> Any:
         """Start new episodes in all envs, and give their observations."""
@@ -33,16 +37,40 @@ class HostVector(VectorEnv):
     def step_on_host(self, action: np.ndarray) -> Outcome:
         raise NotImplementedError
 
+    def close_on_host(self) -> None:
+        """Let go of processes and windows."""
+
     def reset(self, key: jax.Array) -> tuple[jax.Array, Any]:
         return self._call(lambda _: self.reset_on_host(), self._shapes.obs, jnp.uint32(0), jnp.zeros(()))
 
     def step(self, key: jax.Array, state: jax.Array, action: jax.Array) -> tuple[jax.Array, Outcome]:
         return self._call(self.step_on_host, self._shapes, state, self.clipped(action))
 
-    def _call(self, method: Any, shapes: Any, count: jax.Array, action: jax.Array) -> tuple[jax.Array, Any]:
+    def close(self) -> None:
+        """Raises what an env raised, of which XLA passes on only the text."""
+        with self._in_use:  # after an error elsewhere, an update may still be running
+            if self._closed:
+                return
+            self._closed = True
+            self.close_on_host()
+        if self._failure:
+            raise self._failure from self._failure.__cause__
+
+    def _call(
+        self, method: Callable[[np.ndarray], Any], shapes: Any, count: jax.Array, action: jax.Array
+    ) -> tuple[jax.Array, Any]:
         def call(count: jax.Array, action: jax.Array) -> tuple[np.ndarray, Any]:
-            result = method(np.asarray(action))
-            typed = jax.tree.map(lambda leaf, shape: np.array(leaf, shape.dtype), result, shapes)
+            with self._in_use:
+                if self._closed:  # nobody will read the rest of this update
+                    return np.asarray(count), jax.tree.map(
+                        lambda like: np.zeros(like.shape, like.dtype), shapes
+                    )
+                try:
+                    result = method(np.asarray(action))
+                except Exception as error:
+                    self._failure = self._failure or error
+                    raise
+            typed = jax.tree.map(lambda leaf, like: np.array(leaf, like.dtype), result, shapes)
             return np.asarray(count) + np.uint32(1), typed
 
         return io_callback(call, (jax.ShapeDtypeStruct((), jnp.uint32), shapes), count, action)

@@ -1,0 +1,60 @@
+"""What all adapters do alike: check a task and its options, and translate an action space."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from rollscope.core.errors import InputError
+from rollscope.envs.spaces import Box, Discrete, Space
+
+
+def unknown_task(library: str, task: str, tasks: Iterable[str]) -> InputError:
+    by_spelling = {known.lower(): known for known in sorted(tasks)}
+    near = difflib.get_close_matches(task.lower(), by_spelling)
+    near = near or [spelling for spelling in by_spelling if task.lower() in spelling][:5]
+    listed = ", ".join(by_spelling[spelling] for spelling in near or by_spelling)
+    advice = f"Did you mean {listed}?" if near else f"Choose from: {listed}."
+    return InputError(f"{library} has no task {task!r}. {advice}")
+
+
+@contextmanager
+def blaming_options(name: str, options: Mapping[str, Any]) -> Iterator[None]:
+    """Around a library's constructor, whose errors rarely say which env or setting they are about."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (TypeError, ValueError, KeyError, AssertionError) as error:
+        given = ", ".join(f"{key}={value!r}" for key, value in options.items()) or "no options"
+        raise InputError(f"{name} cannot be made with {given}: {type(error).__name__}: {error}") from error
+
+
+def check_own_env(name: str, env: Any, needs: str, options: Mapping[str, Any]) -> None:
+    """Args:
+    needs: An attribute that only this library's envs have.
+    options: Those for a constructor, which come too late.
+    """
+    if isinstance(env, type) or not all(hasattr(env, part) for part in ("reset", "step", needs)):
+        raise InputError(f"The `env` of {name} needs `reset`, `step` and `{needs}`, but is {env!r}.")
+    if options:
+        raise InputError(f"{name} was given its own `env`, to which {', '.join(options)} cannot be applied.")
+
+
+def kind_of(space: Any) -> str:
+    """Gymnasium, gymnax and JaxMARL each have their own classes of space, under the same names."""
+    names = [cls.__name__ for cls in type(space).__mro__]
+    return next((kind for kind in ("Discrete", "Box") if kind in names), names[0])
+
+
+def action_space_of(name: str, space: Any) -> Space:
+    kind = kind_of(space)
+    if kind == "Discrete":
+        return Discrete(int(space.n))
+    if kind == "Box" and np.issubdtype(space.dtype, np.floating):
+        low, high = (np.broadcast_to(bound, space.shape) for bound in (space.low, space.high))
+        return Box(low.astype(np.float32), high.astype(np.float32))
+    found = f"Box of {np.dtype(space.dtype)}" if kind == "Box" else kind
+    raise InputError(f"{name} has a {found} action space, but the trainer takes Discrete or a Box of floats.")

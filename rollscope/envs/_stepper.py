@@ -1,0 +1,107 @@
+"""A Gymnasium vector env in NumPy, the same in either autoreset mode.
+
+Ray workers get this module by value, so it imports nothing of rollscope, and they never load JAX.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+
+
+class Stepper:
+    """Args:
+    metrics: The numbers to take from `info`, with `/` in nested names. None for all that a step has.
+    """
+
+    def __init__(
+        self, vector: Callable[[int], VectorEnv], num_envs: int, metrics: tuple[str, ...] | None
+    ) -> None:
+        self.envs, self._metrics = vector(num_envs), metrics
+        # At once: Gymnasium writes the mode into a class attribute, where the next vector env overwrites it.
+        self.mode = AutoresetMode(self.envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._ended = np.zeros(num_envs, bool)
+
+    def reset(self, seed: int) -> Any:
+        self._ended = np.zeros_like(self._ended)
+        return self._encoded(self.envs.reset(seed=seed)[0])
+
+    def step(self, action: np.ndarray) -> dict[str, Any]:
+        """The fields of an `Outcome`."""
+        space = self.envs.single_action_space
+        action = np.array(action + getattr(space, "start", 0), space.dtype)
+        obs, reward, terminated, truncated, info = self.envs.step(action)
+        dummy, self._ended = self._ended, np.logical_or(terminated, truncated)
+        final_obs, numbers = obs, _numbers(info)
+        if self.mode == AutoresetMode.SAME_STEP and self._ended.any():
+            final_obs = self._with_final(obs, info["final_obs"])
+            # Where an episode ended, `info` is the next one's, from its reset.
+            last = _numbers(info.get("final_info", {}))
+            numbers = {
+                name: np.where(self._ended, last.get(name, 0), numbers.get(name, 0))
+                for name in last | numbers
+            }
+        names = numbers if self._metrics is None else self._metrics
+        zeros = np.zeros(len(dummy), np.float32)
+        return {
+            "obs": self._encoded(obs),
+            "final_obs": self._encoded(final_obs),
+            "reward": np.asarray(reward, np.float32),
+            "terminated": np.asarray(terminated, bool),
+            "truncated": np.asarray(truncated, bool),
+            "ended": self._ended,
+            "valid": ~dummy if self.mode == AutoresetMode.NEXT_STEP else None,
+            "metrics": {name: np.asarray(numbers.get(name, zeros), np.float32) for name in names} or None,
+        }
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def _with_final(self, obs: Any, finals: Any) -> Any:
+        space, latest = self.envs.single_observation_space, iterate(self.envs.observation_space, obs)
+        each = [
+            final if ended else own for own, final, ended in zip(latest, finals, self._ended, strict=True)
+        ]
+        return concatenate(space, each, create_empty_array(space, len(each)))
+
+    def _encoded(self, obs: Any) -> Any:
+        return _encoded(self.envs.single_observation_space, obs)
+
+
+def unsupported_part(space: spaces.Space) -> spaces.Space | None:
+    """Of an observation space: one whose values have no fixed shape."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.values() if isinstance(space, spaces.Dict) else space
+        return next((found for found in map(unsupported_part, parts) if found is not None), None)
+    fixed = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+    return None if isinstance(space, fixed) else space
+
+
+def _encoded(space: spaces.Space, batch: Any) -> Any:
+    """Categories become one-hot, since their numbers say nothing of which are alike."""
+    if isinstance(space, spaces.Dict):
+        return {key: _encoded(part, batch[key]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_encoded, space, batch))
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        columns = (np.asarray(batch) - space.start).reshape(-1, len(sizes)).T
+        hot = [column[:, None] == np.arange(size) for column, size in zip(columns, sizes, strict=True)]
+        return np.concatenate(hot, axis=1)
+    return np.asarray(batch)
+
+
+def _numbers(info: Mapping[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
+    """The entries with one number for each env. Gymnasium puts 0 where an env gave none."""
+    numbers: dict[str, np.ndarray] = {}
+    for key, value in info.items():
+        if str(key).startswith("_") or key in ("final_obs", "final_info"):
+            continue
+        if isinstance(value, Mapping):
+            numbers |= _numbers(value, f"{prefix}{key}/")
+        elif isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "biuf":
+            numbers[f"{prefix}{key}"] = value
+    return numbers

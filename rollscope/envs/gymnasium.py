@@ -1,0 +1,179 @@
+"""Envs from Gymnasium, stepped on the host as one of its vector envs."""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import jax
+import numpy as np
+
+from rollscope.core.errors import InputError, MissingExtraError, require
+from rollscope.envs._adapting import action_space_of, blaming_options, unknown_task
+from rollscope.envs._drawing import check_mujoco_can_draw
+from rollscope.envs.env import BaseEnv
+from rollscope.envs.host import HostVector
+from rollscope.envs.vector import Outcome, VectorEnv
+
+if TYPE_CHECKING:
+    import gymnasium as gym
+else:
+    gym = require("gymnasium", extra="gymnasium")
+
+from rollscope.envs._stepper import Stepper, unsupported_part
+
+__all__ = ["make"]
+
+Vector = Literal["sync", "async"] | Callable[[int], gym.vector.VectorEnv]
+
+_VECTORS = {"sync": gym.vector.SyncVectorEnv, "async": gym.vector.AsyncVectorEnv}
+_MODES = {"same_step": gym.vector.AutoresetMode.SAME_STEP, "next_step": gym.vector.AutoresetMode.NEXT_STEP}
+
+
+def make(task: str, **options: Any) -> BaseEnv:
+    """Behind `make("gymnasium:<task>")`. See `GymnasiumEnv` for the options."""
+    return GymnasiumEnv("gymnasium", task, **options)
+
+
+class GymnasiumEnv(BaseEnv):
+    """Making one steps a spare env once, to learn the shapes that the compiled update needs.
+
+    Args:
+        env: A function that makes one env of your own. `task` is then only its name.
+        vector: How to step many: in turn, in a process each, or by your function of their number.
+        autoreset: By default `"same_step"`, which spends no step on a reset.
+        metrics: The numbers in `info` to log. By default, those that the first step has.
+        **options: For `gymnasium.make`, or for `env`.
+    """
+
+    def __init__(
+        self,
+        library: str,
+        task: str,
+        /,
+        *,
+        env: Callable[..., gym.Env] | None = None,
+        vector: Vector = "sync",
+        autoreset: Literal["same_step", "next_step"] | None = None,
+        metrics: Iterable[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self._name = f"{library}:{task}"
+        self._single: Callable[..., gym.Env] | None = None
+        if callable(vector):
+            given = [key for key, value in (("env", env), ("autoreset", autoreset)) if value] + [*options]
+            if given:
+                raise InputError(f"{self.name} has its own `vector`, which leaves no use for {given[0]}.")
+            self._vector = spare = vector
+        else:
+            if not callable(env) and env is not None:
+                raise InputError(
+                    f"The trainer needs many of {self.name}: give `env` a function that makes one."
+                )
+            self._single = partial(env or partial(gym.make, _spec(task)), **options)
+            self._mode = _chosen("autoreset", autoreset or "same_step", _MODES)
+            self._vector = _repeating(self._single, _chosen("vector", vector, _VECTORS), self._mode)
+            spare = _repeating(self._single, gym.vector.SyncVectorEnv, self._mode)
+        self._own = env is not None
+        names = None if metrics is None else (metrics,) if isinstance(metrics, str) else tuple(metrics)
+        try:
+            with blaming_options(self.name, options):
+                stepper = Stepper(spare, 1, names)
+        except gym.error.DependencyNotInstalled as error:
+            raise MissingExtraError(f"{self.name} needs more than Gymnasium itself: {error}") from error
+        with closing(stepper):
+            self._learn_from(stepper)
+
+    def _learn_from(self, stepper: Stepper) -> None:
+        envs = stepper.envs
+        if stepper.mode not in _MODES.values():
+            raise InputError(
+                f"The vector env of {self.name} must reset by itself, but autoreset is disabled."
+            )
+        self.action_space = action_space_of(self.name, envs.single_action_space)
+        if (part := unsupported_part(envs.single_observation_space)) is not None:
+            raise InputError(f"{self.name} observes a {type(part).__name__}, which has no fixed shape.")
+        stepper.reset(0)
+        envs.action_space.seed(0)
+        start = getattr(envs.single_action_space, "start", 0)
+        self._example = Outcome(**stepper.step(envs.action_space.sample() - start))
+        self._metrics = tuple(self._example.metrics or ())
+        self._filmed_as_made = envs.render_mode == "rgb_array"
+        self._has_frames = "rgb_array" in envs.metadata.get("render_modes", ())
+        self._on_mujoco = any(hasattr(one.unwrapped, "mujoco_renderer") for one in getattr(envs, "envs", ()))
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def can_render(self) -> bool:
+        if self._on_mujoco:
+            check_mujoco_can_draw(self.name)
+        if self._has_frames and not self._filmed_as_made and (self._own or self._single is None):
+            raise InputError(f"To film {self.name}, your function must make it with render_mode='rgb_array'.")
+        return self._has_frames
+
+    def vectorized(self, num_envs: int, seed: int, *, render: bool = False) -> VectorEnv:
+        vector = self._vector
+        if render and self._single:
+            single = self._single if self._own else partial(self._single, render_mode="rgb_array")
+            vector = _repeating(single, gym.vector.SyncVectorEnv, self._mode)
+        return _LocalVector(self, Stepper(vector, num_envs, self._metrics), self.blank(num_envs), seed)
+
+    def stepper_arguments(self, num_envs: int) -> tuple[Any, ...]:
+        return self._vector, num_envs, self._metrics
+
+    def blank(self, num_envs: int) -> Outcome:
+        """An outcome of zeros for that many envs."""
+        return jax.tree.map(lambda leaf: np.zeros((num_envs, *leaf.shape[1:]), leaf.dtype), self._example)
+
+
+class _LocalVector(HostVector):
+    def __init__(self, env: BaseEnv, stepper: Stepper, example: Outcome, seed: int) -> None:
+        super().__init__(env, len(example.ended), example)
+        self._stepper, self._seeds = stepper, np.random.default_rng(seed)
+        if stepper.envs.num_envs != self.num_envs:
+            with closing(stepper):
+                raise InputError(
+                    f"`vector` was asked for {self.num_envs} envs, and made {stepper.envs.num_envs}."
+                )
+
+    def reset_on_host(self) -> Any:
+        # Gymnasium gives env i the seed plus i, so runs with neighbouring seeds would share most envs.
+        return self._stepper.reset(int(self._seeds.integers(2**30)))
+
+    def step_on_host(self, action: np.ndarray) -> Outcome:
+        return Outcome(**self._stepper.step(action))
+
+    def render(self, state: Any) -> np.ndarray:
+        jax.block_until_ready(state)
+        return self._stepper.envs.render()[0]  # type: ignore[index]
+
+    def close_on_host(self) -> None:
+        self._stepper.close()
+
+
+def _spec(task: str) -> Any:
+    """The spec travels to other processes, where a task that the user registered is unknown by name."""
+    module, _, name = task.rpartition(":")
+    if module:
+        try:
+            __import__(module)
+        except ModuleNotFoundError as error:
+            raise InputError(f"{task!r} names a module that cannot be imported: {error}.") from error
+    if name not in gym.registry:
+        raise unknown_task("Gymnasium", name, gym.registry)
+    return gym.spec(name)
+
+
+def _repeating(single: Callable[[], gym.Env], kind: Any, mode: Any) -> Callable[[int], gym.vector.VectorEnv]:
+    # A fork of a process that runs JAX's threads can deadlock.
+    settings = {"context": "spawn"} if kind is gym.vector.AsyncVectorEnv else {}
+    return lambda num_envs: kind([single] * num_envs, autoreset_mode=mode, **settings)
+
+
+def _chosen(option: str, choice: Any, choices: dict[str, Any]) -> Any:
+    if not isinstance(choice, str) or choice not in choices:
+        raise InputError(f"`{option}` must be {' or '.join(map(repr, choices))}, not {choice!r}.")
+    return choices[choice]

@@ -1,0 +1,157 @@
+"""Envs from JaxMARL, for agents that share one policy."""
+
+import contextlib
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rollscope.core.errors import InputError, require
+from rollscope.core.signals import WHOLE_ENV
+from rollscope.envs._adapting import action_space_of, blaming_options, check_own_env, unknown_task
+from rollscope.envs._drawing import figure_frame
+from rollscope.envs.env import Env, Step
+from rollscope.envs.spaces import ACTION_MASK, Box, Discrete, Space
+
+__all__ = ["make"]
+
+with contextlib.redirect_stdout(io.StringIO()):  # it prints which of its optional parts it found
+    jaxmarl = require("jaxmarl", extra="jaxmarl")
+
+
+def make(task: str, *, env: Any = None, **options: Any) -> Env:
+    """Behind `make("jaxmarl:<task>")`.
+
+    Args:
+        env: A `MultiAgentEnv` of your own, wrapped or not. `task` is then only its name.
+        **options: For the task's constructor.
+    """
+    name = f"jaxmarl:{task}"
+    if env is not None:
+        check_own_env(name, env, "agents", options)
+    elif task not in jaxmarl.registered_envs:
+        raise unknown_task("JaxMARL", task, jaxmarl.registered_envs)
+    else:
+        with blaming_options(name, options):
+            env = jaxmarl.make(task, **options)
+    return _JaxMarl(name, env)
+
+
+class _JaxMarl(Env):
+    """Every agent stays until `__all__` is done, as in JaxMARL's own trainers.
+
+    An agent's own `done` must not end its return: in SMAX, the fallen share the reward for the win.
+    """
+
+    tells_truncation = False
+
+    def __init__(self, name: str, env: Any) -> None:
+        self._name, self._env = name, env
+        obs, state = jax.eval_shape(env.reset, jax.random.key(0))
+        self.agents = tuple(env.agents)
+        if not isinstance(obs, Mapping) or not all(hasattr(obs.get(agent), "shape") for agent in self.agents):
+            raise InputError(f"{name} does not give one observation array for each agent's name.")
+        self._spaces = {agent: action_space_of(name, env.action_space(agent)) for agent in self.agents}
+        self.action_space = _shared_space(name, self._spaces)
+        self._legal_actions = self._source_of_masks(state)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        obs, state = self._env.reset(key)
+        return state, self._observed(obs, state)
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> Step:
+        env = self._env
+        # `step_env` would go round a wrapper, for which we pay with a reset on every step.
+        step = env.step_env if isinstance(env, jaxmarl.environments.MultiAgentEnv) else env.step
+        obs, state, reward, done, info = step(key, state, dict(zip(self.agents, action, strict=True)))
+        rewards = jnp.stack([jnp.asarray(reward[agent], float).reshape(()) for agent in self.agents])
+        return Step(state, self._observed(obs, state), rewards, done[WHOLE_ENV], metrics=self._metrics(info))
+
+    def _observed(self, obs: Mapping[str, jax.Array], state: Any) -> dict[str, jax.Array]:
+        # As floats: the grid worlds keep counts in bytes, which the default network would take for pixels.
+        views = [obs[agent].astype(float) for agent in self.agents]
+        observed = {"view": _stacked(views), "identity": jnp.eye(len(self.agents), dtype=bool)}
+        if self._legal_actions:
+            legal = self._legal_actions(_unwrapped(state))
+            observed[ACTION_MASK] = _stacked([legal[agent].astype(bool) for agent in self.agents])
+        return observed
+
+    def _source_of_masks(self, state: Any) -> Any:
+        """A function from a state to each agent's legal actions, or None where all are always legal."""
+        sizes = {agent: space.n for agent, space in self._spaces.items() if isinstance(space, Discrete)}
+        if not sizes:
+            return None
+        own = getattr(self._env, "get_legal_moves", self._env.get_avail_actions)  # Hanabi has its own name
+        with contextlib.suppress(NotImplementedError):
+            jax.eval_shape(own, _unwrapped(state))
+            return own
+        if len(set(sizes.values())) == 1:
+            return None
+        return lambda _: {agent: jnp.ones(size, bool) for agent, size in sizes.items()}
+
+    def _metrics(self, info: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Numbers for the env or for each agent. The rest is bookkeeping, such as a simulator's first state."""
+        metrics = {}
+        for key, value in info.items():
+            if isinstance(value, Mapping):
+                if nested := self._metrics(value):
+                    metrics[key] = nested
+            elif getattr(value, "shape", None) == ():
+                metrics[key] = value
+            elif getattr(value, "shape", None) == (len(self.agents),):
+                metrics[key] = dict(zip(self.agents, value, strict=True))
+        return metrics or None
+
+    @property
+    def can_render(self) -> bool:
+        env = self._env
+        while not isinstance(env, jaxmarl.environments.MultiAgentEnv) and hasattr(env, "_env"):
+            env = env._env
+        return isinstance(env, jaxmarl.environments.SimpleMPE)
+
+    def render(self, state: Any) -> np.ndarray:
+        from jaxmarl.environments.mpe.mpe_visualizer import MPEVisualizer
+
+        with contextlib.redirect_stdout(io.StringIO()):  # it prints for each figure
+            return figure_frame(MPEVisualizer(self._env, [jax.device_get(_unwrapped(state))]).fig)
+
+
+def _shared_space(name: str, spaces: Mapping[str, Space]) -> Space:
+    """Agents with fewer discrete actions than others have the rest masked."""
+    first, *others = spaces.values()
+    sizes = [space.n for space in spaces.values() if isinstance(space, Discrete)]
+    if len(sizes) == len(spaces):
+        return Discrete(max(sizes))
+    if isinstance(first, Box) and all(
+        isinstance(other, Box) and np.array_equal((first.low, first.high), (other.low, other.high))  # type: ignore[arg-type]
+        for other in others
+    ):
+        return first
+    found = ", ".join(
+        f"{agent} has {f'Box{space.shape}' if isinstance(space, Box) else space}"
+        for agent, space in spaces.items()
+    )
+    raise InputError(
+        f"One policy needs the agents of {name} to be all Discrete or have equal Boxes: {found}."
+    )
+
+
+def _stacked(arrays: list[jax.Array]) -> jax.Array:
+    """Where their shapes differ, flattened and padded with zeros."""
+    if len({array.shape for array in arrays}) > 1:
+        size = max(array.size for array in arrays)
+        arrays = [jnp.pad(array.ravel(), (0, size - array.size)) for array in arrays]
+    return jnp.stack(arrays)
+
+
+def _unwrapped(state: Any) -> Any:
+    while hasattr(state, "env_state"):
+        state = state.env_state
+    return state
