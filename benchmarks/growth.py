@@ -38,7 +38,7 @@ def growth(workload):
     row(
         workload.name,
         spread(ratios(times["logged"], times["bare"])),
-        f"{1e3 * statistics.median(a - b for a, b in zip(times['logged'], times['bare'], strict=True)):.0f} ms",
+        f"{1e3 * (statistics.median(times['logged']) - statistics.median(times['bare'])):.0f} ms",
         f"{size(state) / 1e6:.1f} MB",
         f"{size(program.drain.eval_shape(state)[1]) / 1e3:.1f} kB",
     )

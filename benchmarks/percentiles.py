@@ -1,4 +1,4 @@
-"""Five exact percentiles through `describe`, which also masks NaN and takes moments, beside `jnp.percentile`."""
+"""Five percentiles through `describe`, which also masks NaN and takes moments, beside `jnp.percentile`."""
 
 from functools import partial
 

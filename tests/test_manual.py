@@ -1,4 +1,4 @@
-"""The examples, and every `python` block of the README and the docs, run as written. Fragments are marked `py`."""
+"""The examples, and the manual's `python` blocks, run as written. Fragments are marked `py`."""
 
 import re
 import shlex

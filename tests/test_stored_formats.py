@@ -1,4 +1,4 @@
-"""What a release stored opens in every later one. `python -m tests.test_stored_formats` stores a new version."""
+"""What a release stored opens in every later one. Running this module stores a new format version."""
 
 import shutil
 from pathlib import Path

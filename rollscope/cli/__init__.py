@@ -1,5 +1,6 @@
 """The `rollscope` command. A command's module is imported only when that command is asked for."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -42,5 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from_pydantic = isinstance(error, CycloptsError) and hasattr(error.__cause__, "errors")
         print(f"rollscope: {explained(error.__cause__) if from_pydantic else error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130

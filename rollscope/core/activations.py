@@ -73,7 +73,7 @@ def _recorded_calls(network: nnx.Module, args: Any, kwargs: Any) -> list[Call]:
         if path and callable(module) and any(jnp.ndim(weight.get_value()) >= 2 for weight in weights):
             object.__setattr__(module, "__class__", _recording(type(module)))
             object.__setattr__(module, "rollscope_record", recorder("/".join(map(str, path))))
-    copy(*args, **kwargs)
+    nnx.capture(copy, nnx.Intermediate)(*args, **kwargs)  # gives `sow` somewhere to go
     return calls
 
 

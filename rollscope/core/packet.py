@@ -10,8 +10,6 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-_HEADER_WORDS = 2
-
 
 class Packet(struct.PyTreeNode):
     """A pytree bit-cast into `words`, so that it reaches the host in a single transfer.
@@ -22,16 +20,22 @@ class Packet(struct.PyTreeNode):
 
     words: jax.Array
     structure: Any = struct.field(pytree_node=False)
-    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = struct.field(pytree_node=False)
+    leaves: tuple[tuple[int, int, np.dtype, tuple[int, ...]], ...] = struct.field(pytree_node=False)
 
     @classmethod
     def of(cls, contents: Any, index: jax.Array, due: jax.Array | bool = True) -> Self:
         leaves, structure = jax.tree.flatten(contents)
         arrays = [_widened(jnp.asarray(leaf)) for leaf in leaves]
-        header = jnp.stack([index.astype(jnp.uint32), jnp.asarray(due, jnp.uint32)])
-        words = [lax.bitcast_convert_type(array, jnp.uint32).ravel() for array in arrays]
-        layout = tuple((array.shape, array.dtype) for array in arrays)
-        return cls(jnp.concatenate([header, *words]), structure, layout)
+        parts = [jnp.stack([index.astype(jnp.uint32), jnp.asarray(due, jnp.uint32)])]
+        spans, start = {}, parts[0].size
+        for dtype in dict.fromkeys(array.dtype for array in arrays):  # one cast for each type, not each leaf
+            alike = {at: array for at, array in enumerate(arrays) if array.dtype == dtype}
+            joined = jnp.concatenate([array.ravel() for array in alike.values()])
+            parts.append(lax.bitcast_convert_type(joined, jnp.uint32).ravel())
+            for at, array in alike.items():
+                stop = start + array.size * dtype.itemsize // 4
+                spans[at], start = (start, stop, dtype, array.shape), stop
+        return cls(jnp.concatenate(parts), structure, tuple(spans[at] for at in range(len(arrays))))
 
     def unpack(self) -> Iterator[tuple[int, int, Any]]:
         """`(run, number of runs, contents)` for each report that was due, by time and then by run."""
@@ -48,11 +52,7 @@ class Packet(struct.PyTreeNode):
                     yield run, num_runs, self._contents(row)
 
     def _contents(self, row: np.ndarray) -> Any:
-        leaves, start = [], _HEADER_WORDS
-        for shape, dtype in self.leaves:
-            stop = start + math.prod(shape) * dtype.itemsize // 4
-            leaves.append(row[start:stop].view(dtype).reshape(shape))
-            start = stop
+        leaves = [row[start:stop].view(dtype).reshape(shape) for start, stop, dtype, shape in self.leaves]
         return jax.tree.unflatten(self.structure, leaves)
 
 

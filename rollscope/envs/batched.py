@@ -48,7 +48,7 @@ class Batched(VectorEnv):
             return where_env(ended, self.reset(jax.random.fold_in(key, self.num_envs)), going_on)
 
         going_on = jax.tree.map(
-            lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype),
+            lambda new, old: new.astype(old.dtype) if new.dtype != old.dtype or new.weak_type else new,
             (BatchState(step.state, elapsed, alive), step.obs),
             jax.eval_shape(self.reset, key),
         )

@@ -8,6 +8,7 @@ from rollscope.reducers.sample import Sample
 
 def histograms_of(sample: Sample, low: jax.Array, high: jax.Array, bins: int) -> jax.Array:
     """`[series, bins]` counts of the sample's finite values."""
+    low, high = low[:, None], high[:, None]
     half_range = high / 2 - low / 2  # halves cannot overflow
 
     def bin_of(values: jax.Array) -> jax.Array:

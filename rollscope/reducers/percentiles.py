@@ -1,7 +1,7 @@
 """Exact percentiles without a sort: radix selection on the float's bit pattern."""
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from functools import cache, partial
 
@@ -50,20 +50,23 @@ def _digit_bits(sample: Sample) -> int:
 
 
 def _by_sample(rows: jax.Array, samples: Iterable[Sample]) -> list[jax.Array]:
-    return jnp.split(rows, np.cumsum([sample.values.shape[1] for sample in samples])[:-1])
+    return jnp.split(rows, np.cumsum([len(sample.values) for sample in samples])[:-1])
 
 
 def _interpolate(samples: list[Sample], percentiles: tuple[float, ...]) -> jax.Array:
-    count = jnp.concatenate([sample.count() for sample in samples])
-    last = jnp.maximum(count - 1, 0)[:, None]
-    rank, fraction = _position(last, percentiles)
-    ranks = jnp.concatenate([rank, jnp.minimum(rank + 1, last)], axis=1)
-    below, above = jnp.split(_select(samples, ranks), 2, axis=1)
+    def neighbours(count: jax.Array) -> jax.Array:
+        rank, _ = _position(count, percentiles)
+        return jnp.concatenate([rank, jnp.minimum(rank + 1, count - 1)], axis=1)
+
+    values, count = _select(samples, neighbours, targets=2 * len(percentiles))
+    below, above = jnp.split(values, 2, axis=1)
+    _, fraction = _position(count, percentiles)
     return jnp.clip(below * (1 - fraction) + above * fraction, below, above)
 
 
-def _position(last: jax.Array, percentiles: tuple[float, ...]) -> tuple[jax.Array, jax.Array]:
-    """The whole and fractional part of `last * percentile / 100`, where float32 alone would round."""
+def _position(count: jax.Array, percentiles: tuple[float, ...]) -> tuple[jax.Array, jax.Array]:
+    """The whole and fractional part of `(count - 1) * percentile / 100`, where float32 would round."""
+    last = jnp.maximum(count - 1, 0)
     shares = [(Fraction(percentile) / 100).limit_denominator(10**6) for percentile in percentiles]
     top, bottom = np.array([share.as_integer_ratio() for share in shares], np.int32).T
     guess = (last * (top / bottom).astype(np.float32)).astype(jnp.int32)
@@ -71,13 +74,15 @@ def _position(last: jax.Array, percentiles: tuple[float, ...]) -> tuple[jax.Arra
     return guess + remainder // bottom, (remainder % bottom).astype(float) / bottom
 
 
-def _select(samples: list[Sample], ranks: jax.Array) -> jax.Array:
-    """The values at `[series, targets]` ranks. To use another kernel on some back end, do it here.
+def _select(
+    samples: list[Sample], ranks_for: Callable[[jax.Array], jax.Array], targets: int
+) -> tuple[jax.Array, jax.Array]:
+    """The values at `[series, targets]` ranks, which depend on each series' count; and those counts.
 
+    To use another kernel on some back end, do it here.
     Each target's bits are found a digit at a time, by counting the next digit of the values that match
     so far. A value matches at most one distinct prefix, so one pass over the data serves all targets.
     """
-    series, targets = ranks.shape
     dtype, digit_bits = samples[0].values.dtype, _digit_bits(samples[0])
     width, radix = 8 * dtype.itemsize, 1 << digit_bits
     unsigned = jnp.dtype(f"uint{width}")
@@ -85,26 +90,33 @@ def _select(samples: list[Sample], ranks: jax.Array) -> jax.Array:
     def bin_of(values: jax.Array, prefixes: jax.Array, shift: jax.Array) -> jax.Array:
         known = _ordered_bits(values, unsigned) >> shift
         digit = (known & (radix - 1)).astype(jnp.int32)
-        bins = jnp.full_like(digit, targets * radix)
+        bins = jnp.full_like(digit, -1)
         for target in reversed(range(targets)):
-            bins = jnp.where(known >> digit_bits == prefixes[:, target], target * radix + digit, bins)
+            bins = jnp.where(known >> digit_bits == prefixes[:, target, None], target * radix + digit, bins)
         return bins
 
-    def narrow(index: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        prefixes, ranks = found
+    def narrow(index: jax.Array, found: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        prefixes, ranks, count = found
         shift = (width - digit_bits * (index + 1)).astype(unsigned)
         tallies = [
             sample.tally(partial(bin_of, prefixes=own, shift=shift), targets * radix)
             for sample, own in zip(samples, _by_sample(prefixes, samples), strict=True)
         ]
-        counts = jnp.concatenate(tallies).reshape(series, targets, radix)
+        counts = jnp.concatenate(tallies).reshape(-1, targets, radix)
+        # In the first pass every value matches the empty prefix, which counts them for free.
+        count = jnp.where(index == 0, counts[:, :1].sum(axis=-1, dtype=jnp.int32), count)
+        ranks = jnp.where(index == 0, ranks_for(count), ranks)
         first_with_prefix = jnp.argmax(prefixes[:, :, None] == prefixes[:, None, :], axis=-1)
         digit, ranks = _locate(jnp.take_along_axis(counts, first_with_prefix[..., None], axis=1), ranks)
-        return prefixes << digit_bits | digit.astype(unsigned), ranks
+        return prefixes << digit_bits | digit.astype(unsigned), ranks, count
 
-    bits, _ = lax.fori_loop(0, width // digit_bits, narrow, (jnp.zeros_like(ranks, unsigned), ranks))
+    firsts = jnp.concatenate([sample.values[:, :1] for sample in samples])
+    zeros = jnp.zeros_like(firsts, jnp.int32, shape=(len(firsts), targets))
+    bits, _, count = lax.fori_loop(
+        0, width // digit_bits, narrow, (zeros.astype(unsigned), zeros, zeros[:, :1])
+    )
     sign = jnp.asarray(1 << (width - 1), unsigned)
-    return lax.bitcast_convert_type(jnp.where(bits >= sign, bits ^ sign, ~bits), dtype)
+    return lax.bitcast_convert_type(jnp.where(bits >= sign, bits ^ sign, ~bits), dtype), count
 
 
 def _ordered_bits(values: jax.Array, unsigned: np.dtype) -> jax.Array:

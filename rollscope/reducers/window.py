@@ -87,11 +87,11 @@ class Window(struct.PyTreeNode):
     def empty(cls, columns: Mapping[Series, Column]) -> Self:
         groups = grouped(columns)
         moments = jax.tree.map(jnp.zeros_like, Moments.of(jnp.zeros((len(columns), 1))))
-        samples = tuple(
-            Sample.empty(_sampled(group), columns[group[0]].values.size) if _sampled(group) else None
-            for group in groups
-        )
-        return cls(groups, moments, samples)
+        samples = []
+        for group in groups:
+            first, kept = columns[group[0]], _sampled(group)
+            samples.append(Sample.empty(kept, first.values.size, first.mask is not None) if kept else None)
+        return cls(groups, moments, tuple(samples))
 
     def add(self, columns: Mapping[Series, Column]) -> Self:
         known = {series for group in self.groups for series in group}
@@ -101,7 +101,7 @@ class Window(struct.PyTreeNode):
         samples = []
         for sample, (rows, mask) in zip(self.samples, stacks, strict=True):
             if sample is not None:
-                kept = sample.values.shape[1]
+                kept = len(sample.values)
                 sample = sample.add(rows[:kept], None if mask is None else mask[:kept])
             samples.append(sample)
         return self.replace(moments=self.moments.merge(Moments.of_many(stacks)), samples=tuple(samples))

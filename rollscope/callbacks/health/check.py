@@ -86,7 +86,7 @@ class Threshold(Check):
         bad = reading.bad & jnp.isfinite(reading.value)  # NaN has an alarm of its own, which names the cause
         last_good, last_bad = jnp.where(bad, latch.last_good, update), jnp.where(bad, update, latch.last_bad)
         fires = bad & ~latch.reported & (update - last_good >= (patience if self.patient else 0))
-        reported = (latch.reported | fires) & (update - last_bad < patience)
+        reported = (latch.reported | fires) & (update - last_bad <= patience)
         details = {"value": reading.value, "where": reading.where, "steps": signals.clock.steps}
         return Latch(last_good, last_bad, reported, reading.memory), {
             "_found": Finding(details, fires, reading.names)
