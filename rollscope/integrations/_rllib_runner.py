@@ -1,0 +1,26 @@
+"""The part that runs in RLlib's env runners. It stands alone, so that they do not load JAX."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+EPISODES_KEY = "rollscope_episodes"
+
+
+def send_episode(*, episode: Any, prev_episode_chunks: Sequence[Any], metrics_logger: Any, **_: Any) -> None:
+    """An `on_episode_end` callback that sends the fields of an `Episode` to the driver, unreduced."""
+    chunks = [*prev_episode_chunks, episode]  # `episode` holds only what came after the last rollout
+    returns: defaultdict[str, float] = defaultdict(float)
+    policies = {}
+    for chunk in chunks:
+        for agent, own in getattr(chunk, "agent_episodes", {}).items():
+            returns[str(agent)] += float(own.get_return())
+            policies[str(agent)] = str(own.module_id)
+    fields = {
+        "reward": float(sum(chunk.get_return() for chunk in chunks)),
+        "length": sum(map(len, chunks)),
+        "truncated": bool(episode.is_truncated and not episode.is_terminated),
+        "returns": dict(returns),
+        "policies": policies,
+    }
+    metrics_logger.log_value(EPISODES_KEY, fields, reduce="item_series")
