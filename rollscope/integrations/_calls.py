@@ -20,7 +20,8 @@ def resolved(
 ) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function inside any partials, and all its arguments by name, defaults included."""
     while isinstance(function, functools.partial):
-        function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
+        args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
+        function = function.func
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return function, bound.arguments

@@ -38,7 +38,7 @@ class EpisodeCounter:
         self._returns += rewards
         self._lengths += 1
         episodes = []
-        for env in np.flatnonzero(dones):
+        for env in np.flatnonzero(dones).tolist():
             info = infos[env]
             summed = {"r": self._returns[env], "l": self._lengths[env]} if self._whole[env] else None
             if totals := info.get("episode") if self._monitored else summed:

@@ -219,6 +219,18 @@ def test_an_off_policy_algorithm_reports_every_1024_steps(library):
         watch(model.learn, [], "critic_extra")
 
 
+def test_a2c_with_a_dict_of_observations_and_discrete_actions():
+    def make():
+        env = gym.make("CartPole-v1")
+        space = gym.spaces.Dict(cart=env.observation_space)
+        return Monitor(gym.wrappers.TransformObservation(env, lambda obs: {"cart": obs}, space))
+
+    memory, model = Memory(), sb3.A2C("MultiInputPolicy", envs_of(make), n_steps=100, **small())
+    watch(model.learn, [memory], "basic,rollout_obs,rollout_stats,grad_norm")(400)
+    assert_episodes_are_the_monitors(memory, model)
+    assert {"rollout_batch/obs/cart/std", "losses/actor/mean", "grad_norm/mean"} <= memory.keys
+
+
 def test_the_model_itself_is_refused():
     with pytest.raises(InputError, match=r"takes `model\.learn`"):
         watch(make_ppo(envs_of(Countdown)), [])

@@ -1,0 +1,58 @@
+"""What holds for all four integrations, with or without their libraries."""
+
+import importlib
+import re
+import sys
+
+import pytest
+
+from rollscope import ALL, BASIC, Level
+from rollscope.core.errors import InputError, MissingExtraError
+from rollscope.integrations import _coverage
+from tests.integrations.support import ROOT
+
+COLUMNS = {
+    "nnx-ppo": _coverage.NNX_PPO,
+    "brax": _coverage.BRAX,
+    "SB3": _coverage.SB3_ON_POLICY,
+    "SBX": _coverage.SBX_ON_POLICY,
+    "SB3, SBX off-policy": _coverage.OFF_POLICY,
+    "RLlib": _coverage.RLLIB,
+}
+
+
+@pytest.mark.parametrize("column", COLUMNS)
+def test_the_table_in_the_docs_says_what_the_notice_says(column):
+    text = (ROOT / "docs" / "integrations.md").read_text(encoding="utf-8")
+    lines = re.search(r"^\| Flag \|.*?\n\n", text, re.MULTILINE | re.DOTALL)[0].strip().splitlines()
+    header, _, *rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines)
+    coverage = COLUMNS[column]
+    assert {row[0]: row[header.index(column)] for row in rows} == {
+        flag.name: "no" if flag in coverage.lacks else coverage.parts.get(flag, "yes") for flag in ALL
+    }
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_flags_that_were_asked_for_are_announced():
+    _coverage.NNX_PPO.announce(BASIC)
+    with pytest.warns(UserWarning, match=r"^RLlib gives only part of LOSSES \(the last minibatch\)\.$"):
+        _coverage.RLLIB.announce(BASIC)
+    with pytest.raises(InputError, match="RLlib cannot give ROLLOUT_OBS"):
+        _coverage.RLLIB.announce(BASIC | Level.ROLLOUT_OBS)
+
+
+@pytest.mark.parametrize(
+    ("module", "library", "extra"),
+    [
+        ("brax", "brax", "brax"),
+        ("nnx_ppo", "nnx_ppo", "nnx-ppo"),
+        ("sb3", "stable_baselines3", "sb3"),
+        ("rllib", "ray", "rllib"),
+    ],
+)
+def test_a_missing_library_says_what_to_install(module, library, extra, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith(f"{library}.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(MissingExtraError, match=f"'{extra}' extra"):
+        importlib.import_module(f"rollscope.integrations.{module}").watch(None, [])
