@@ -33,9 +33,11 @@ def blaming_options(name: str, options: Mapping[str, Any]) -> Iterator[None]:
 
 
 def check_own_env(name: str, env: Any, needs: str, options: Mapping[str, Any]) -> None:
-    """Args:
-    needs: An attribute that only this library's envs have.
-    options: Those for a constructor, which come too late.
+    """For an env that the user has made.
+
+    Args:
+        needs: An attribute that only this library's envs have.
+        options: Those for a constructor, which come too late.
     """
     if isinstance(env, type) or not all(hasattr(env, part) for part in ("reset", "step", needs)):
         raise InputError(f"The `env` of {name} needs `reset`, `step` and `{needs}`, but is {env!r}.")

@@ -1,7 +1,6 @@
 """The Ray cluster that env workers run on."""
 
 import os
-from unittest.mock import patch
 
 from rollscope.core.errors import require
 
@@ -19,8 +18,12 @@ def connect() -> None:
         ray.init()
         return
     # Despite its name, the second variable is what keeps Ray on loopback on Linux too. Ray read it on import.
-    private = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    # Even with both turned off, the dashboard's process starts, to ask cloud metadata addresses where it is.
-    with patch.dict(os.environ, private), patch("ray._private.node.Node.start_api_server"):
+    # With the dashboard off, its process would still start, to ask cloud metadata addresses where it runs.
+    node = ray._private.node.Node
+    start_dashboard, node.start_api_server = node.start_api_server, lambda *_, **__: None
+    try:
         ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1")
+    finally:
+        node.start_api_server = start_dashboard

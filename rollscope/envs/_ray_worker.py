@@ -1,6 +1,7 @@
 """One Ray actor's share of the envs, and the actors that take its place."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -51,6 +52,7 @@ class Worker:
         self.up, self.last_failure, self._failures_in_a_row = False, "", 0
         self.losses: Counter[str] = Counter()
         self.reply: Any = None
+        self.deadline = math.inf
         self._actor = self._new_actor()
 
     @property
@@ -91,7 +93,7 @@ class Worker:
         return outcome.replace(valid=valid)
 
     def absent(self) -> Outcome:
-        """A step that counts for nothing and drops any open episode. `obs` is new if the worker just came up."""
+        """An invalid step that drops any open episode. `obs` is new if the worker has just come up."""
         return self._absent.replace(obs=self._obs, final_obs=self._obs)
 
     def send_close(self) -> Any:

@@ -13,8 +13,10 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 
 class Stepper:
-    """Args:
-    metrics: The numbers to take from `info`, with `/` in nested names. None for all that a step has.
+    """Steps the envs that `vector(num_envs)` makes.
+
+    Args:
+        metrics: The numbers to take from `info`, with `/` in nested names. None for all that a step has.
     """
 
     def __init__(

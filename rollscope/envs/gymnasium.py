@@ -148,7 +148,8 @@ class _LocalVector(HostVector):
 
     def render(self, state: Any) -> np.ndarray:
         jax.block_until_ready(state)
-        return self._stepper.envs.render()[0]  # type: ignore[index]
+        frames: Any = self._stepper.envs.render()
+        return frames[0]
 
     def close_on_host(self) -> None:
         self._stepper.close()

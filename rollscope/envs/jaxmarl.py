@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,8 @@ from rollscope.envs.spaces import ACTION_MASK, Box, Discrete, Space
 
 __all__ = ["make"]
 
-with contextlib.redirect_stdout(io.StringIO()):  # it prints which of its optional parts it found
+# Importing it sets both streams to the process's first ones, which would silence a notebook.
+with contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stderr):
     jaxmarl = require("jaxmarl", extra="jaxmarl")
 
 
@@ -97,7 +99,7 @@ class _JaxMarl(Env):
         return lambda _: {agent: jnp.ones(size, bool) for agent, size in sizes.items()}
 
     def _metrics(self, info: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Numbers for the env or for each agent. The rest is bookkeeping, such as a simulator's first state."""
+        """Numbers for the env or for each agent. The rest is bookkeeping, such as a first state."""
         metrics = {}
         for key, value in info.items():
             if isinstance(value, Mapping):

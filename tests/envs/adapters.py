@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import jax
@@ -14,9 +14,21 @@ from rollscope import MetricsCallback, PPOConfig, Trainer
 from rollscope.callbacks import CheckpointCallback, EvalCallback, VideoCallback
 from rollscope.loggers import MemoryLogger
 
-SMALL = {"num_envs": 4, "rollout_length": 16, "num_epochs": 1, "num_minibatches": 1, "hidden_sizes": (8,)}
-SMALL |= {"normalize_obs": False, "normalize_rewards": False}
+SMALL = {
+    "num_envs": 4,
+    "rollout_length": 16,
+    "num_epochs": 1,
+    "num_minibatches": 1,
+    "hidden_sizes": (8,),
+    "normalize_obs": False,
+    "normalize_rewards": False,
+    "learning_rate_schedule": "constant",  # so that a longer run can use the same compiled update
+}
 EXAMPLES = Path(__file__).parents[2] / "examples" / "envs"
+
+needs_opengl = pytest.mark.skipif(
+    os.environ.get("MUJOCO_GL") not in ("egl", "osmesa"), reason="set MUJOCO_GL to egl or osmesa"
+)
 
 
 @contextmanager
@@ -85,10 +97,18 @@ def play(env, policy, steps, num_envs=3):
         state, obs = envs.reset(key)
         return obs, jax.lax.scan(step, (state, obs), jax.random.split(key, (steps, 2)))[1]
 
-    try:
+    with closing(envs):
         return jax.device_get(jax.jit(run)(jax.random.key(0)))
-    finally:
-        envs.close()
+
+
+@quick_compiles()
+def assert_draws(env):
+    assert env.can_render
+    envs = env.vectorized(1, 0, render=True)
+    with closing(envs):
+        frame = envs.render(jax.jit(envs.reset)(jax.random.key(0))[0])
+    assert (frame.dtype, frame.shape[2]) == (np.uint8, 3)
+    assert frame.std() > 0
 
 
 def run_example(name, folder, steps):

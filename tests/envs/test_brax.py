@@ -4,7 +4,16 @@ import pytest
 
 from rollscope.core.errors import InputError
 from rollscope.envs import make
-from tests.envs.adapters import assert_life_cycle, assert_same_episodes, play, run_example, series, train
+from tests.envs.adapters import (
+    assert_draws,
+    assert_life_cycle,
+    assert_same_episodes,
+    needs_opengl,
+    play,
+    run_example,
+    series,
+    train,
+)
 
 envs = pytest.importorskip("brax.envs")
 
@@ -43,11 +52,16 @@ def test_each_episode_starts_anew_and_the_final_observation_is_kept():
     assert steps.final_obs[1, :, 2].min() > 0.1 > abs(steps.obs[1]).max()
 
 
-def test_metrics_evaluation_and_resume(tmp_path):
-    env = make("brax:reacher", backend="spring", episode_length=8)
+def test_evaluation_and_resume_with_a_dict_of_observations(tmp_path):
+    env = make("brax:fast", obs_mode="dict_state", asymmetric_obs=True, episode_length=8)
     records = assert_life_cycle(env, tmp_path, video=False)
-    terms = series(records, "episode/reward_dist/mean") + series(records, "episode/reward_ctrl/mean")
-    assert series(records, "episode/return/mean") == pytest.approx(8 * terms, rel=1e-4)
+    assert set(series(records, "episode/length/mean")) == {8}
+
+
+@needs_opengl
+@pytest.mark.parametrize("name", ["brax:inverted_pendulum", "gymnasium:InvertedPendulum-v5"])
+def test_mujoco_draws(name):
+    assert_draws(make(name))
 
 
 def test_filming_without_a_display_says_what_to_set(monkeypatch):

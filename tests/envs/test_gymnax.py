@@ -1,11 +1,18 @@
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from rollscope.core.errors import InputError
 from rollscope.envs import make
-from tests.envs.adapters import assert_life_cycle, assert_same_episodes, play, run_example, series, train
+from tests.envs.adapters import (
+    assert_draws,
+    assert_life_cycle,
+    assert_same_episodes,
+    play,
+    run_example,
+    series,
+    train,
+)
 
 gymnax = pytest.importorskip("gymnax")
 wrappers = pytest.importorskip("gymnax.wrappers")
@@ -49,11 +56,7 @@ def test_every_task_fits_a_scan(task):
 
 @pytest.mark.parametrize("task", ["Pendulum-v1", "Breakout-MinAtar", "Catch-bsuite", "FourRooms-misc"])
 def test_each_way_of_drawing(task):
-    env = make(f"gymnax:{task}")
-    frame = env.render(env.reset(jax.random.key(0))[0])
-    assert env.can_render
-    assert (frame.dtype, frame.shape[2]) == (np.uint8, 3)
-    assert frame.std() > 0
+    assert_draws(make(f"gymnax:{task}"))
 
 
 def test_options_reach_the_constructor_and_states_are_one_hot():

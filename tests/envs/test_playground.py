@@ -5,7 +5,14 @@ import pytest
 
 from rollscope.core.errors import InputError
 from rollscope.envs import make
-from tests.envs.adapters import assert_life_cycle, quick_compiles, run_example, series
+from tests.envs.adapters import (
+    assert_draws,
+    assert_life_cycle,
+    needs_opengl,
+    quick_compiles,
+    run_example,
+    series,
+)
 
 playground = pytest.importorskip("mujoco_playground")
 
@@ -40,12 +47,17 @@ def test_returns_agree_with_playgrounds_count():
     assert not np.allclose(outcome.final_obs, outcome.obs)
 
 
-def test_metrics_evaluation_and_resume(tmp_path):
+def test_evaluation_and_resume(tmp_path):
     records = assert_life_cycle(make("playground:PendulumSwingup", episode_length=8), tmp_path, video=False)
     assert (
         set(series(records, "episode/length/mean")) == set(series(records, "eval/episode/length/mean")) == {8}
     )
     assert set(series(records, "episode/truncated_rate")) == {1}
+
+
+@needs_opengl
+def test_it_draws():
+    assert_draws(make(f"playground:{TASK}"))
 
 
 def test_the_time_limit_is_the_tasks_own():
