@@ -9,11 +9,10 @@ import numpy as np
 from flax import struct
 
 from rollscope.core.callback import Callback, Signals
-from rollscope.reducers.norms import norms_of
 from rollscope.reducers.reducer import Last, Reducer
+from rollscope.reducers.stacking import norms_of
+from rollscope.reducers.units import effective_rank, idle_shares
 
-DORMANT_BELOW = 0.025
-SATURATED_BELOW = 0.001
 _MAX_RANK_ROWS = 1024
 
 
@@ -78,24 +77,11 @@ class LayerNorms(PerLayer):
         return super().summarize({**window, "update_ratio": ratios})
 
 
-def idle_units(activations: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Which units are dormant (nearly silent beside the others) and which saturated (nearly constant)."""
-    samples = activations.astype(float).reshape(-1, activations.shape[-1])
-    loudness = abs(samples).mean(axis=0)
-    return loudness <= DORMANT_BELOW * loudness.mean(), samples.std(axis=0) < SATURATED_BELOW
-
-
 class EffectiveRanks(Last):
     """Keeps the latest features by layer, and takes their singular values only when a report is due."""
 
     def finish(self) -> Last:
-        return Last({path: _effective_rank(features) for path, features in self.value.items()}, self.happened)
-
-
-def _effective_rank(features: jax.Array) -> jax.Array:
-    singular = jnp.linalg.svd(jnp.where(jnp.isfinite(features), features, 0), compute_uv=False)
-    rank = jnp.exp(jax.scipy.special.entr(singular / singular.sum()).sum())
-    return jnp.where(jnp.isfinite(features).all(), jnp.where(singular.sum() > 0, rank, 0), jnp.nan)
+        return Last({path: effective_rank(features) for path, features in self.value.items()}, self.happened)
 
 
 class LayerActivity(PerLayer):
@@ -105,12 +91,7 @@ class LayerActivity(PerLayer):
         hidden = {path: value for path, value in signals.activations.hidden.items() if self.wanted(path)}
         if not hidden:
             return {}
-        shares = jnp.stack(
-            [
-                jnp.where(jnp.isfinite(value).all(), jnp.stack(idle_units(value)).mean(axis=1), jnp.nan)
-                for value in hidden.values()
-            ]
-        )
+        dormant, saturated, _ = idle_shares(list(hidden.values()))[:, :, None]
         features = {
             path: hidden[path].astype(float).reshape(-1, hidden[path].shape[-1])
             for path in signals.activations.last
@@ -118,8 +99,8 @@ class LayerActivity(PerLayer):
         }
         thinned = {path: rows[:: -(-len(rows) // _MAX_RANK_ROWS)] for path, rows in features.items()}
         return {
-            "layers/*/dormant_share": Means.of(list(hidden), shares[:, :1]),
-            "layers/*/saturated_share": Means.of(list(hidden), shares[:, 1:]),
+            "layers/*/dormant_share": Means.of(list(hidden), dormant),
+            "layers/*/saturated_share": Means.of(list(hidden), saturated),
             "layers/*/effective_rank": EffectiveRanks(thinned),
         }
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx, struct
 
 from rollscope.core.errors import InputError
-from rollscope.reducers.norms import norms_of
+from rollscope.reducers.stacking import norms_of
 from rollscope.reducers.tree import named_leaves
 
 

@@ -57,7 +57,7 @@ class Reading(struct.PyTreeNode):
 
     bad: jax.Array
     value: jax.Array
-    where: jax.Array | int = 0
+    where: jax.Array | None = None
     names: tuple[str, ...] = struct.field(pytree_node=False, default=("",))
     memory: Any = None
 
@@ -87,7 +87,7 @@ class Threshold(Check):
         last_good, last_bad = jnp.where(bad, latch.last_good, update), jnp.where(bad, update, latch.last_bad)
         fires = bad & ~latch.reported & (update - last_good >= (patience if self.patient else 0))
         reported = (latch.reported | fires) & (update - last_bad <= patience)
-        details = {"value": reading.value, "where": reading.where, "steps": signals.clock.steps}
+        details = {"value": reading.value, "where": reading.where}
         return Latch(last_good, last_bad, reported, reading.memory), {
             "_found": Finding(details, fires, reading.names)
         }
@@ -96,6 +96,6 @@ class Threshold(Check):
         if not (found := window["_found"]):
             return {}
         text = self.message.format(
-            value=found["value"], name=found["names"][found["where"]], config=self.config
+            value=found["value"], name=found["names"][found["where"] or 0], config=self.config
         )
-        return {"_alarm": Alarm(self.alarm, f"At step {found['steps'].exact():,}, {text}")}
+        return {"_alarm": Alarm(self.alarm, text)}

@@ -11,8 +11,9 @@ from rollscope.core.callback import PLACES, Signals
 from rollscope.core.records import Alarm
 from rollscope.core.signals import time_and_envs
 from rollscope.reducers.counter import Counter
-from rollscope.reducers.norms import norms_of
+from rollscope.reducers.stacking import norms_of
 from rollscope.reducers.tree import mask_for, named_arrays
+from rollscope.reducers.units import idle_shares
 
 _NETWORK_OUTPUTS = ("value", "action", "log_prob")
 _STEP_FIELDS = ("obs", *_NETWORK_OUTPUTS, "reward")
@@ -145,13 +146,18 @@ def _in_gradients(gradients: Any) -> Flags:
     return names, {"flags": faults[:, faults.any(axis=0).argmax()]}
 
 
+def _in_activations(activations: Any) -> Flags:
+    hidden = activations.hidden
+    return tuple(hidden), {"flags": jnp.isnan(idle_shares(list(hidden.values()))[0])} if hidden else {}
+
+
 def _in_params(params: Mapping[str, jax.Array]) -> Flags:
     return tuple(params), {"flags": ~jnp.isfinite(norms_of(list(params.values())))} if params else {}
 
 
 _FINDERS = {
     "rollout": _in_rollout,
-    "activations": lambda found: _any_of({name: ~jnp.isfinite(x) for name, x in found.hidden.items()}),
+    "activations": _in_activations,
     "minibatch": lambda minibatch: _any_of(_faults(minibatch, _MINIBATCH_FIELDS)),
     "gradients": _in_gradients,
     "params": _in_params,

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 
 from rollscope.callbacks.actor import approx_kl, masked_mean, mean_entropy, ratio_error
 from rollscope.callbacks.health.check import Reading, Threshold
-from rollscope.callbacks.layers import idle_units
 from rollscope.core.callback import Signals
 from rollscope.core.signals import paired
 from rollscope.reducers.tree import named_arrays
+from rollscope.reducers.units import idle_shares
 
 
 class FirstRatioError(Threshold):
     alarm, needs = "first_ratio_error", ("minibatch.log_ratio",)
     message = (
-        "the probability ratio was off by {value:.3g} before any gradient step, so the stored "
+        "The probability ratio was off by {value:.3g} before any gradient step, so the stored "
         "log-probabilities are not those of the policy being trained. Look for stale log-probabilities, "
         "clipped actions, dropout, or a normaliser that changes between acting and learning."
     )
@@ -30,7 +30,7 @@ class FirstRatioError(Threshold):
 class KlSpike(Threshold):
     alarm, needs = "kl_spike", ("minibatch.log_ratio",)
     message = (
-        "the approximate KL reached {value:.3g}, so one update moved the policy far from the one that "
+        "The approximate KL reached {value:.3g}, so one update moved the policy far from the one that "
         "collected its data. Try a lower learning rate or fewer epochs."
     )
 
@@ -42,7 +42,7 @@ class KlSpike(Threshold):
 class EntropyCollapse(Threshold):
     alarm, needs = "entropy_collapse", ("minibatch.entropy",)
     message = (
-        "the policy's entropy had fallen to {value:.3g}, so it has all but stopped exploring. Unless the "
+        "The policy's entropy has fallen to {value:.3g}, so it has all but stopped exploring. Unless the "
         "task is solved, try a larger entropy bonus or a lower learning rate."
     )
 
@@ -69,7 +69,7 @@ class EntropyCollapse(Threshold):
 class CriticExplainsNothing(Threshold):
     alarm, needs, patient = "critic_explains_nothing", ("rollout.value", "rollout.value_target"), True
     message = (
-        "the critic had explained next to none of the variance of its targets for {config.patience} updates "
+        "The critic has explained next to none of the variance of its targets for {config.patience} updates "
         "({value:.3g} now), so advantages are mostly noise. Check that it gets gradients and sees enough of "
         "the state, and try scaling the rewards."
     )
@@ -101,7 +101,7 @@ def _fresh_norms(signals: Signals) -> jax.Array:
 class ExplodingGradients(Threshold):
     alarm, needs = "exploding_gradients", ("gradients",)
     message = (
-        "the gradient of {name} had a norm of {value:.3g}, which swamps the optimiser's statistics or, once "
+        "The gradient of {name} had a norm of {value:.3g}, which swamps the optimiser's statistics or, once "
         "clipped, every other gradient. Try scaling the rewards and observations, or a lower learning rate."
     )
 
@@ -115,7 +115,7 @@ class ExplodingGradients(Threshold):
 class VanishingGradients(Threshold):
     alarm, needs, patient = "vanishing_gradients", ("gradients",), True
     message = (
-        "{value:.0%} of the parameter arrays, {name} among them, had had next to no gradient for "
+        "{value:.0%} of the parameter arrays, {name} among them, have had next to no gradient for "
         "{config.patience} updates, so they do not learn. Look for a stop_gradient, saturated units or a "
         "loss weight of zero."
     )
@@ -136,7 +136,7 @@ class DormantUnits(Threshold):
 
     def read(self, signals: Signals, memory: Any) -> Reading:
         hidden = signals.activations.hidden
-        shares = jnp.array([jnp.logical_or(*idle_units(value)).mean() for value in hidden.values()] or [0.0])
+        shares = idle_shares(list(hidden.values()))[2] if hidden else jnp.zeros(1)
         return Reading(
             shares.max() >= self.config.max_idle_share, shares.max(), shares.argmax(), (*hidden, "")
         )

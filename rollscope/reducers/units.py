@@ -1,0 +1,46 @@
+"""How much of a hidden layer is in use."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from rollscope.reducers.stacking import by_stack
+
+DORMANT_BELOW = 0.025
+SATURATED_BELOW = 0.001
+
+_ONE_THREAD_UP_TO = 8192
+
+
+def idle_shares(layers: Sequence[jax.Array]) -> jax.Array:
+    """`[3, layer]`: the share of units that are dormant, that are saturated, and that are either.
+
+    A dormant unit is nearly silent beside the others, and a saturated one nearly constant. A layer with a
+    non-finite activation gives NaN.
+    """
+
+    def shares(stack: jax.Array) -> jax.Array:
+        loudness = abs(stack).mean(axis=1)
+        average = loudness.mean(axis=1, keepdims=True)
+        dormant, saturated = loudness <= DORMANT_BELOW * average, stack.std(axis=1) < SATURATED_BELOW
+        flags = jnp.stack([dormant, saturated, dormant | saturated], axis=1)
+        return jnp.where(jnp.isfinite(average), flags.mean(axis=2, dtype=float), jnp.nan)
+
+    return by_stack(shares, [layer.astype(float).reshape(-1, layer.shape[-1]) for layer in layers]).T
+
+
+def effective_rank(features: jax.Array) -> jax.Array:
+    """exp(entropy of the singular values scaled to sum 1), of `[batch, units]` features."""
+    finite = jnp.isfinite(features).all()
+    matrix, units = jnp.where(finite, features, 0), features.shape[1]
+    # OpenBLAS spreads larger matrices over threads, which then spin on the cores that training needs.
+    # The R factors of blocks of rows have the same singular values as the whole.
+    block = _ONE_THREAD_UP_TO // units
+    while len(matrix) > block >= 2 * units:
+        blocks = jnp.pad(matrix, ((0, -len(matrix) % block), (0, 0))).reshape(-1, block, units)
+        matrix = jnp.linalg.qr(blocks, mode="r").reshape(-1, units)
+    singular = jnp.linalg.svd(matrix, compute_uv=False)
+    shares = singular / singular.sum()
+    rank = jnp.exp(-(shares * jnp.log(jnp.where(shares > 0, shares, 1))).sum())
+    return jnp.where(finite, jnp.where(singular.sum() > 0, rank, 0), jnp.nan)
