@@ -3,9 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from rollscope.core.errors import InputError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def check_parameters(function: Any, names: Iterable[str], expected: str) -> None:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import jax
 
@@ -16,14 +16,11 @@ from rollscope.core.parameters import named_parameters
 from rollscope.core.records import Record
 from rollscope.core.reporter import Reporter
 from rollscope.integrations._brax_env import READS_ROLLOUTS, ObservedEnv, Schedule
-from rollscope.integrations._calls import check_parameters, resolved
+from rollscope.integrations._calls import Arguments, Result, check_parameters, resolved
 from rollscope.integrations._coverage import BRAX
 from rollscope.integrations._relay import READS_PARAMS, Metrics, Relay
 
 __all__ = ["watch"]
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _KEYS = {
     "training/policy_loss": "losses/actor/mean",

@@ -5,7 +5,7 @@ import enum
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,13 @@ from rollscope.core.levels import BASIC, NONE, Level
 from rollscope.core.logger import Logger
 from rollscope.core.parameters import named_parameters
 from rollscope.core.records import Video
-from rollscope.integrations._calls import check_parameters, resolved
+from rollscope.integrations._calls import Arguments, Result, check_parameters, resolved
 from rollscope.integrations._coverage import NNX_PPO
 from rollscope.integrations._nnx_ppo_env import TappedEnv
 from rollscope.integrations._relay import READS_PARAMS, Metrics, Relay
 from rollscope.reducers.describe import describe
 
 __all__ = ["compute_metrics", "log_weight_stats", "watch"]
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def watch(

@@ -3,18 +3,15 @@
 import functools
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from rollscope.core.errors import InputError, require
 from rollscope.core.levels import BASIC
 from rollscope.core.logger import Logger
-from rollscope.integrations._calls import resolved
+from rollscope.integrations._calls import Arguments, Result, resolved
 from rollscope.integrations._relay import Metrics, Relay
 
 __all__ = ["watch"]
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def watch(
