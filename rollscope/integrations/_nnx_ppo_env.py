@@ -1,8 +1,10 @@
 """Copies what defines episodes out of nnx-ppo's compiled update."""
 
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
@@ -60,13 +62,19 @@ class TappedEnv:
         self._seen_an_end = valid[-1] | done[-1]
         return valid
 
-    def _keep(self, step: dict[str, Any]) -> None:
-        self._steps.append(jax.tree.map(np.array, step))
+    def _keep(self, shapes: dict[str, Any], packed: jax.Array) -> None:
+        leaves, structure = jax.tree.flatten(shapes)
+        parts = np.split(np.array(packed), np.cumsum([leaf.size for leaf in leaves])[:-1])
+        arrays = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+        self._steps.append(jax.tree.unflatten(structure, arrays))
 
     def _send(self, step: dict[str, Any]) -> None:
         @custom_vmap
         def send(step: dict[str, Any]) -> tuple[()]:
-            jax.debug.callback(self._keep, step, ordered=True)
+            # A callback pays for each array that it is given, so there is one.
+            packed = jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(step)])
+            shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), packed.dtype), step)
+            jax.debug.callback(functools.partial(self._keep, shapes), packed, ordered=True)
             return ()
 
         # Without this rule there would be one call for each env.
