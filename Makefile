@@ -46,7 +46,7 @@ bench: install
 # Libraries whose pins clash each get an environment: `make test-brax` builds .venv-brax from
 # requirements/brax.txt and runs TESTS_brax there.
 CORE := tests/reducers tests/core tests/callbacks tests/ppo/test_trainer.py tests/test_stored_formats.py
-TESTS_envs := $(foreach name,gymnax brax playground jaxmarl,tests/envs/test_$(name).py)
+TESTS_envs := --numprocesses 2 $(foreach name,gymnax brax playground jaxmarl,tests/envs/test_$(name).py)
 TESTS_ray := tests/envs/test_ray.py tests/servers/test_ray.py
 TESTS_brax := $(wildcard tests/integrations/test_brax*.py)
 TESTS_sb3 := $(wildcard tests/integrations/test_sb3*.py)

@@ -7,7 +7,7 @@ import jax
 
 from benchmarks.measuring import interleaved, ratios, row, seconds, spread
 from benchmarks.training import program_for
-from benchmarks.workloads import MEDIUM, SMALL, everything
+from benchmarks.workloads import SMALL, everything
 from rollscope import ALL, NONE, MetricsCallback, Monitor
 
 DEEP = SMALL.changed("200 parameter arrays", hidden_sizes=(16,) * 49)
@@ -31,11 +31,13 @@ if __name__ == "__main__":
         "Everything": everything,
     }
     timed(SMALL, levels["NONE"])  # what only the first compilation of a process pays
-    for workload in (SMALL, MEDIUM, DEEP):
+    for workload, names, rounds in ((SMALL, ["ALL", "Everything"], 3), (DEEP, ["ALL"], 2)):
         if workload.name in (sys.argv[1:] or [workload.name]):
-            times = interleaved({name: partial(timed, workload, level) for name, level in levels.items()}, 3)
+            times = interleaved(
+                {name: partial(timed, workload, levels[name]) for name in ["NONE", *names]}, rounds
+            )
             row(f"Seconds to compile NONE, {workload.name}", spread(times["NONE"], 1))
-            for name in ("ALL", "Everything"):
+            for name in names:
                 row(
                     f"Compile time, {name} ÷ NONE, {workload.name}",
                     spread(ratios(times[name], times["NONE"])),

@@ -17,7 +17,6 @@ def measure(workload, updates, rounds):
         "Everything, every tenth update, histograms": Training(
             workload, everything(report_every=10, histograms=True)
         ),
-        "Everything, TensorBoard alone": Training(workload, everything(), trackers=("tensorboard",)),
         "Everything, no tracker": Training(workload, everything(), trackers=()),
     }
     runs = {**ours, "peer": PeerTraining(workload)}
@@ -36,6 +35,6 @@ def measure(workload, updates, rounds):
 
 
 if __name__ == "__main__":
-    for workload, updates in ((SMALL, 40), (MEDIUM, 10)):
+    for workload, updates, rounds in ((SMALL, 30, 16), (MEDIUM, 10, 8)):
         if workload.name in (sys.argv[1:] or [workload.name]):
-            measure(workload, updates, rounds=12)
+            measure(workload, updates, rounds)

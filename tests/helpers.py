@@ -81,10 +81,12 @@ def curves(records):
 
 def python(*arguments, cwd=None, **variables):
     """Start Python with the tests on its path, and its output piped."""
+    # With WANDB_SERVICE, the child would share this process's wandb helper, as no separate run does.
+    inherited = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env={**os.environ, "PYTHONPATH": str(ROOT), **variables},
+        env={**inherited, "PYTHONPATH": str(ROOT), **variables},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -17,6 +17,7 @@ from rollscope.core.errors import InputError
 from rollscope.reducers.tree import named_leaves
 
 FORMAT_VERSION = 1
+_UNSCORED = -1e300  # orbax warns of every checkpoint that has no score
 
 
 @dataclass(frozen=True)
@@ -97,9 +98,7 @@ def save(
     import orbax.checkpoint as ocp
 
     policies = ocp.checkpoint_managers
-    best = policies.BestN(
-        get_metric_fn=lambda metrics: metrics["score"], n=1, keep_checkpoints_without_metrics=False
-    )
+    best = policies.BestN(get_metric_fn=lambda metrics: metrics["score"], n=1)
     arrays, meta = checkpoint.arrays, checkpoint.meta
     contents = ocp.args.Composite(
         arrays=ocp.args.PyTreeSave(list(arrays.values())),
@@ -107,7 +106,9 @@ def save(
     )
     kept = policies.AnyPreservationPolicy([policies.LatestN(keep), best])
     with _manager(directory, preservation_policy=kept, cleanup_tmp_directories=True) as manager:
-        manager.save(step, args=contents, metrics=None if score is None else {"score": score}, force=True)
+        manager.save(
+            step, args=contents, metrics={"score": _UNSCORED if score is None else score}, force=True
+        )
 
 
 def load(directory: str | PathLike[str], *, best: bool = False) -> Checkpoint:
@@ -117,7 +118,7 @@ def load(directory: str | PathLike[str], *, best: bool = False) -> Checkpoint:
 
     with _manager(directory, create=False) as manager:
         step = manager.best_step() if best else steps[-1]
-        if step is None:
+        if best and manager.metrics(step)["score"] == _UNSCORED:
             raise InputError(f"No checkpoint in {directory} has a score, so none is the best.")
 
         def restore(**items: Any) -> Any:

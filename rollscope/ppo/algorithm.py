@@ -20,6 +20,7 @@ from rollscope.ppo.loss import Batch, ppo_loss
 from rollscope.ppo.networks import default_network
 from rollscope.ppo.normalizers import RewardScale
 from rollscope.ppo.policy import Policy
+from rollscope.ppo.shuffle import shuffles
 
 Network = nnx.Module | Callable[[nnx.Rngs], nnx.Module]
 Optimizer: TypeAlias = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
@@ -132,9 +133,11 @@ class PPO:
         self, state: TrainState, batch: Batch, key: jax.Array, metrics: Any, observe: Observe
     ) -> tuple[nnx.State, optax.OptState, Any]:
         config, transform = self.config, self._transform()
+        length, rows = batch.log_prob.shape
         if state.position.memory is None:
             batch = _merged(batch.replace(restart=None))
         else:
+            length = 1  # sequences stay whole
             batch = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch).replace(
                 memory=state.position.memory
             )
@@ -159,7 +162,7 @@ class PPO:
                 observe(metrics, minibatch=signals),
             ), None
 
-        picks = _shuffles(key, config.num_epochs, len(batch.action))
+        picks = shuffles(key, config.num_epochs, length, rows)
         picks = picks.reshape(config.num_epochs * config.num_minibatches, -1)
         return lax.scan(step, (state.policy.params, state.optimizer, metrics), picks)[0]
 
@@ -231,7 +234,3 @@ def _merged(tree: Any) -> Any:
 def _remaining(schedule: Schedule, progress: Any) -> jax.Array:
     shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + jnp.cos(jnp.pi * progress)) / 2}
     return jnp.asarray(shapes[schedule], jnp.float32)
-
-
-def _shuffles(key: jax.Array, count: int, size: int) -> jax.Array:
-    return jax.vmap(lambda key: jax.random.permutation(key, size))(jax.random.split(key, count))

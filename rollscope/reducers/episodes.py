@@ -10,6 +10,7 @@ from flax import struct
 from jax import lax
 
 Reduction = Literal["sum", "mean", "max", "min", "last"]
+_COMBINERS: dict[str, Any] = {"max": jnp.maximum, "min": jnp.minimum, "last": lambda _, value: value}
 
 
 class OpenEpisodes(struct.PyTreeNode):
@@ -29,8 +30,8 @@ class OpenEpisodes(struct.PyTreeNode):
 
     @classmethod
     def start(cls, series: int, envs: int, agents: int) -> Self:
-        counts, length = jnp.zeros((series, envs), jnp.int32), jnp.zeros(envs, jnp.int32)
-        return cls(jnp.zeros((series, envs), float), counts, length, jnp.zeros((envs, agents), bool))
+        totals, counts = jnp.zeros((series, envs), float), jnp.zeros((series, envs), float)
+        return cls(totals, counts, jnp.zeros(envs, float), jnp.zeros((envs, agents), bool))
 
 
 class Ends(struct.PyTreeNode):
@@ -66,35 +67,46 @@ def advance(
         valid: `[time, env, agent]`. A step with no valid agent is not part of any episode.
         abandoned: `[time, env]`: where the open episode is dropped without ending.
     """
-    kinds = np.array(reductions)[:, None]
-    combiners: dict[str, Any] = {"max": jnp.maximum, "min": jnp.minimum, "last": lambda _, value: value}
+    dropped = jnp.zeros(done.shape[:2], bool) if abandoned is None else abandoned
+    finished, ended = _ends(episodes.finished, done & valid, valid, dropped)
 
-    def step(open_: OpenEpisodes, inputs: tuple[Any, ...]) -> tuple[OpenEpisodes, Ends]:
-        value, counted, done, valid, abandoned = inputs
-        combined = open_.totals + value
-        for kind in sorted(combiners.keys() & set(reductions)):
-            combined = jnp.where(kinds == kind, combiners[kind](open_.totals, value), combined)
-        totals = jnp.where(counted, jnp.where(open_.counts == 0, value, combined), open_.totals)
-        counts = open_.counts + counted
-        real = valid.any(axis=-1)
-        length = open_.length + real
-        finished = open_.finished | (done & valid)
-        ended = (done & valid).any(axis=-1) & (finished | ~valid).all(axis=-1)
-        over = ended
-        if abandoned is not None:
-            ended, over = ended & ~abandoned, ended | abandoned
-        result = jnp.where(kinds == "mean", totals / jnp.maximum(counts, 1), totals)
-        # `where`, not a product: a NaN total must not reach the next episode.
-        carried = OpenEpisodes(
-            totals=jnp.where(over, 0, totals),
-            counts=jnp.where(over, 0, counts),
-            length=jnp.where(over, 0, length),
-            finished=finished & ~over[:, None],
-        )
-        return carried, Ends(ended, length, result)
+    # Totals, counts and the length advance as rows of one array: on a CPU a step costs by the kernel.
+    series = len(reductions)
+    kinds = np.array([*reductions, *["sum"] * (series + 1)])[:, None]
+    firsts = np.select([kinds == "max", kinds == "min"], [-np.inf, np.inf], 0).astype(values.dtype)
+    present = jnp.concatenate([counted, counted, valid.any(axis=-1)[:, None]], axis=1)
+    steps = jnp.concatenate([values, jnp.ones_like(present[:, series:], values.dtype)], axis=1)
 
-    episodes, ends = lax.scan(step, episodes, (values, counted, done, valid, abandoned))
-    return episodes, ends.replace(totals=ends.totals.swapaxes(0, 1))
+    def step(rows: jax.Array, inputs: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        value, present, over = inputs
+        combined = rows + value
+        for kind in sorted(_COMBINERS.keys() & set(reductions)):
+            combined = jnp.where(kinds == kind, _COMBINERS[kind](rows, value), combined)
+        rows = jnp.where(present, combined, rows)
+        return jnp.where(over, firsts, rows), rows  # `where`, so that a NaN cannot reach the next episode
+
+    totals = jnp.where(episodes.counts > 0, episodes.totals, firsts[:series])
+    rows = jnp.concatenate([totals, episodes.counts, episodes.length[None]])
+    rows, history = lax.scan(step, rows, (steps, present, ended | dropped))
+    totals, counts, length = jnp.split(history.swapaxes(0, 1), [series, 2 * series])
+    totals = jnp.where(counts > 0, totals / jnp.where(kinds[:series, None] == "mean", counts, 1), 0)
+    carried = OpenEpisodes(rows[:series], rows[series:-1], rows[-1], finished)
+    return carried, Ends(ended & ~dropped, length[0], totals)
+
+
+def _ends(
+    finished: jax.Array, done: jax.Array, valid: jax.Array, dropped: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The agents that are done when the rollout ends, and where the last agent of an episode finishes."""
+    if done.shape[-1] == 1:
+        return finished, done[..., 0]
+
+    def step(finished: jax.Array, inputs: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        done, valid, dropped = inputs
+        ended = done.any(axis=-1) & (finished | done | ~valid).all(axis=-1)
+        return (finished | done) & ~(ended | dropped)[:, None], ended
+
+    return lax.scan(step, finished, (done, valid, dropped))
 
 
 class Recent(struct.PyTreeNode):

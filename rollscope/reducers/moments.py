@@ -82,7 +82,7 @@ def _sums(rows: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, ...]:
     present = jnp.broadcast_to(True if mask is None else mask, rows.shape)
     used = present & jnp.isfinite(rows)
     shrink = 2.0 ** -size.bit_length()  # so that the sum cannot overflow
-    counts = jnp.float32 if size <= 2**24 else jnp.int32  # XLA's CPU back end sums floats faster
+    counts = rows.dtype if size <= 2**24 else jnp.int32  # XLA's CPU back end sums floats faster
     count, offered, total, low, high = _reduce(
         ("sum", used.astype(counts)),
         ("sum", present.astype(counts)),

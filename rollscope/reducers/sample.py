@@ -42,6 +42,17 @@ class Sample(struct.PyTreeNode):
     def add(self, rows: jax.Array, mask: jax.Array | None = None) -> Self:
         """Offer `[series, n]` values. Columns that are masked in every series take no room."""
         capacity, batch = self.values.shape[1], rows.shape[1]
+        if mask is not None or not _SMALL_CHUNK <= batch <= capacity:
+            return self._sampled(rows, mask)
+
+        def appended(sample: Self) -> Self:
+            values = lax.dynamic_update_slice_in_dim(sample.values, rows, sample.seen, axis=1)
+            return sample.replace(values=values, seen=sample.seen + batch)
+
+        return lax.cond(self.seen <= capacity - batch, appended, lambda full: full._sampled(rows, None), self)
+
+    def _sampled(self, rows: jax.Array, mask: jax.Array | None) -> Self:
+        capacity, batch = self.values.shape[1], rows.shape[1]
         if mask is None:
             offered, order = jnp.ones(batch, bool), jnp.arange(1, batch + 1, dtype=jnp.uint32)
         else:
@@ -49,7 +60,7 @@ class Sample(struct.PyTreeNode):
             offered = mask.any(axis=0)
             order = jnp.cumsum(offered, dtype=jnp.uint32)
         arrival = self.seen + order
-        drawn = _scramble(arrival) % jnp.maximum(arrival, 1)
+        drawn = (_scramble(arrival) * 2.0**-32 * arrival).astype(jnp.uint32)
         slot = jnp.where(offered, jnp.where(arrival <= capacity, arrival - 1, drawn), capacity)
         values = self.values.at[:, jnp.minimum(slot, capacity)].set(rows, mode="drop")
         return self.replace(values=values, seen=jnp.minimum(arrival[-1], jnp.uint32(2**32 - 1 - batch)))

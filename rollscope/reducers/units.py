@@ -21,13 +21,20 @@ def idle_shares(layers: Sequence[jax.Array]) -> jax.Array:
     """
 
     def shares(stack: jax.Array) -> jax.Array:
-        loudness = abs(stack).mean(axis=1)
+        loudness = _batch_mean(abs(stack))
+        variance = _batch_mean(jnp.square(stack - _batch_mean(stack)[:, None]))
         average = loudness.mean(axis=1, keepdims=True)
-        dormant, saturated = loudness <= DORMANT_BELOW * average, stack.std(axis=1) < SATURATED_BELOW
+        dormant, saturated = loudness <= DORMANT_BELOW * average, variance < SATURATED_BELOW**2
         flags = jnp.stack([dormant, saturated, dormant | saturated], axis=1)
         return jnp.where(jnp.isfinite(average), flags.mean(axis=2, dtype=float), jnp.nan)
 
     return by_stack(shares, [layer.astype(float).reshape(-1, layer.shape[-1]) for layer in layers]).T
+
+
+def _batch_mean(stack: jax.Array) -> jax.Array:
+    """Over the middle axis, which XLA's CPU back end does several times faster as a product."""
+    weights = jnp.full(stack.shape[:2], 1 / stack.shape[1], stack.dtype)
+    return jnp.einsum("lb,lbu->lu", weights, stack, precision="highest")
 
 
 def effective_rank(features: jax.Array) -> jax.Array:

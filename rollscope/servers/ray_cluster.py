@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollscope.core.errors import require
-from rollscope.servers.config import LOOPBACK, RaySettings
+from rollscope.core.local_ray import start_local_ray
+from rollscope.servers.config import RaySettings
 from rollscope.servers.supervisor import Supervisor
 
 
@@ -33,11 +34,7 @@ def _hold_cluster(settings: RaySettings, address_file: Path) -> None:
     if settings.address:
         ray.init(settings.address, log_to_driver=False)
     else:
-        # With the dashboard and usage statistics off, Ray still starts the dashboard's process, whose one
-        # remaining job is to ask the cloud metadata addresses where it runs. No setting turns that off.
-        ray._private.node.Node.start_api_server = lambda *_, **__: None
-        resources = settings.model_dump(exclude={"address"})
-        ray.init("local", include_dashboard=False, _node_ip_address=LOOPBACK, **resources)
+        start_local_ray(**settings.model_dump(exclude={"address"}))
     is_remote_client = str(settings.address).startswith("ray://")
     draft = address_file.with_suffix(".new")
     draft.write_text(str(settings.address) if is_remote_client else ray.get_runtime_context().gcs_address)

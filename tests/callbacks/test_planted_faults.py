@@ -67,7 +67,9 @@ def test_a_nan_born_in_a_layer():
 
 @pytest.mark.slow
 def test_a_nan_born_in_the_backward_pass():
-    found = alarms(3, network=lambda rngs: Network(rngs, activation=lambda x: jnp.sqrt(x * (x > 0))))
+    found = alarms(
+        3, network=lambda rngs: Network(rngs, activation=lambda x: x + jnp.sqrt(x - jax.lax.stop_gradient(x)))
+    )
     assert "the gradient of trunk/bias, trunk/kernel." in found.pop("nonfinite")
     assert not found
 
@@ -86,15 +88,10 @@ def test_stale_log_probabilities(monkeypatch):
 
 @pytest.mark.slow
 def test_a_learning_rate_a_hundred_times_too_high():
-    found = alarms(60, learning_rate=0.1)
-    assert next(iter(found)) == "kl_spike"
-
-
-@pytest.mark.slow
-def test_an_entropy_bonus_with_the_wrong_sign():
-    config = PPOConfig(total_steps=40 * BATCH).model_copy(update={"entropy_weight": -2.0})
-    records = train(MetricsCallback("health"), config=config)[1]
-    assert "entropy_collapse" in [alarm.name for record in records for alarm in record.alarms]
+    assert list(alarms(10, learning_rate=0.1, learning_rate_schedule="constant")) == [
+        "kl_spike",
+        "entropy_collapse",
+    ]
 
 
 @pytest.mark.slow
@@ -111,7 +108,7 @@ def test_rewards_in_the_millions():
             return super().step(key, state, action).replace(reward=jnp.float32(1e6))
 
     assert (
-        "the gradient of critic/" in alarms(3, env=Generous(), normalize_rewards=False)["exploding_gradients"]
+        "The gradient of critic/" in alarms(3, env=Generous(), normalize_rewards=False)["exploding_gradients"]
     )
 
 

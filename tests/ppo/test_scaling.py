@@ -23,6 +23,7 @@ def everything():
     return MetricsCallback(ALL, percentiles=(0, 25, 50, 100))
 
 
+@pytest.mark.slow
 def test_four_vmapped_seeds_log_what_four_runs_log(tmp_path):
     memory = MemoryLogger()
     loggers = [memory, TensorBoardLogger(tmp_path / "tb"), WandbLogger(dir=tmp_path)]
@@ -75,7 +76,7 @@ def statistics_of_fixed_data(how):
         lambda: signals, out_shardings=jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     )()
     (record,) = monitor.decode(jax.jit(report, out_shardings=NamedSharding(mesh, P()))(placed))
-    return {**record.scalars, "step": record.step, "alarm": record.alarms[0].message}
+    return {**record.scalars, "step": record.step, record.alarms[0].message: 1}
 
 
 class StopOnLastHost(Callback):

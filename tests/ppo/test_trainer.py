@@ -12,6 +12,7 @@ from rollscope.envs import Box, Discrete, Env, Step, make
 from rollscope.loggers import MemoryLogger, TensorBoardLogger, WandbLogger
 from rollscope.ppo.distributions import Categorical, Gaussian
 from rollscope.ppo.rollout import advantages
+from rollscope.ppo.shuffle import shuffles
 from tests.helpers import ROOT, curves, tiny_config, train
 from tests.readback import read_tensorboard, read_wandb
 
@@ -85,6 +86,16 @@ def test_advantages_equal_a_plain_loop():
                 break
     found = advantages(*map(jnp.asarray, (reward, value, next_value, terminated, restart)), 0.9, 0.8)
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(20, 12), (2, 120)])
+def test_a_shuffle_visits_each_sample_once_and_mixes_like_a_uniform_one(shape):
+    orders = np.asarray(shuffles(jax.random.key(0), 2000, *shape))
+    assert (np.sort(orders) == np.arange(240)).all()
+    minibatch = np.argsort(orders) // 60
+    for other in (1, 12, 13, 239):  # the next env, the next step, both, and a far one
+        assert (minibatch[:, 0] == minibatch[:, other]).mean() == pytest.approx(59 / 239, abs=0.035)
+    assert np.abs((minibatch == 0).mean(axis=0) - 0.25).max() < 0.045
 
 
 class Counting(Env):
