@@ -50,3 +50,5 @@ def test_a_stored_run_resumes(version, tmp_path):
 
 if __name__ == "__main__":
     fit(STORED / f"format_{checkpoint_store.FORMAT_VERSION}", updates=3)
+    for marker in STORED.rglob("commit_success.txt"):
+        marker.write_text("")  # orbax notes the absolute path there

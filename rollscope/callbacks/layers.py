@@ -1,6 +1,7 @@
 """Norms of each parameter array, and the state of each hidden layer's units."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 import jax
@@ -9,9 +10,10 @@ import numpy as np
 from flax import struct
 
 from rollscope.core.callback import Callback, Signals
+from rollscope.core.reporter import Reporter
 from rollscope.reducers.reducer import Last, Reducer
 from rollscope.reducers.stacking import norms_of
-from rollscope.reducers.units import effective_rank, idle_shares
+from rollscope.reducers.units import effective_rank, idle_shares, single_threaded_lapack
 
 _MAX_RANK_ROWS = 1024
 
@@ -86,6 +88,13 @@ class EffectiveRanks(Last):
 
 class LayerActivity(PerLayer):
     needs = ("activations",)
+
+    def on_start(self, reporter: Reporter) -> None:
+        self._limits = ExitStack()
+        self._limits.enter_context(single_threaded_lapack())
+
+    def on_end(self, reporter: Reporter) -> None:
+        self._limits.close()
 
     def measure(self, signals: Signals) -> dict[str, Any]:
         hidden = {path: value for path, value in signals.activations.hidden.items() if self.wanted(path)}

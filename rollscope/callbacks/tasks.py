@@ -12,7 +12,7 @@ from rollscope.core.errors import InputError
 from rollscope.core.records import Record, Table
 from rollscope.core.reporter import Reporter
 from rollscope.core.signals import time_and_envs
-from rollscope.datasets import TaskSummary, report_tasks
+from rollscope.datasets.report import TaskSummary, report_tasks
 from rollscope.reducers.episodes import OpenEpisodes
 from rollscope.reducers.groups import moments_by_group
 from rollscope.reducers.stats import Stats

@@ -1,5 +1,6 @@
 """Takes packets off the device, runs the host half of callbacks, and feeds the loggers."""
 
+import atexit
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -75,6 +76,7 @@ class Reporter:
         info = RunInfo(config or {}, total_steps, self.run_id, resume_step)
         self.delivery = Delivery(loggers if jax.process_index() == 0 else [], info)
         self.stopwatch = Stopwatch()
+        atexit.register(self.close)  # the last packet may still be waiting to be read
 
     def report(self, packet: Packet) -> None:
         """Hand over a packet without waiting for it: one that is still being computed is read next time."""
@@ -163,6 +165,7 @@ class Reporter:
             for member in self.monitor.members.values():
                 self._guarded(member.blamed, member.callback.on_end, self)
             self._closed = True
+            atexit.unregister(self.close)
             self.stopwatch.stop()
             self.delivery.close()
         self._raise_first_error()

@@ -3,8 +3,7 @@
 from rollscope.datasets.aggregate import aggregate_metrics
 from rollscope.datasets.compare import compare_profiles, read_profile
 from rollscope.datasets.profile import RewardProfile, profile_rewards
-from rollscope.datasets.report import TaskSummary, report_tasks
-from rollscope.datasets.rows import BadLines, read_rows
+from rollscope.datasets.rows import BadLines
 from rollscope.datasets.schema import ProfileConfig, TaskFilter, TaskProfile
 from rollscope.datasets.tracking import log_profile
 
@@ -14,12 +13,9 @@ __all__ = [
     "RewardProfile",
     "TaskFilter",
     "TaskProfile",
-    "TaskSummary",
     "aggregate_metrics",
     "compare_profiles",
     "log_profile",
     "profile_rewards",
     "read_profile",
-    "read_rows",
-    "report_tasks",
 ]

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rollscope.reducers.moments import Moments
 from rollscope.reducers.percentiles import checked_percentiles, percentile_name, percentiles_of
@@ -34,7 +35,7 @@ def describe(tree: Any, *, percentiles: Iterable[float] = (), mask: Any = None) 
     stats = _describe(named_arrays(tree), masks, checked_percentiles(percentiles))
     if any(isinstance(value, jax.core.Tracer) for value in stats.values()):
         return stats
-    return {key: value for key, value in stats.items() if value.item() == value.item()}
+    return {key: stats[key] for key, value in jax.device_get(stats).items() if not np.isnan(value)}
 
 
 @partial(jax.jit, static_argnums=2)

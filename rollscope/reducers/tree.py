@@ -94,7 +94,7 @@ def _fit(name: str, mask: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     shared = 0
     while shared < min(mask.ndim, len(shape)) and mask.shape[shared] in (1, shape[shared]):
         shared += 1
-    if shared < min(mask.ndim, 2):
+    if shared < min(mask.ndim, len(shape), 2):
         raise ValueError(f"A mask of shape {mask.shape} does not fit the leading axes of {name!r}, {shape}.")
     if shared < mask.ndim:
         mask = mask.any(axis=tuple(range(shared, mask.ndim)))

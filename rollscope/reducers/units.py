@@ -1,16 +1,17 @@
 """How much of a hidden layer is in use."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from threadpoolctl import ThreadpoolController
 
 from rollscope.reducers.stacking import by_stack
 
 DORMANT_BELOW = 0.025
 SATURATED_BELOW = 0.001
-
-_ONE_THREAD_UP_TO = 8192
 
 
 def idle_shares(layers: Sequence[jax.Array]) -> jax.Array:
@@ -40,14 +41,23 @@ def _batch_mean(stack: jax.Array) -> jax.Array:
 def effective_rank(features: jax.Array) -> jax.Array:
     """exp(entropy of the singular values scaled to sum 1), of `[batch, units]` features."""
     finite = jnp.isfinite(features).all()
-    matrix, units = jnp.where(finite, features, 0), features.shape[1]
-    # OpenBLAS spreads larger matrices over threads, which then spin on the cores that training needs.
-    # The R factors of blocks of rows have the same singular values as the whole.
-    block = _ONE_THREAD_UP_TO // units
-    while len(matrix) > block >= 2 * units:
-        blocks = jnp.pad(matrix, ((0, -len(matrix) % block), (0, 0))).reshape(-1, block, units)
-        matrix = jnp.linalg.qr(blocks, mode="r").reshape(-1, units)
-    singular = jnp.linalg.svd(matrix, compute_uv=False)
+    singular = jnp.linalg.svd(jnp.where(finite, features, 0), compute_uv=False)
     shares = singular / singular.sum()
     rank = jnp.exp(-(shares * jnp.log(jnp.where(shares > 0, shares, 1))).sum())
     return jnp.where(finite, jnp.where(singular.sum() > 0, rank, 0), jnp.nan)
+
+
+def single_threaded_lapack() -> AbstractContextManager[object]:
+    """Keep the LAPACK that JAX borrows from SciPy to one thread. NumPy's own copy is left alone.
+
+    After each SVD, OpenBLAS's threads would spin for tens of milliseconds on the cores that training needs.
+    """
+    if jax.default_backend() != "cpu":
+        return nullcontext()
+    import scipy.linalg  # noqa: F401  (loads the library)
+
+    pools = ThreadpoolController().select(internal_api="openblas")
+    paths = [
+        pool["filepath"] for pool in pools.info() if "numpy" not in Path(pool["filepath"]).parent.as_posix()
+    ]
+    return pools.select(filepath=paths).limit(limits=1)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rollscope.core.errors import InputError
-from rollscope.datasets import BadLines, aggregate_metrics, read_rows
+from rollscope.datasets import BadLines, aggregate_metrics
 from rollscope.datasets.aggregate import EXAMPLES
-from rollscope.datasets.rows import Row
+from rollscope.datasets.rows import Row, read_rows
 from rollscope.servers.config import AGENTS, MODELS
 from rollscope.servers.folders import dependency_file
 

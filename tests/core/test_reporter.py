@@ -11,7 +11,7 @@ from rollscope.core.seeds import summarize_seeds
 from rollscope.core.stopwatch import Spans
 from rollscope.loggers import JsonlLogger, MemoryLogger, TensorBoardLogger, WandbLogger, read_jsonl
 from tests.core.test_monitor import constant, run
-from tests.helpers import one_env
+from tests.helpers import one_env, output_of, python
 from tests.readback import read_tensorboard, read_wandb
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not logged")
@@ -122,6 +122,21 @@ def test_an_exception_in_the_loop_loses_nothing():
     reporter.close()
     with pytest.raises(ValueError, match="closed"):
         reporter.log({"x": 1})
+
+
+def test_the_last_packet_is_written_at_exit_without_close(tmp_path):
+    script = f"""
+import jax
+from rollscope import MetricsCallback, Monitor, Reporter
+from rollscope.loggers import JsonlLogger
+from tests.core.test_monitor import run
+
+monitor = Monitor([MetricsCallback("episodes")])
+reporter = Reporter(monitor, [JsonlLogger({str(tmp_path / "m.jsonl")!r})])
+reporter.report(jax.jit(lambda: run(monitor, 1.0, 500)[1])())
+"""
+    output_of(python("-c", script))
+    assert len(list(read_jsonl(tmp_path / "m.jsonl"))) == 500
 
 
 def test_compiling_and_pauses_are_kept_out_of_the_rate(monkeypatch):

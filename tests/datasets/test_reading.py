@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from rollscope.core.errors import InputError
-from rollscope.datasets import BadLines, ProfileConfig, profile_rewards, read_rows, sources
+from rollscope.datasets import BadLines, ProfileConfig, profile_rewards, sources
+from rollscope.datasets.rows import read_rows
 from tests.datasets.files import jsonl, rollout, task, write
 
 ROWS = [rollout(0, 1.0, **task("café ☕")), rollout(0, 0.0, **task("café ☕")), rollout(1, 0.5, **task("b"))]
