@@ -79,7 +79,10 @@ def train(key):
         apply_fn=ActorCritic().apply, params=ActorCritic().init(network_key, obs), tx=optimizer
     )
     keys = jax.random.split(key, UPDATES)
-    return monitored_scan(monitor, update, (learner, env_state, obs), keys, stream=reporter)  # + for lax.scan
+    runner = (learner, env_state, obs)
+    return monitored_scan(monitor, update, runner, keys, minibatch_axes=1, stream=reporter)[
+        0
+    ]  # + for lax.scan
 
 
 monitor = Monitor([MetricsCallback(level=ALL)])  # +

@@ -10,7 +10,8 @@ from rollscope.envs import make
 from rollscope.loggers import ConsoleLogger, JsonlLogger, WandbLogger
 
 loggers = [ConsoleLogger(), JsonlLogger("{name}.jsonl"), WandbLogger()]
-Trainer(make("cartpole"), PPOConfig(total_steps=4096), loggers=loggers, callbacks=[MetricsCallback()]).fit().step
+config = PPOConfig(total_steps=4096)
+Trainer(make("cartpole"), config, loggers=loggers, callbacks=[MetricsCallback()]).fit().step
 """
 
 

@@ -20,7 +20,7 @@ _LOGGER_DEADLINE = 5.0
 
 
 class CheckpointCallback(TrainerCallback):
-    """Saves every `every_steps` env steps and whenever `fit` ends, by a signal too.
+    """Saves every `every_steps` env steps and at the end, also after a stop or a signal (not an exception).
 
     Resume with `trainer.fit(resume=directory)`. A failed save is shown, and the run goes on.
 
@@ -70,7 +70,11 @@ class CheckpointCallback(TrainerCallback):
         # A resume voids only later steps, so whatever the trackers lack up to here would stay missing.
         training.reporter.delivery.flush(_LOGGER_DEADLINE)
         log = logging.getLogger("rollscope")
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(training.policy.params)):
+        by_seed = (
+            np.isfinite(leaf).reshape(len(training.seeds), -1)
+            for leaf in jax.tree.leaves(training.policy.params)
+        )
+        if not np.any(np.all([finite.all(axis=1) for finite in by_seed], axis=0)):  # while any seed is sound
             log.warning("No checkpoint at step %d: the parameters are not finite.", training.step)
             return
         try:

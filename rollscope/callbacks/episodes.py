@@ -168,9 +168,9 @@ class Episodes(Callback):
             matches = (chosen for pattern, chosen in self._metrics.items() if fnmatchcase(name, pattern))
             reduction: Any = self._metrics.get(name, next(matches, "mean"))
             if reduction and metric.shape[:2] == shape and metric.size:
-                counted = jnp.ones(metric.shape, bool)
+                counted = jnp.isfinite(metric)
                 if rollout.valid is not None:
-                    counted = mask_for(name, metric, rollout.valid)
+                    counted &= mask_for(name, metric, rollout.valid)
                 metric, counted = (array.reshape(*shape, -1) for array in (metric.astype(float), counted))
                 tracks[name] = Track(metric.mean(axis=2, where=counted), counted.any(axis=2), reduction)
         return tracks

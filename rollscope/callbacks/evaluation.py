@@ -16,6 +16,7 @@ from rollscope.core.monitor import Monitor
 from rollscope.core.packet import Packet
 from rollscope.core.reporter import Reporter
 from rollscope.core.signals import Rollout
+from rollscope.reducers.percentiles import checked_percentiles
 
 _CHUNK = 25
 
@@ -26,7 +27,7 @@ class EvalCallback(TrainerCallback):
     It logs the `episode/` keys under `eval/`, and uses neither the envs nor the random key of training.
 
     Args:
-        every_steps: Env steps of training between evaluations. There is also one at the end.
+        every_steps: Env steps of training between evaluations. There is also one at `total_steps`.
         deterministic: Take the policy's most likely action.
         max_steps: An episode that is still running then counts as truncated.
         env: By default, more of the training env.
@@ -50,11 +51,20 @@ class EvalCallback(TrainerCallback):
         self._episodes = checked_count("num_episodes", num_episodes)
         self._max_steps = checked_count("max_steps", max_steps)
         self._deterministic, self._env, self._prefix, self._seed = deterministic, env, prefix, seed
-        options: dict[str, Any] = {"percentiles": percentiles, "histograms": histograms}
-        self._monitor = Monitor(
-            [MetricsCallback("episodes", exclude=["episode/total", "tasks/*"], **options)]
-        )
+        self._options: dict[str, Any] = {
+            "percentiles": checked_percentiles(percentiles),
+            "histograms": histograms,
+        }
         self._envs: Any = None
+
+    def on_fit(self, training: Training) -> None:
+        super().on_fit(training)
+        options = {**self._options, "exclude": ["episode/total", "tasks/*"]}
+        for callback in training.monitor.callbacks:
+            if isinstance(callback, MetricsCallback):  # so that a key means the same in training and here
+                options["episode_metrics"] = callback.episode_metrics
+                options["policies"] = None if self._env else callback.policies
+        self._monitor = Monitor([MetricsCallback("episodes", **options)])
 
     def after_report(self, training: Training) -> None:
         if training.due(self._every):

@@ -79,6 +79,7 @@ class MetricsCallback(Preset):
         self.episode_window = checked_count("episode_window", episode_window, least=0)
         included, excluded, wanted = _matcher(include), _matcher(exclude), _matcher(layer_filter)
         self._keeps = cache(lambda key: included(key) and not excluded(key))
+        self.episode_metrics, self.policies = episode_metrics, policies
         health = health or HealthConfig()
         field = rollouts.RolloutField
         every_flag: dict[Level, list[Callback]] = {
@@ -111,7 +112,7 @@ class MetricsCallback(Preset):
                 Tasks(checked_count("num_tasks", num_tasks), pass_threshold),
             ],
             Level.HEALTH: [check(health) for check in _CHECKS if check.alarm not in health.ignore],
-            Level.THROUGHPUT: [Throughput()],
+            Level.THROUGHPUT: [Throughput(self.keeps)],
         }
         self._by_flag = {flag: parts for flag, parts in every_flag.items() if flag in self.level and parts}
         self.parts = [part for parts in self._by_flag.values() for part in parts]

@@ -1,5 +1,7 @@
 """Speed, measured on the host between the arrivals of packets."""
 
+from collections.abc import Callable
+
 from rollscope.core.callback import Callback
 from rollscope.core.records import Record
 from rollscope.core.reporter import Arrival, Reporter
@@ -7,6 +9,9 @@ from rollscope.core.reporter import Arrival, Reporter
 
 class Throughput(Callback):
     """The first packet gives no rate, since nobody knows when its work began."""
+
+    def __init__(self, keeps: Callable[[str], bool]) -> None:
+        self._keeps = keeps
 
     def on_start(self, reporter: Reporter) -> None:
         self._latest: Arrival | None = None
@@ -17,16 +22,14 @@ class Throughput(Callback):
         if arrival is None:
             return
         if arrival is not earlier:
-            moved = earlier and arrival.step > earlier.step and arrival.seconds > earlier.seconds
             self._rate = None
-            if earlier and moved:
+            if earlier and arrival.step > earlier.step and arrival.seconds > earlier.seconds:
                 self._rate = (arrival.step - earlier.step) / (arrival.seconds - earlier.seconds)
             self._latest = arrival
-        record.add(
-            {
-                "throughput/train_sps": self._rate,
-                "throughput/compile_seconds": reporter.stopwatch.compiling.seconds,
-                "throughput/logging_seconds": reporter.logging_seconds,
-                "throughput/dropped_records": reporter.delivery.dropped or None,
-            }
-        )
+        values = {
+            "throughput/train_sps": self._rate,
+            "throughput/compile_seconds": reporter.stopwatch.compiling.seconds,
+            "throughput/logging_seconds": reporter.logging_seconds,
+            "throughput/dropped_records": reporter.delivery.dropped or None,
+        }
+        record.add({key: value for key, value in values.items() if self._keeps(key)})

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from rollscope.callbacks.checkpoint_store import Checkpoint
 from rollscope.core.callback import Callback
 from rollscope.core.errors import InputError
+from rollscope.core.monitor import Monitor
 from rollscope.core.reporter import Reporter
 
 
@@ -22,6 +23,9 @@ class Training(Protocol):
     @property
     def policy(self) -> Any:
         """With several seeds, its arrays have a leading axis: see `over_seeds`."""
+
+    @property
+    def monitor(self) -> Monitor: ...
 
     @property
     def reporter(self) -> Reporter: ...

@@ -15,7 +15,7 @@ class VideoCallback(TrainerCallback):
     """Films one episode with the policy's most likely actions, in an env of its own, as `video`.
 
     Args:
-        every_steps: Env steps of training between videos. There is also one at the end.
+        every_steps: Env steps of training between videos. There is also one at `total_steps`.
         max_steps: Where a longer episode is cut.
         frame_skip: Env steps for each frame.
     """

@@ -11,11 +11,7 @@ from rollscope.core.signals import Minibatch
 
 def gathered(place: str, signal: Any, axis_name: str) -> Any:
     """The same signal on every device. Parameters and gradients are replicated, so one copy is taken."""
-    try:
-        lax.axis_size(axis_name)
-    except NameError:  # outside the mapped function, signals are global already
-        return signal
-    if place in ("params", "optimizer"):
+    if place in ("params", "optimizer") or not _is_bound(axis_name):  # outside, signals are global already
         return signal
     if isinstance(signal, Minibatch):
         local = signal.replace(grads=None, updates=None, clip_range=None, learning_rate=None)
@@ -23,6 +19,18 @@ def gathered(place: str, signal: Any, axis_name: str) -> Any:
         shared = ("grads", "updates", "clip_range", "learning_rate")
         return joined.replace(**{field: getattr(signal, field) for field in shared})
     return jax.tree.map(lambda leaf: _joined(leaf, int(place == "rollout"), axis_name), signal)
+
+
+def on_first_device(axis_name: str | None) -> jax.Array | bool:
+    return lax.axis_index(axis_name) == 0 if axis_name and _is_bound(axis_name) else True
+
+
+def _is_bound(axis_name: str) -> bool:
+    try:
+        lax.axis_size(axis_name)
+    except NameError:
+        return False
+    return True
 
 
 def _joined(leaf: Any, axis: int, axis_name: str) -> jax.Array:

@@ -30,7 +30,7 @@ class Level(Flag):
     @classmethod
     def parse(cls, text: str) -> Self:
         """Names in any case, joined by commas. A leading `~` takes a flag out: `"all,~layers"`."""
-        level = cls(0)
+        level = ~cls(0) if text.lstrip().startswith("~") else cls(0)
         for word in re.findall(r"[^\s,|+]+", text) or [text]:
             name = word.removeprefix("~").replace("-", "_").upper()
             if name not in cls.__members__:

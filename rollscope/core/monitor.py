@@ -20,7 +20,7 @@ from rollscope.core.members import Member, check_distinct, members_of
 from rollscope.core.packet import Packet
 from rollscope.core.parameters import GradientLog, Gradients, named_parameters
 from rollscope.core.records import Record
-from rollscope.core.signals import Minibatch, Rollout, agent_flags, time_and_envs
+from rollscope.core.signals import Minibatch, Rollout, agent_flags, time_and_envs, without_dummy_steps
 from rollscope.core.state import Carry, MonitorState, ReducerKey
 from rollscope.reducers.reducer import Reducer, choose
 from rollscope.reducers.stats import Series
@@ -62,7 +62,7 @@ class Monitor:
         if len(intervals) > 1:
             raise InputError(f"Callbacks report together, but `report_every` is {sorted(intervals)}.")
         self.report_every = max(intervals, default=1)
-        self._autoreset, self._axis_name = autoreset, axis_name
+        self._autoreset, self.axis_name = autoreset, axis_name
         self._observe = jax.jit(self._observed)
         self._drain = jax.jit(self._drained, static_argnames="force")
 
@@ -134,7 +134,7 @@ class Monitor:
                 own[member.name] = jax.tree.map(_strongly_typed, member.callback.init(everything))
         carry = carry.replace(callbacks=own)
         if self._autoreset == "next_step" and everything.rollout:
-            carry = carry.replace(resetting=jnp.zeros(time_and_envs(everything.rollout)[1], bool))
+            carry = carry.replace(resetting=jnp.zeros_like(agent_flags(everything.rollout)[0][0]))
 
         _, columns, reducers = _measured(members, own, places)
         series = [one for place in columns.values() for one in place]
@@ -159,8 +159,8 @@ class Monitor:
 
     def _prepared(self, carry: Carry, given: dict[str, Any]) -> tuple[Carry, dict[str, Signals]]:
         """What the callbacks see at each place, in the order in which data flows."""
-        if self._axis_name:
-            given = {place: gathered(place, signal, self._axis_name) for place, signal in given.items()}
+        if self.axis_name:
+            given = {place: gathered(place, signal, self.axis_name) for place, signal in given.items()}
         given = dict(given)
         if (log := given.pop("optimizer", None)) is not None:
             given["gradients"] = log.since(carry.gradient_steps)
@@ -176,7 +176,7 @@ class Monitor:
                 length, envs = time_and_envs(signal)
                 clock = clock.after_rollout(length * envs)
                 if self._autoreset == "next_step":
-                    signal, resetting = _without_dummy_steps(signal, carry.resetting)
+                    signal, resetting = without_dummy_steps(signal, carry.resetting)
                     carry = carry.replace(resetting=resetting)
             elif place == "minibatch":
                 clock = clock.after_minibatch()
@@ -241,19 +241,6 @@ def _measured(
                     columns.setdefault(place, {}).update(arrays)
                 reducers.update({(member.name, key): reducer for key, reducer in own.items()})
     return carries, columns, reducers
-
-
-def _without_dummy_steps(rollout: Rollout, resetting: jax.Array | None) -> tuple[Rollout, jax.Array]:
-    ended = agent_flags(rollout)[0].all(axis=-1)
-    first = jnp.zeros_like(ended[0]) if resetting is None else resetting
-    real = ~jnp.concatenate([first[None], ended[:-1]])
-
-    def masked(valid: jax.Array) -> jax.Array:
-        return valid.astype(bool) & real.reshape(real.shape + (1,) * (valid.ndim - 2))
-
-    return rollout.replace(
-        valid=real if rollout.valid is None else jax.tree.map(masked, rollout.valid)
-    ), ended[-1]
 
 
 def _strongly_typed(leaf: Any) -> jax.Array:

@@ -37,6 +37,12 @@ class Packet(struct.PyTreeNode):
                 spans[at], start = (start, stop, dtype, array.shape), stop
         return cls(jnp.concatenate(parts), structure, tuple(spans[at] for at in range(len(arrays))))
 
+    def only_if(self, condition: jax.Array | bool) -> Self:
+        """Otherwise, a packet that decodes to no record."""
+        return self.replace(
+            words=jnp.where(condition | (jnp.arange(self.words.shape[-1]) != 1), self.words, 0)
+        )
+
     def unpack(self) -> Iterator[tuple[int, int, Any]]:
         """`(run, number of runs, contents)` for each report that was due, by time and then by run."""
         words = np.ascontiguousarray(self.words)

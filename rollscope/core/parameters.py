@@ -17,8 +17,7 @@ def named_parameters(params: Any) -> OrderedDict[str, Any]:
     """The trainable arrays by path: batch statistics, counters and random keys are left out."""
     if isinstance(params, nnx.Module):
         params = nnx.state(params, nnx.Param)
-    elif isinstance(params, Mapping) and "params" in params:
-        params = params["params"]
+    params = _without_collections(params)
     named = OrderedDict()
     for name, leaf in named_leaves(params, is_leaf=lambda node: isinstance(node, nnx.Variable)).items():
         if isinstance(leaf, nnx.Param):
@@ -29,6 +28,18 @@ def named_parameters(params: Any) -> OrderedDict[str, Any]:
         if jnp.issubdtype(dtype, jnp.floating):
             named[name] = jnp.asarray(leaf) if isinstance(leaf, float) else leaf
     return named
+
+
+def _without_collections(node: Any) -> Any:
+    """Linen's `params` collection in place of each dict of collections, at any depth."""
+    if isinstance(node, list | tuple) and not hasattr(node, "_fields"):
+        return list(map(_without_collections, node))
+    if not isinstance(node, Mapping) or isinstance(node, nnx.State | OrderedDict):
+        return node
+    if isinstance(node.get("params"), Mapping):
+        arrays = {key: child for key, child in node.items() if not isinstance(child, Mapping)}
+        return {**node["params"], **arrays}
+    return {key: _without_collections(child) for key, child in node.items()}
 
 
 class Gradients(struct.PyTreeNode):

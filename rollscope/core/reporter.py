@@ -12,6 +12,7 @@ import jax
 from jax.custom_batching import custom_vmap
 
 from rollscope.core.delivery import Delivery
+from rollscope.core.devices import on_first_device
 from rollscope.core.errors import InputError
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.monitor import Monitor
@@ -107,7 +108,7 @@ class Reporter:
 
         # Without this rule each seed would arrive alone, with no way to tell which it is.
         send.def_vmap(lambda size, batched, words: (send(words), ()))
-        send(packet.words)
+        send(packet.only_if(on_first_device(self.monitor.axis_name)).words)  # every device has a copy
 
     def log(self, values: Mapping[str, Any] | Sequence[Mapping[str, Any]], step: int | None = None) -> None:
         """Log finished values as they are: numbers, text, or a `Histogram`, `Table` or `Video`.

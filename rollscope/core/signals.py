@@ -106,6 +106,28 @@ def agent_flags(rollout: Rollout) -> tuple[jax.Array, jax.Array, jax.Array]:
     return done, truncated & ~terminated, valid
 
 
+def without_dummy_steps(rollout: Rollout, finished: jax.Array | None) -> tuple[Rollout, jax.Array]:
+    """Mask the step after each episode's end. `finished` is `[env, agent]`: those that are done so far."""
+    done, _, valid = agent_flags(rollout)
+
+    def step(finished: jax.Array, flags: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        done, valid = flags[0] & flags[1], flags[1]
+        dummy = finished.all(axis=-1, keepdims=True)
+        ended = done.any(axis=-1, keepdims=True) & (finished | done | ~valid).all(axis=-1, keepdims=True)
+        return (finished | done | ended) & ~dummy, ~dummy[:, 0]
+
+    finished, real = jax.lax.scan(
+        step, jnp.zeros_like(done[0]) if finished is None else finished, (done, valid)
+    )
+
+    def masked(valid: jax.Array) -> jax.Array:
+        return valid.astype(bool) & real.reshape(real.shape + (1,) * (valid.ndim - 2))
+
+    return rollout.replace(
+        valid=real if rollout.valid is None else jax.tree.map(masked, rollout.valid)
+    ), finished
+
+
 def paired(first: Any, second: Any, what: str) -> dict[str, tuple[jax.Array, jax.Array]]:
     """Matching leaves in one shape, so that `(4,)` against `(4, 1)` cannot broadcast to `(4, 4)`."""
     firsts, seconds = named_arrays(first), named_arrays(second)

@@ -24,7 +24,7 @@ class Carry(struct.PyTreeNode):
         callbacks: Each callback's own carry.
         drains: Calls of `drain` so far.
         gradient_steps: How many steps of a watched optimiser were read.
-        resetting: Under next-step autoreset, the envs whose next step is a dummy.
+        resetting: Under next-step autoreset, the agents that are done. After all are, a dummy step follows.
     """
 
     clock: Clock

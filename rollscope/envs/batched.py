@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
+from rollscope.core.errors import InputError
 from rollscope.envs.env import Env
 from rollscope.envs.vector import Outcome, VectorEnv, along, where_env
 
@@ -67,3 +68,14 @@ class Batched(VectorEnv):
 
     def render(self, state: BatchState) -> np.ndarray:
         return self._env.render(jax.tree.map(lambda leaf: leaf[0], state.envs))
+
+
+def _as_at_reset(path: jax.tree_util.KeyPath, leaf: jax.Array, first: jax.ShapeDtypeStruct) -> jax.Array:
+    if leaf.dtype == first.dtype:
+        return leaf
+    if jnp.issubdtype(leaf.dtype, jnp.floating) and not jnp.issubdtype(first.dtype, jnp.floating):
+        name = ("state", "obs")[getattr(path[0], "idx", 0)] + jax.tree_util.keystr(path[1:]).removeprefix(
+            ".envs"
+        )
+        raise InputError(f"The env's {name} is {first.dtype} after `reset` and {leaf.dtype} after `step`.")
+    return leaf.astype(first.dtype)

@@ -24,18 +24,22 @@ def monitored_scan(
     xs: Any = None,
     length: int | None = None,
     *,
+    state: MonitorState | None = None,
+    minibatch_axes: int | None = None,
     stream: Reporter | None = None,
-) -> tuple[Any, Packet | None]:
+) -> tuple[Any, MonitorState, Packet | None]:
     """`lax.scan`, for an `update` whose second result is a dict of what `Monitor.observe` takes.
 
-    The signals are reduced after each update and never stacked. A `minibatch` may hold all of an update's
-    gradient steps on its leading axes, as the scans over epochs and minibatches return them.
+    The signals are reduced after each update and never stacked.
 
     Args:
+        state: What an earlier call returned, when a run is scanned in chunks.
+        minibatch_axes: How many leading axes of the `minibatch` count gradient steps, as the scans over
+            epochs and minibatches stack them.
         stream: Report to it while the loop runs, and return no packets.
 
     Returns:
-        The last carry, and the stacked packets for `Reporter.report`.
+        The last carry, the monitor's state, and the stacked packets for `Reporter.report`.
     """
     first_input = jax.tree.map(lambda leaf: leaf[0], xs)
     traced = jax.jit(update)  # traced once, for both the shapes and the loop
@@ -45,7 +49,8 @@ def monitored_scan(
     examples = dict(examples)
     if examples.get("minibatch") is not None:
         examples["minibatch"] = jax.eval_shape(
-            lambda stacked: jax.tree.map(lambda leaf: leaf[0], _by_step(stacked)), examples["minibatch"]
+            lambda stacked: jax.tree.map(lambda leaf: leaf[0], _by_step(stacked, minibatch_axes)),
+            examples["minibatch"],
         )
 
     def drained(state: MonitorState, force: bool = False) -> tuple[MonitorState, Packet | None]:
@@ -61,28 +66,36 @@ def monitored_scan(
         state = monitor.observe(both[1], rollout=rest.pop("rollout", None))
         if (stacked := rest.pop("minibatch", None)) is not None:
             state, _ = lax.scan(
-                lambda state, one: (monitor.observe(state, minibatch=one), None), state, _by_step(stacked)
+                lambda state, one: (monitor.observe(state, minibatch=one), None),
+                state,
+                _by_step(stacked, minibatch_axes),
             )
         state, packet = drained(monitor.observe(state, **rest))
         return (carry, state), packet
 
-    (carry, state), packets = lax.scan(step, (init, monitor.init(**examples)), xs, length)
+    (carry, last_state), packets = lax.scan(step, (init, state or monitor.init(**examples)), xs, length)
     if monitor.report_every > 1:
-        _, last = drained(state, force=True)
+        last_state, last = drained(last_state, force=True)
         packets = jax.tree.map(lambda earlier, last: jnp.concatenate([earlier, last[None]]), packets, last)
-    return carry, packets
+    return carry, last_state, packets
 
 
-def _by_step(stacked: Minibatch) -> Minibatch:
-    """One leading axis of gradient steps. A loss is one number a step, and the other arrays one a sample."""
-    losses = jax.tree.leaves(stacked.losses)
-    samples = jax.tree.leaves((stacked.log_ratio, stacked.value))
-    steps = losses[0].shape if losses else samples[0].shape[:-1] if samples else ()
+def _by_step(stacked: Minibatch, axes: int | None) -> Minibatch:
+    """With one leading axis of gradient steps. A single number, such as the clip range, holds for them all."""
+    if axes is None:
+        raise InputError(
+            "With a `minibatch`, set `minibatch_axes` to how many of its leading axes count gradient steps: "
+            "2 for [epoch, minibatch, ...], or 0 for a single step."
+        )
+    shapes = {jnp.shape(leaf)[:axes] for leaf in jax.tree.leaves(stacked) if jnp.ndim(leaf)} or {()}
+    if len(shapes) > 1:
+        raise InputError(
+            f"The minibatch's arrays must share their first {axes} axes, but have {sorted(shapes)}."
+        )
+    (steps,) = shapes
 
     def flattened(leaf: Any) -> jax.Array:
         leaf = jnp.broadcast_to(leaf, steps) if jnp.ndim(leaf) == 0 else leaf
-        if leaf.shape[: len(steps)] != steps:
-            raise InputError(f"The minibatch's arrays must all lead with {steps}, but one is {leaf.shape}.")
         return leaf.reshape(-1, *leaf.shape[len(steps) :])
 
     return jax.tree.map(flattened, stacked)

@@ -14,7 +14,7 @@ _LIMIT = 10.0
 
 
 class Normalizer(struct.PyTreeNode):
-    """The moments of each feature of each floating leaf. Other leaves pass through as they are."""
+    """The moments of each feature of each floating leaf. Other leaves, and `action_mask`, pass through."""
 
     moments: tuple[Moments | None, ...]
 
@@ -26,10 +26,12 @@ class Normalizer(struct.PyTreeNode):
             count, zeros = Counter.of(jnp.zeros(leaf.shape[1:], int)), jnp.zeros(leaf.shape[1:], float)
             return Moments(count, count, zeros, zeros, zeros, zeros)
 
-        leaves = jax.tree.leaves(batch)
-        return cls(
-            tuple(empty(leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else None for leaf in leaves)
-        )
+        def scaled(path: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
+            is_mask = jax.tree_util.keystr(path, simple=True) == "action_mask"
+            return jnp.issubdtype(leaf.dtype, jnp.floating) and not is_mask
+
+        leaves = jax.tree.leaves_with_path(batch)
+        return cls(tuple(empty(leaf) if scaled(path, leaf) else None for path, leaf in leaves))
 
     def updated(self, batch: Any, valid: jax.Array | None) -> Self:
         pairs = zip(self.moments, jax.tree.leaves(batch), strict=True)

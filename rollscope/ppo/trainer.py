@@ -110,7 +110,7 @@ class Trainer:
         else:
             checkpoint = self._run.snapshot() if self._run else None
         if checkpoint:
-            resuming.check_settings(checkpoint, self.env.name, self.config)
+            resuming.check_settings(checkpoint, self.env.name, self.config, resuming.FOR_TRAINING)
         self._fitting = True
         try:
             with closing(self.env.vectorized(self.config.num_envs, self.config.seed)) as envs:
@@ -121,6 +121,7 @@ class Trainer:
     def load_policy(self, directory: str | PathLike[str], *, best: bool = False) -> Policy:
         """The policy of the latest checkpoint, or of the best."""
         checkpoint = checkpoint_store.load(directory, best=best)
+        resuming.check_settings(checkpoint, self.env.name, self.config, resuming.FOR_ACTING)
         with closing(self.env.vectorized(self.config.num_envs, self.config.seed)) as envs:
             policy = self._program(envs, Monitor([])).init()[0].policy
         resuming.refuse(checkpoint.misfits(policy, "train/policy"))

@@ -33,6 +33,10 @@ class OpenEpisodes(struct.PyTreeNode):
         totals, counts = jnp.zeros((series, envs), float), jnp.zeros((series, envs), float)
         return cls(totals, counts, jnp.zeros(envs, float), jnp.zeros((envs, agents), bool))
 
+    def of_unknown_start(self) -> Self:
+        """Episodes that were joined midway. They end as faulty, rather than with a return that is too low."""
+        return self.replace(totals=self.totals + jnp.nan, counts=self.counts + 1)
+
 
 class Ends(struct.PyTreeNode):
     """Every step of a rollout, of which those in `ended` close an episode.
@@ -89,7 +93,8 @@ def advance(
     rows = jnp.concatenate([totals, episodes.counts, episodes.length[None]])
     rows, history = lax.scan(step, rows, (steps, present, ended | dropped))
     totals, counts, length = jnp.split(history.swapaxes(0, 1), [series, 2 * series])
-    totals = jnp.where(counts > 0, totals / jnp.where(kinds[:series, None] == "mean", counts, 1), 0)
+    own = kinds[:series, None]
+    totals = jnp.where((counts > 0) | (own == "sum"), totals / jnp.where(own == "mean", counts, 1), jnp.nan)
     carried = OpenEpisodes(rows[:series], rows[series:-1], rows[-1], finished)
     return carried, Ends(ended & ~dropped, length[0], totals)
 

@@ -125,4 +125,4 @@ def _scale(low: jax.Array, high: jax.Array) -> jax.Array:
     """A power of two, which divides without rounding, that keeps squares from overflowing or vanishing."""
     size = jnp.maximum(-low, high)
     big, small = (2.0**80, 2.0**-80) if size.dtype == jnp.float32 else (2.0**600, 2.0**-600)
-    return jnp.where(size > big**0.5, big, jnp.where(size < small**0.25, small, 1)).astype(size.dtype)
+    return jnp.where(size > big**0.5, big, jnp.where(size < small**0.5, small, 1)).astype(size.dtype)

@@ -36,7 +36,7 @@ def as_pytree(tree: Any, name: str) -> Any:
 
     def convert(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | float | int):
-            return leaf
+            return _without_overflow(leaf)
         here = join(name, jax.tree_util.keystr(path, simple=True, separator="/"))
         children = _children(leaf)
         return as_array(here, leaf) if children is None else as_pytree(dict(children), here)
@@ -46,12 +46,19 @@ def as_pytree(tree: Any, name: str) -> Any:
 
 def as_array(name: str, leaf: Any) -> jax.Array:
     try:
-        array = jnp.asarray(leaf)
+        array = jnp.asarray(_without_overflow(leaf))
     except (TypeError, ValueError, OverflowError):
         raise TypeError(f"{name!r} must be an array or a number, not {type(leaf).__name__}.") from None
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.bool_, jnp.integer, jnp.floating)):
         raise TypeError(f"{name!r} must hold booleans or real numbers, not {array.dtype}.")
     return array
+
+
+def _without_overflow(leaf: Any) -> Any:
+    """Host integers that would wrap in JAX's 32 bits become floats."""
+    if isinstance(leaf, np.ndarray | np.generic | int) and np.asarray(leaf).dtype in (np.int64, np.uint64):
+        return np.asarray(leaf, np.float64) if np.any(np.asarray(leaf).astype(np.int32) != leaf) else leaf
+    return leaf
 
 
 def _walk(node: Any, name: str, is_leaf: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:

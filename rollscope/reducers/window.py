@@ -47,7 +47,7 @@ def columns_of(
             mask = None if stats.mask is None else mask_for(name, values, stats.mask).ravel()
             # A sparse mask must not share a sample with a dense one, which would crowd its values out.
             kind = (values.size, id(stats.mask) if values.size > 1 else None)
-            columns[series] = Column(values.astype(float).ravel(), mask, kind)
+            columns[series] = Column(jax.lax.stop_gradient(values).astype(float).ravel(), mask, kind)
     return columns
 
 

@@ -67,6 +67,12 @@ def test_each_env_metric_has_its_own_reduction():
     assert "episode/skipped/mean" not in found
 
 
+def test_an_env_metric_covers_its_finite_steps():
+    metrics = {"x": [np.nan, 3, np.nan, 1, np.nan]}
+    found = scalars("episodes", one_env([0] * 5, [3, 4], env_metrics=metrics))
+    assert (found["episode/x/mean"], found["episode/x/nonfinite"]) == (2, 1)
+
+
 def test_counters_survive_a_restore():
     monitor, before = Monitor([MetricsCallback("episodes")]), one_env([0] * 99 + [2])
     saved = serialization.to_bytes(monitor.observe(monitor.init(rollout=before), rollout=before).carry)
@@ -115,7 +121,7 @@ def random_stream(rng, length, envs, convention):
                 valid[agent][time, env] = agent in alive
                 if agent in alive:
                     returns[agent] += reward[agent][time, env].item()
-                    dies = together or (convention != "next_step" and rng.random() < 0.1)
+                    dies = together or rng.random() < 0.1
                     terminated[agent][time, env], truncated[agent][time, env] = dies, cut
                     was_cut |= cut and not dies
                     alive -= {agent} if dies or cut else set()

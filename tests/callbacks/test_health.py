@@ -75,7 +75,7 @@ def moved(kl):
 
 def test_an_alarm_fires_once_until_it_clears():
     callback = MetricsCallback("health", health=HealthConfig(patience=2))
-    records = reports(callback, *map(moved, [0, 2, 2, 0, 2, 0, 0, 2]))
+    records = reports(callback, *map(moved, [0, 2, 2, 0, 2, 0, 0, 100]))
     assert [index for index, record in enumerate(records) if record.alarms] == [1, 7]
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from rollscope import ALL, NONE, Level, MetricsCallback, Minibatch, Monitor, Rollout
+from rollscope import ALL, NONE, Level, MetricsCallback, Minibatch, Monitor, Reporter, Rollout
+from rollscope.loggers import MemoryLogger
 from tests.helpers import one_env, scalars
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not logged")
@@ -93,7 +94,7 @@ def test_weights_pool_trainable_arrays_only():
     params = nnx.state(network, nnx.Param)
     pooled = np.concatenate([np.float64(leaf).ravel() for leaf in jax.tree.leaves(params)])
     linen = {"params": nnx.to_pure_dict(params), "batch_stats": {"mean": np.ones(9)}}
-    for form in (network, nnx.state(network), linen):
+    for form in (network, nnx.state(network), linen, {"actor": linen}):
         found = scalars("weights", {"params": form})
         assert found == pytest.approx({"weights/mean": pooled.mean(), "weights/std": pooled.std()})
 
@@ -157,6 +158,11 @@ def test_a_key_filter_drops_keys_and_their_work():
     assert set(scalars(callback, rollout)) == {
         f"rollout_batch/{key}" for key in ("reward/mean", "reward/p50", "done_rate")
     }
+    memory = MemoryLogger()
+    monitor = Monitor([MetricsCallback("throughput", exclude="*/logging_seconds")])
+    with Reporter(monitor, [memory]) as reporter:
+        reporter.report(monitor.drain(monitor.init())[1])
+    assert set(memory.records[0].scalars) == {"throughput/compile_seconds"}
     assert operations([MetricsCallback("rollout_obs", exclude="*")]) == operations([])
 
 

@@ -5,7 +5,7 @@ from rollscope import ALL, BASIC, NONE, Level
 
 def test_text_parses():
     assert Level("losses,weights") == Level.parse(" LOSSES | Weights") == Level.LOSSES | Level.WEIGHTS
-    assert Level("all,~layers") == ALL & ~Level.LAYERS
+    assert Level("all,~layers") == Level("~layers") == ALL & ~Level.LAYERS
     assert Level("none") == NONE
 
 

@@ -62,7 +62,9 @@ def test_a_scan_reports_stacked_minibatches_and_its_last_updates():
         }
 
     monitor = Monitor([MetricsCallback("losses,actor_extra,episodes", report_every=5)])
-    count, packets = jax.jit(lambda: monitored_scan(monitor, update, 0, jnp.arange(7.0)))()
+    count, _, packets = jax.jit(
+        lambda: monitored_scan(monitor, update, 0, jnp.arange(7.0), minibatch_axes=2)
+    )()
     records = monitor.decode(packets)
     assert (count, [(each.step, each.scalars["episode/return/mean"]) for each in records]) == (
         7,
@@ -71,3 +73,18 @@ def test_a_scan_reports_stacked_minibatches_and_its_last_updates():
     found = records[1].scalars
     assert (found["policy/first_ratio_error"], found["losses/clipping_fraction/mean"]) == (0, 0.5)
     assert found["losses/actor/mean"] == pytest.approx(0.025)
+    with pytest.raises(ValueError, match="minibatch_axes"):
+        monitored_scan(monitor, update, 0, jnp.arange(7.0))
+
+
+def test_a_scan_in_chunks_keeps_its_step_and_its_open_episodes():
+    def update(time, _):
+        steps = time + jnp.arange(1, 4)[:, None]
+        return time + 3, {"rollout": Rollout(jnp.ones((3, 1)), steps % 5 == 0)}
+
+    monitor, time, state, records = Monitor([MetricsCallback("episodes")]), 0, None, []
+    for _ in range(2):
+        time, state, packets = monitored_scan(monitor, update, time, length=3, state=state)
+        records += monitor.decode(packets)
+    assert [record.step for record in records] == [3, 6, 9, 12, 15, 18]
+    assert [record.scalars.get("episode/return/mean") for record in records] == [None, 5, None, 5, 5, None]

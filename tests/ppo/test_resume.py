@@ -87,6 +87,8 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_the_difference(unbroken)
         train(env="pendulum", resume=checkpoints)
     with pytest.raises(ValueError, match=r"train/optimizer/.* was absent"):
         train(optimizer=optax.sgd(0.1, momentum=0.9), resume=checkpoints)
+    with pytest.raises(ValueError, match="activation was 'tanh' and is now 'relu'"):
+        Trainer(make("cartpole"), tiny_config(activation="relu")).load_policy(checkpoints)
     with pytest.raises(ValueError, match="already holds a run"):
         train(CheckpointCallback(checkpoints))
 
@@ -100,6 +102,15 @@ def test_a_newer_or_damaged_checkpoint_is_refused(tmp_path):
     meta.write_text("{")
     with pytest.raises(ValueError, match="cannot be read"):
         train(resume=tmp_path)
+
+
+def test_episodes_that_a_new_callback_joins_midway_are_not_counted(tmp_path):
+    train(CheckpointCallback(tmp_path), env="pendulum", config=tiny_config(1))
+    with pytest.warns(UserWarning, match="Episodes, which starts afresh"):
+        result, _ = train(
+            MetricsCallback("episodes"), env="pendulum", config=tiny_config(25), resume=tmp_path
+        )
+    assert [result.scalars[f"episode/{key}"] for key in ("faulty", "total", "length/min")] == [8, 8, 200]
 
 
 class Score(Callback):

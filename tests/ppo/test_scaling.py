@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from rollscope import ALL, Callback, MetricsCallback, Minibatch, Monitor, Rollout, Trainer
+from rollscope import ALL, Callback, MetricsCallback, Minibatch, Monitor, Reporter, Rollout, Trainer
 from rollscope.callbacks import CheckpointCallback, EvalCallback
 from rollscope.envs import make
 from rollscope.loggers import JsonlLogger, MemoryLogger, TensorBoardLogger, WandbLogger, read_jsonl
@@ -68,14 +68,20 @@ def statistics_of_fixed_data(how):
         def update(state, _):
             return monitor.observe(state, **signals), None
 
-        return monitor.drain(jax.lax.scan(update, monitor.init(**signals), length=2)[0])[1]
+        packet = monitor.drain(jax.lax.scan(update, monitor.init(**signals), length=2)[0])[1]
+        if jax.process_count() == 1:
+            reporter.stream(packet)
+        return packet
 
     if how == "shard_map":
         report = jax.shard_map(report, mesh=mesh, in_specs=(specs,), out_specs=P())
     placed = jax.jit(
         lambda: signals, out_shardings=jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     )()
-    (record,) = monitor.decode(jax.jit(report, out_shardings=NamedSharding(mesh, P()))(placed))
+    memory = MemoryLogger()
+    with Reporter(monitor, [memory]) as reporter:
+        (record,) = monitor.decode(jax.jit(report, out_shardings=NamedSharding(mesh, P()))(placed))
+    assert len(memory.records) == (jax.process_count() == 1)
     return {**record.scalars, "step": record.step, record.alarms[0].message: 1}
 
 

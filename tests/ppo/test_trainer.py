@@ -11,6 +11,7 @@ from rollscope import ALL, NONE, Callback, MetricsCallback, PPOConfig, Trainer
 from rollscope.envs import Box, Discrete, Env, Step, make
 from rollscope.loggers import MemoryLogger, TensorBoardLogger, WandbLogger
 from rollscope.ppo.distributions import Categorical, Gaussian
+from rollscope.ppo.normalizers import Normalizer
 from rollscope.ppo.rollout import advantages
 from rollscope.ppo.shuffle import shuffles
 from tests.helpers import ROOT, curves, tiny_config, train
@@ -166,6 +167,17 @@ def test_a_recurrent_policy_remembers_with_all_metrics(cell):
     }
 
 
+def test_an_action_mask_is_not_normalised():
+    batch = {"action_mask": jnp.ones((2, 3)), "x": jnp.array([1.0, 3.0])}
+    found = Normalizer.of(batch).updated(batch, None)(batch)
+    assert (found["action_mask"].tolist(), found["x"].tolist()) == ([[1, 1, 1]] * 2, [-1, 1])
+
+
+class Truncating(Recall):
+    def reset(self, key):
+        return (True, 0), jnp.array([0])
+
+
 def test_the_learning_rate_follows_its_schedule(full_run):
     assert [record.scalars["learning_rate"] for record in full_run[1]] == pytest.approx(
         [3e-3 / 7, 1e-3 / 7], rel=1e-5
@@ -227,6 +239,7 @@ def test_add_callback_during_fit_is_refused():
             lambda _: train(network=lambda rngs: nnx.Linear(4, 2, rngs=rngs)),
             r"must return \(distribution, value\)",
         ),
+        (lambda _: train(env=Truncating()), "obs is int32 after `reset` and float32 after `step`"),
         (lambda folder: train(resume=folder), "holds no checkpoint"),
         (
             lambda folder: Trainer(make("cartpole"), loggers=[TensorBoardLogger(folder / "file")]).fit(),

@@ -53,6 +53,23 @@ def test_a_million_values_are_exact_too():
         assert_like_numpy(describe({"x": values}, percentiles=LEVELS), values)
 
 
+def test_the_spread_is_right_at_every_magnitude():
+    signs = np.tile([1.0, -1.0], 4096)
+    for size in 10.0 ** np.arange(-35, 39):
+        assert describe({"x": np.float32(signs * size)})["x/std"].item() == pytest.approx(
+            size, rel=1e-5, abs=0
+        )
+
+
+def test_large_host_integers_do_not_wrap():
+    assert describe(np.array([3_000_000_000, 5_000_000_000]))["mean"].item() == pytest.approx(4e9)
+
+
+def test_it_works_inside_a_loss():
+    _, stats = jax.grad(lambda w: (w.sum(), describe(w, percentiles=[50])), has_aux=True)(jnp.arange(4.0))
+    assert stats["p50"] == 1.5
+
+
 def test_one_nan_does_not_hide_the_rest():
     stats = describe({"x": jnp.array([1, 2, jnp.nan, jnp.inf])})
     assert (stats["x/mean"], stats["x/nonfinite"]) == (1.5, 2)

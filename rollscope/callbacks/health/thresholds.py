@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from rollscope.callbacks.actor import approx_kl, masked_mean, mean_entropy, ratio_error
-from rollscope.callbacks.health.check import Reading, Threshold
+from rollscope.callbacks.health.check import Latch, Reading, Threshold
 from rollscope.core.callback import Signals
 from rollscope.core.signals import paired
 from rollscope.reducers.tree import named_arrays
@@ -36,21 +36,26 @@ class KlSpike(Threshold):
 
     def read(self, signals: Signals, memory: Any) -> Reading:
         kl = jnp.stack(list(approx_kl(signals.minibatch).values())).max()
+        kl = jnp.minimum(kl, jnp.finfo(kl.dtype).max)  # an overflow is the worst spike
         return Reading(kl > self.config.max_kl, kl)
 
 
 class EntropyCollapse(Threshold):
-    alarm, needs = "entropy_collapse", ("minibatch.entropy",)
+    alarm, needs = "entropy_collapse", ("minibatch.entropy", "rollout.action")
     message = (
         "The policy's entropy has fallen to {value:.3g}, so it has all but stopped exploring. Unless the "
         "task is solved, try a larger entropy bonus or a lower learning rate."
     )
 
     def first_memory(self, signals: Signals) -> dict[str, Any]:
-        actions = named_arrays(signals.rollout and signals.rollout.action).values()
+        actions = named_arrays(signals.rollout.action).values()
         continuous = [action for action in actions if jnp.issubdtype(action.dtype, jnp.floating)]
         dimensions = max((action.shape[-1] if action.ndim > 2 else 1 for action in continuous), default=0)
         return {"first": jnp.nan, "dimensions": dimensions}
+
+    def observe(self, latch: Latch, signals: Signals) -> tuple[Latch, dict[str, Any]]:
+        # Actions are needed only at `init`, to tell discrete from continuous.
+        return super().observe(latch, signals) if signals.minibatch else (latch, {})
 
     def read(self, signals: Signals, memory: Any) -> Reading:
         entropy = jnp.stack(list(mean_entropy(signals.minibatch).values())).mean()
