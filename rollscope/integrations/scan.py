@@ -81,7 +81,7 @@ def monitored_scan(
 
 
 def _by_step(stacked: Minibatch, axes: int | None) -> Minibatch:
-    """With one leading axis of gradient steps. A single number, such as the clip range, holds for them all."""
+    """With one leading axis of gradient steps. A single number, such as the clip range, holds for all."""
     if axes is None:
         raise InputError(
             "With a `minibatch`, set `minibatch_axes` to how many of its leading axes count gradient steps: "
