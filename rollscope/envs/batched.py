@@ -48,8 +48,8 @@ class Batched(VectorEnv):
         def with_resets(going_on: tuple[BatchState, Any]) -> tuple[BatchState, Any]:
             return where_env(ended, self.reset(jax.random.fold_in(key, self.num_envs)), going_on)
 
-        going_on = jax.tree.map(
-            lambda new, old: new.astype(old.dtype) if new.dtype != old.dtype or new.weak_type else new,
+        going_on = jax.tree.map_with_path(
+            _as_at_reset,
             (BatchState(step.state, elapsed, alive), step.obs),
             jax.eval_shape(self.reset, key),
         )
@@ -71,7 +71,7 @@ class Batched(VectorEnv):
 
 
 def _as_at_reset(path: jax.tree_util.KeyPath, leaf: jax.Array, first: jax.ShapeDtypeStruct) -> jax.Array:
-    if leaf.dtype == first.dtype:
+    if leaf.dtype == first.dtype and not leaf.weak_type:
         return leaf
     if jnp.issubdtype(leaf.dtype, jnp.floating) and not jnp.issubdtype(first.dtype, jnp.floating):
         name = ("state", "obs")[getattr(path[0], "idx", 0)] + jax.tree_util.keystr(path[1:]).removeprefix(
