@@ -13,17 +13,17 @@ class Clock(struct.PyTreeNode):
     """Counts what has been observed, including the present signal.
 
     Loops observe their rollout either before its minibatches or after them. Both orders give the same
-    `update` and `first_minibatch`.
+    `update` and `minibatch`.
 
     Attributes:
         steps: Env steps.
         update: The index of the update to which the present signal belongs.
-        first_minibatch: Whether the latest minibatch was the first of its update.
+        minibatch: The index of the latest minibatch within its update.
     """
 
     steps: Counter
     update: jax.Array
-    first_minibatch: jax.Array
+    minibatch: jax.Array
     rollouts: jax.Array
     rollouts_at_last_minibatch: jax.Array
     learning_phases: jax.Array
@@ -31,8 +31,12 @@ class Clock(struct.PyTreeNode):
     @classmethod
     def start(cls, step: int) -> Self:
         return cls(
-            Counter.of(int(step)), jnp.int32(0), jnp.bool_(False), jnp.int32(0), jnp.int32(-1), jnp.int32(0)
+            Counter.of(int(step)), jnp.int32(0), jnp.int32(-1), jnp.int32(0), jnp.int32(-1), jnp.int32(0)
         )
+
+    @property
+    def first_minibatch(self) -> jax.Array:
+        return self.minibatch == 0
 
     def after_rollout(self, steps: int) -> Self:
         return self.replace(
@@ -44,7 +48,7 @@ class Clock(struct.PyTreeNode):
         phases = self.learning_phases + first
         return self.replace(
             update=jnp.maximum(phases, self.rollouts) - 1,
-            first_minibatch=first,
+            minibatch=jnp.where(first, 0, self.minibatch + 1),
             rollouts_at_last_minibatch=self.rollouts,
             learning_phases=phases,
         )

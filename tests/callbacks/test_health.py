@@ -1,10 +1,12 @@
 """The logic of alarms, on signals made by hand. test_planted_faults.py has them in real training."""
 
 import numpy as np
+import optax
 import pytest
 
 from rollscope import MetricsCallback, Minibatch, Monitor, Reporter, Rollout
 from rollscope.callbacks import AlarmError, HealthConfig
+from rollscope.integrations.optax import watch
 from rollscope.loggers import ConsoleLogger, JsonlLogger, TensorBoardLogger, WandbLogger, read_jsonl
 from tests.helpers import one_env, reports
 from tests.readback import read_tensorboard, read_wandb
@@ -67,6 +69,18 @@ def test_the_cause_is_named_and_not_its_effects(faults, expected, rollout_last):
     (alarm,) = first.alarms
     assert (alarm.name, second.alarms) == ("nonfinite", [])
     assert expected in alarm.message
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_gradient_is_blamed_before_the_next_minibatchs_loss(watched):
+    optimizer, signals = watch(optax.sgd(1)), [{"rollout": one_env([0])}]
+    state = optimizer.init({"w": np.ones(1)})
+    for loss, gradient in [(1.0, 1.0), (1.0, np.nan), (np.nan, np.nan)]:
+        grads = {"w": np.float32([gradient])}
+        _, state = optimizer.update(grads, state)
+        signals.append({"minibatch": Minibatch({"actor": loss}, grads=None if watched else grads)})
+    (record,) = reports(None, signals + [{"optimizer": state}] * watched, monitor=MONITOR)
+    assert "the gradient of w" in record.alarms[0].message
 
 
 def moved(kl):

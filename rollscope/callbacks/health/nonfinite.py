@@ -1,5 +1,6 @@
 """Where the first NaN or infinity came from."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,6 +55,8 @@ class NonFinite(Check):
         bad, update = details["flags"].any(), signals.clock.update
         began = jnp.where(bad & (update - carry["seen"] > self.config.patience), update, carry["began"])
         details = {**details, "update": update, "steps": signals.clock.steps}
+        if place in ("minibatch", "gradients"):
+            details["minibatch"] = signals.clock.minibatch - details.pop("minibatches_after", 0)
         carry = {"began": began, "seen": jnp.where(bad, update, carry["seen"])}
         return carry, {f"_{place}": Finding(details, bad & (began == update), names)}
 
@@ -61,7 +64,7 @@ class NonFinite(Check):
         findings = {place: window[f"_{place}"] for place in PLACES if window.get(f"_{place}")}
         if not findings:
             return {}
-        place = min(findings, key=lambda place: findings[place]["update"])
+        place = min(findings, key=lambda place: _moment(place, findings[place]))
         found, step = findings[place], findings[place]["steps"].exact()
         names = _flagged(found)
         where, cause = names[0], place
@@ -83,6 +86,11 @@ class NonFinite(Check):
             where = f"the parameters {_listed(names)}"
         message = f"At step {step:,}, the first non-finite value appeared in {where}. {_ADVICE[cause]}"
         return {"_alarm": Alarm(self.alarm, message)}
+
+
+def _moment(place: str, found: Mapping[str, Any]) -> tuple[int, float]:
+    """One minibatch's gradients come before the next one's losses. Ties go by the order of `PLACES`."""
+    return int(found["update"]), float(found.get("minibatch", math.inf if place == "params" else -math.inf))
 
 
 def _flagged(found: Mapping[str, Any]) -> list[str]:
@@ -143,7 +151,8 @@ def _in_gradients(gradients: Any) -> Flags:
     if gradients.fresh is not None:
         faults &= gradients.fresh
     names = tuple(f"{kind} {name}" for kind in kinds for name in gradients.names)
-    return names, {"flags": faults[:, faults.any(axis=0).argmax()]}
+    step = faults.any(axis=0).argmax()
+    return names, {"flags": faults[:, step], "minibatches_after": faults.shape[1] - 1 - step}
 
 
 def _in_activations(activations: Any) -> Flags:
