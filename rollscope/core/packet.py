@@ -25,16 +25,16 @@ class Packet(struct.PyTreeNode):
     @classmethod
     def of(cls, contents: Any, index: jax.Array, due: jax.Array | bool = True) -> Self:
         leaves, structure = jax.tree.flatten(contents)
-        arrays = [_widened(jnp.asarray(leaf)) for leaf in leaves]
+        arrays = [jnp.asarray(leaf) for leaf in leaves]
         parts = [jnp.stack([index.astype(jnp.uint32), jnp.asarray(due, jnp.uint32)])]
         spans, start = {}, parts[0].size
         for dtype in dict.fromkeys(array.dtype for array in arrays):  # one cast for each type, not each leaf
             alike = {at: array for at, array in enumerate(arrays) if array.dtype == dtype}
-            joined = jnp.concatenate([array.ravel() for array in alike.values()])
+            joined = _widened(jnp.concatenate([array.ravel() for array in alike.values()]))
             parts.append(lax.bitcast_convert_type(joined, jnp.uint32).ravel())
             for at, array in alike.items():
-                stop = start + array.size * dtype.itemsize // 4
-                spans[at], start = (start, stop, dtype, array.shape), stop
+                stop = start + array.size * joined.dtype.itemsize // 4
+                spans[at], start = (start, stop, joined.dtype, array.shape), stop
         return cls(jnp.concatenate(parts), structure, tuple(spans[at] for at in range(len(arrays))))
 
     def only_if(self, condition: jax.Array | bool) -> Self:

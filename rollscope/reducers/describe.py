@@ -49,8 +49,7 @@ def _describe(
         moments = Moments.of(rows, row_mask)
         found = {0.0: moments.min, 100.0: moments.max}
         if inner := group[0].inner_percentiles:
-            sample = Sample.of(rows if row_mask is None else jnp.where(row_mask, rows, jnp.nan))
-            found.update(zip(inner, percentiles_of([sample], inner)[0].T, strict=True))
+            found.update(zip(inner, percentiles_of([Sample.of(rows, row_mask)], inner).T, strict=True))
         fields = {"mean": moments.mean, "std": moments.std}
         fields.update({percentile_name(level): found[level] for level in percentiles})
         fields = {name: jnp.where(moments.count.low > 0, values, jnp.nan) for name, values in fields.items()}

@@ -1,19 +1,17 @@
 """Count, mean, spread and extremes that merge exactly."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from rollscope.reducers.counter import Counter
+from rollscope.reducers.kernels import Kind, keys_of, neutral, reduce_together, values_of
 from rollscope.reducers.reducer import Reducer
 
-_BLOCK, _SEPARATE_ABOVE = 256, 120_000
-_MONOIDS = {"sum": (lax.add, 0), "min": (lax.min, np.inf), "max": (lax.max, -np.inf)}
+_BLOCK = 512
 
 
 class Moments(Reducer):
@@ -32,12 +30,25 @@ class Moments(Reducer):
     @classmethod
     def of(cls, rows: jax.Array, mask: jax.Array | None = None) -> Self:
         """Reduce the last axis."""
-        return cls._from_sums(*_sums(rows, mask))
+        return cls.of_many([(rows, mask)])
 
     @classmethod
     def of_many(cls, stacks: Sequence[tuple[jax.Array, jax.Array | None]]) -> Self:
         """One row of moments for each row of each `(rows, mask)`."""
-        return cls._from_sums(*map(jnp.concatenate, zip(*(_sums(*stack) for stack in stacks), strict=True)))
+        if len(stacks) > 1:
+            parts = zip(*(_sums(*stack) for stack in stacks), strict=True)
+            return cls._from_sums(*map(jnp.concatenate, parts))
+        rows, mask = stacks[0]
+        return cls._of_one(rows, mask) if rows.shape[-1] == 1 else cls._from_sums(*_sums(rows, mask))
+
+    @classmethod
+    def _of_one(cls, rows: jax.Array, mask: jax.Array | None) -> Self:
+        """A minibatch gives one value a row, many times an update, so this shortcut pays."""
+        value = rows[..., 0].astype(float)
+        present = jnp.broadcast_to(True if mask is None else mask, rows.shape)[..., 0]
+        used = present & jnp.isfinite(value)
+        value = jnp.where(used, value, 0)
+        return cls(Counter.of(used), Counter.of(present & ~used), value, jnp.zeros_like(value), value, value)
 
     @classmethod
     def _from_sums(cls, *sums: jax.Array) -> Self:
@@ -60,7 +71,7 @@ class Moments(Reducer):
         between = 2 * jnp.sqrt(our_share * their_share) * half_gap
 
         def either(both: jax.Array, only_ours: jax.Array, only_theirs: jax.Array) -> jax.Array:
-            return jnp.where(theirs == 0, only_ours, jnp.where(ours == 0, only_theirs, both))
+            return jnp.where(ours == 0, only_theirs, jnp.where(theirs == 0, only_ours, both))
 
         # Stepping from the larger set's mean rounds least.
         mean = jnp.where(
@@ -69,8 +80,8 @@ class Moments(Reducer):
         return self.replace(
             count=self.count + other.count,
             nonfinite=self.nonfinite + other.nonfinite,
-            mean=mean,
-            std=jnp.hypot(within, between),
+            mean=either(mean, self.mean, other.mean),
+            std=either(jnp.hypot(within, between), self.std, other.std),
             min=either(jnp.minimum(self.min, other.min), self.min, other.min),
             max=either(jnp.maximum(self.max, other.max), self.max, other.max),
         )
@@ -78,47 +89,33 @@ class Moments(Reducer):
 
 def _sums(rows: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, ...]:
     """Two passes over the last axis: for counts, extremes and a rough mean; then for the offsets from it."""
-    rows, size = rows.astype(float), rows.shape[-1]
-    present = jnp.broadcast_to(True if mask is None else mask, rows.shape)
-    used = present & jnp.isfinite(rows)
-    shrink = 2.0 ** -size.bit_length()  # so that the sum cannot overflow
-    counts = rows.dtype if size <= 2**24 else jnp.int32  # XLA's CPU back end sums floats faster
-    count, offered, total, low, high = _reduce(
-        ("sum", used.astype(counts)),
-        ("sum", present.astype(counts)),
-        ("sum", jnp.where(used, rows * shrink, 0)),
-        ("min", jnp.where(used, rows, jnp.inf)),
-        ("max", jnp.where(used, rows, -jnp.inf)),
-    )
+    shrink = 2.0 ** -rows.shape[-1].bit_length()  # so that the sum cannot overflow
+    present = _in_blocks(jnp.broadcast_to(True if mask is None else mask, rows.shape))
+    rows = _in_blocks(rows.astype(float))
+    used, keys = present & jnp.isfinite(rows), keys_of(rows)
+    kinds: tuple[Kind, ...] = ("sum", "min", "max", "sum")
+    terms = [
+        jnp.where(used, term, neutral(kind, term.dtype))
+        for kind, term in zip(kinds, (jnp.int32(1), keys, keys, rows * shrink), strict=True)
+    ]
+    count, low, high, total = reduce_together(kinds, reduce_together(kinds, terms))
+    low, high = values_of(low), values_of(high)
     rough_mean, inverse = total / (jnp.maximum(count, 1) * shrink), 1 / _scale(low, high)
-    offsets = jnp.where(used, rows * inverse[..., None] - (rough_mean * inverse)[..., None], 0)
-    second = _reduce(("sum", offsets), ("sum", offsets**2))
-    return count.astype(jnp.int32), offered.astype(jnp.int32), low, high, rough_mean, *second
+    offsets = jnp.where(used, rows * inverse[..., None, None] - (rough_mean * inverse)[..., None, None], 0)
+    # A kernel takes one sum of floats, and only beside an integer that is used, so this counts again.
+    offered, linear = reduce_together(["sum"] * 2, [present.astype(jnp.int32), offsets])
+    count, squares = reduce_together(["sum"] * 2, [used.astype(jnp.int32), offsets**2])
+    count, offered, linear, squares = reduce_together(["sum"] * 4, [count, offered, linear, squares])
+    return count, offered, low, high, rough_mean, linear, squares
 
 
-def _reduce(*reductions: tuple[str, jax.Array]) -> Sequence[jax.Array]:
-    """Several reductions over the last axis of arrays of one shape.
-
-    Separate ones are vectorised, but take three times as long to compile, which only large arrays repay.
-    """
-    shape = reductions[0][1].shape
-    if shape[-1] == 1 or math.prod(shape) > _SEPARATE_ABOVE:
-        return [getattr(jnp, kind)(array, axis=-1) for kind, array in reductions]
-    combiners, starts = zip(*(_MONOIDS[kind] for kind, _ in reductions), strict=True)
-    arrays = tuple(array for _, array in reductions)
-    firsts = tuple(np.array(start, array.dtype) for start, array in zip(starts, arrays, strict=True))
-
-    def combine(lefts: Any, rights: Any) -> tuple[jax.Array, ...]:
-        return tuple(both(left, right) for both, left, right in zip(combiners, lefts, rights, strict=True))
-
-    if shape[-1] > _BLOCK:  # a sum of sums rounds far less than one long sum
-        padding = [(0, 0)] * (len(shape) - 1) + [(0, -shape[-1] % _BLOCK)]
-        blocks = tuple(
-            jnp.pad(array, padding, constant_values=first).reshape(*shape[:-1], -1, _BLOCK)
-            for array, first in zip(arrays, firsts, strict=True)
-        )
-        arrays = lax.reduce(blocks, firsts, combine, (len(shape),))
-    return lax.reduce(arrays, firsts, combine, (len(shape) - 1,))
+def _in_blocks(rows: jax.Array) -> jax.Array:
+    """The last axis as two, padded with zeros. A sum of sums rounds far less than one long sum."""
+    size = rows.shape[-1]
+    block = min(size, _BLOCK)
+    if size % block:  # fused into a pass, the padding would keep it from being vectorised
+        rows = lax.optimization_barrier(jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -size % block)]))
+    return rows.reshape(*rows.shape[:-1], -1, block)
 
 
 def _scale(low: jax.Array, high: jax.Array) -> jax.Array:

@@ -1,92 +1,114 @@
 """A fixed-size store of values, from which percentiles and histograms are read."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
+from jax.custom_batching import custom_vmap
+
+from rollscope.reducers.kernels import keys_of, neutral
 
 MIN_CAPACITY = 32_768
 """The rank of a uniform sample's median has a standard error of 0.28 points at this size."""
 
 _SMALL_CHUNK = 512
+_MAX_SEEN = np.uint32(2**32 - 2**28)  # so that one more batch cannot wrap
 
 
 class Sample(struct.PyTreeNode):
     """Every value until the store is full, and a uniform sample of them from then on (Vitter's R).
 
     Attributes:
-        values: `[series, capacity]`. Non-finite entries do not count.
+        keys: `[series, capacity]`: the `keys_of` the values. One that does not count is `absent`.
         seen: How many entries were offered. Only the first `seen` slots are in use.
         chunk: How many slots are read at a time, so that a nearly empty store is cheap to read.
     """
 
-    values: jax.Array
+    keys: jax.Array
     seen: jax.Array
     chunk: int = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, rows: jax.Array) -> Self:
+    def of(cls, rows: jax.Array, mask: jax.Array | None = None) -> Self:
         """Exactly these `[series, n]` values, with no room for more."""
-        return cls(rows.astype(float), jnp.uint32(rows.shape[1]), rows.shape[1])
+        return cls(_finite_keys(rows, mask), jnp.uint32(rows.shape[1]), rows.shape[1])
 
     @classmethod
     def empty(cls, series: int, batch: int, masked: bool) -> Self:
         """With room for at least one whole batch, so that a report of one update is exact."""
-        chunk = _SMALL_CHUNK if masked else max(batch, _SMALL_CHUNK)
+        chunk = max(batch // 16 if masked else batch, _SMALL_CHUNK)
         capacity = -(-max(batch, MIN_CAPACITY) // chunk) * chunk
-        return cls(jnp.zeros((series, capacity), float), jnp.uint32(0), chunk)
+        return cls(keys_of(jnp.zeros((series, capacity), float)), jnp.uint32(0), chunk)
+
+    @property
+    def absent(self) -> np.ndarray:
+        """Above the key of every finite value."""
+        return neutral("min", self.keys.dtype)
 
     def add(self, rows: jax.Array, mask: jax.Array | None = None) -> Self:
         """Offer `[series, n]` values. Columns that are masked in every series take no room."""
-        capacity, batch = self.values.shape[1], rows.shape[1]
-        if mask is not None or not _SMALL_CHUNK <= batch <= capacity:
-            return self._sampled(rows, mask)
+        keys = _finite_keys(rows, mask)
+        if mask is None and keys.shape[1] == self.chunk:
+            return self._with_chunk(keys)
+        return self._with_columns(keys, None if mask is None else mask.any(axis=0))
 
-        def appended(sample: Self) -> Self:
-            values = lax.dynamic_update_slice_in_dim(sample.values, rows, sample.seen, axis=1)
-            return sample.replace(values=values, seen=sample.seen + batch)
+    def _with_chunk(self, keys: jax.Array) -> Self:
+        """Each position in a chunk is a reservoir of its own, so that nothing has to be scattered."""
+        series, capacity = self.keys.shape
+        slots = jnp.arange(capacity, dtype=jnp.uint32).reshape(-1, self.chunk)
+        # After batches of other sizes, the rest of a begun chunk is given up.
+        aligned = (self.seen + (self.chunk - 1)) // self.chunk * self.chunk
+        seen = jnp.where(self.seen < capacity, aligned, self.seen) + self.chunk
+        chosen = _slot(seen, capacity, luck=self.seen + slots[0]) - slots[:, :1] < self.chunk
+        kept = jnp.where(slots < self.seen, self.keys.reshape(series, *slots.shape), self.absent)
+        return self._holding(jnp.where(chosen, keys[:, None], kept).reshape(series, capacity), seen)
 
-        return lax.cond(self.seen <= capacity - batch, appended, lambda full: full._sampled(rows, None), self)
-
-    def _sampled(self, rows: jax.Array, mask: jax.Array | None) -> Self:
-        capacity, batch = self.values.shape[1], rows.shape[1]
-        if mask is None:
+    def _with_columns(self, keys: jax.Array, offered: jax.Array | None) -> Self:
+        capacity, batch = self.keys.shape[1], keys.shape[1]
+        if offered is None:
             offered, order = jnp.ones(batch, bool), jnp.arange(1, batch + 1, dtype=jnp.uint32)
         else:
-            rows = jnp.where(mask, rows, jnp.nan)
-            offered = mask.any(axis=0)
             order = jnp.cumsum(offered, dtype=jnp.uint32)
         arrival = self.seen + order
-        drawn = (_scramble(arrival) * 2.0**-32 * arrival).astype(jnp.uint32)
-        slot = jnp.where(offered, jnp.where(arrival <= capacity, arrival - 1, drawn), capacity)
-        values = self.values.at[:, jnp.minimum(slot, capacity)].set(rows, mode="drop")
-        return self.replace(values=values, seen=jnp.minimum(arrival[-1], jnp.uint32(2**32 - 1 - batch)))
+        slot = jnp.where(offered, jnp.minimum(_slot(arrival, capacity, luck=arrival), capacity), capacity)
+        return self._holding(self.keys.at[:, slot].set(keys, mode="drop"), arrival[-1])
+
+    def _holding(self, keys: jax.Array, seen: jax.Array) -> Self:
+        return self.replace(keys=keys, seen=jnp.minimum(seen, _MAX_SEEN))
 
     def emptied(self) -> Self:
         return self.replace(seen=jnp.zeros_like(self.seen))
 
-    def tally(self, bin_of: Callable[[jax.Array], jax.Array], bins: int) -> jax.Array:
-        """Count each series' values by bin, giving `[series, bins]`. A negative bin means none."""
-        series, capacity = self.values.shape
-        starts = jnp.arange(series, dtype=jnp.int32)[:, None] * bins
+    def fold(self, absorb: Callable[[Any, jax.Array], Any], start: Any) -> Any:
+        """`absorb(so_far, keys)` over the `[series, chunk]` blocks that are in use."""
+        capacity = self.keys.shape[1]
         filled = jnp.minimum(self.seen, capacity).astype(jnp.int32)
 
-        def add_chunk(index: jax.Array | int, counts: jax.Array) -> jax.Array:
+        def step(index: jax.Array | int, so_far: Any) -> Any:
             first = index * self.chunk
-            values = lax.dynamic_slice_in_dim(self.values, first, self.chunk, axis=1)
-            chosen = bin_of(values)
-            used = (chosen >= 0) & jnp.isfinite(values) & (jnp.arange(self.chunk) < filled - first)
-            slots = jnp.where(used, starts + chosen, -1)
-            return counts.at[slots.ravel()].add(1, mode="drop", wrap_negative_indices=False)
+            keys = lax.dynamic_slice_in_dim(self.keys, first, self.chunk, axis=1)
+            in_use = jnp.arange(self.chunk, dtype=jnp.int32) < filled - jnp.int32(first)
+            return absorb(so_far, jnp.where(in_use, keys, self.absent))
 
-        # zeros_like keeps the values' varying axes, which a loop under shard_map insists on.
-        counts = jnp.zeros_like(self.values, jnp.int32, shape=series * bins)
         if self.chunk == capacity:
-            return add_chunk(0, counts).reshape(series, bins)
-        return lax.fori_loop(0, -(-filled // self.chunk), add_chunk, counts).reshape(series, bins)
+            return step(0, start)
+        return lax.fori_loop(0, _largest(-(-filled // self.chunk)), step, start)
+
+
+def _finite_keys(rows: jax.Array, mask: jax.Array | None) -> jax.Array:
+    keys = keys_of(rows.astype(float))
+    counts = jnp.isfinite(rows) if mask is None else jnp.isfinite(rows) & mask
+    return jnp.where(counts, keys, neutral("min", keys.dtype))
+
+
+def _slot(arrival: jax.Array, capacity: int, luck: jax.Array) -> jax.Array:
+    """Where the `arrival`-th entry goes, counting from one. At `capacity` or beyond, it is dropped."""
+    drawn = (_scramble(luck) * 2.0**-32 * arrival).astype(jnp.uint32)
+    return jnp.where(arrival <= capacity, arrival - 1, drawn)
 
 
 def _scramble(bits: jax.Array) -> jax.Array:
@@ -94,3 +116,12 @@ def _scramble(bits: jax.Array) -> jax.Array:
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
     return bits ^ (bits >> 16)
+
+
+@custom_vmap
+def _largest(count: jax.Array) -> jax.Array:
+    """One number for all seeds. A loop whose length differed among them would gather instead of slicing."""
+    return count
+
+
+_largest.def_vmap(lambda size, batched, counts: (_largest(counts.max(axis=0)), False))

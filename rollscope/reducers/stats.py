@@ -1,6 +1,7 @@
 """How an array is asked to be summarised, and the summary that comes back."""
 
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
@@ -44,7 +45,7 @@ class Series:
     percentiles: tuple[float, ...] = ()
     histogram: bool = False
 
-    @property
+    @cached_property
     def inner_percentiles(self) -> tuple[float, ...]:
         """Those that need a selection: the others are the extremes."""
         return tuple(percentile for percentile in self.percentiles if 0 < percentile < 100)

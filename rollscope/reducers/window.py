@@ -101,7 +101,7 @@ class Window(struct.PyTreeNode):
         samples = []
         for sample, (rows, mask) in zip(self.samples, stacks, strict=True):
             if sample is not None:
-                kept = len(sample.values)
+                kept = len(sample.keys)
                 sample = sample.add(rows[:kept], None if mask is None else mask[:kept])
             samples.append(sample)
         return self.replace(moments=self.moments.merge(Moments.of_many(stacks)), samples=tuple(samples))
@@ -130,7 +130,7 @@ class Digest(struct.PyTreeNode):
         moments = jax.tree.map(lambda *parts: jnp.concatenate(parts), *(each.moments for each in windows))
         samples = [sample for window in windows for sample in window.samples if sample]
         levels = tuple(sorted({level for one in series for level in one.inner_percentiles}))
-        percentiles = jnp.concatenate(percentiles_of(samples, levels)) if levels else None
+        percentiles = percentiles_of(samples, levels) if levels else None
         histograms = None
         if any(one.histogram for one in series):
             starts = np.cumsum([0, *map(len, groups)])

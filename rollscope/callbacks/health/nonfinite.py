@@ -12,6 +12,7 @@ from rollscope.core.callback import PLACES, Signals
 from rollscope.core.records import Alarm
 from rollscope.core.signals import time_and_envs
 from rollscope.reducers.counter import Counter
+from rollscope.reducers.kernels import reduce_together
 from rollscope.reducers.stacking import norms_of
 from rollscope.reducers.tree import mask_for, named_arrays
 from rollscope.reducers.units import idle_shares
@@ -120,17 +121,12 @@ def _in_rollout(rollout: Any) -> Flags:
         return (), {}
     # Rank each fault by (time, field), with derived fields after all steps and read from the end.
     time = jnp.arange(length, dtype=float)[:, None]
-    ranks = jnp.stack(
-        [
-            jnp.where(
-                fault.reshape(length, envs, -1).any(axis=2),
-                (2 * length - 1 - time if name.split("/")[0] in _DERIVED_FIELDS else time) * len(faults)
-                + index,
-                jnp.inf,
-            )
-            for index, (name, fault) in enumerate(faults.items())
-        ]
-    ).min(axis=(0, 1))
+    ranks = jnp.full((length, envs), jnp.inf)
+    for index, (name, fault) in enumerate(faults.items()):
+        order = 2 * length - 1 - time if name.split("/")[0] in _DERIVED_FIELDS else time
+        faulty = fault.reshape(length, envs, -1).any(axis=2)
+        ranks = jnp.minimum(ranks, jnp.where(faulty, order * len(faults) + index, jnp.inf))
+    ranks = ranks.min(axis=0)
     moment, field = jnp.divmod(jnp.minimum(ranks.min(), 2**30).astype(jnp.int32), len(faults))
     moment = jnp.where(moment < length, moment, 2 * length - 1 - moment)
     return tuple(faults), {
@@ -141,7 +137,13 @@ def _in_rollout(rollout: Any) -> Flags:
 
 
 def _any_of(faults: Mapping[str, jax.Array]) -> Flags:
-    return tuple(faults), {"flags": jnp.array([fault.any() for fault in faults.values()])}
+    flags: dict[str, jax.Array] = {}
+    for size in dict.fromkeys(fault.size for fault in faults.values()):
+        alike = {
+            name: fault.ravel().astype(jnp.int32) for name, fault in faults.items() if fault.size == size
+        }
+        flags.update(zip(alike, reduce_together(["max"] * len(alike), list(alike.values())), strict=True))
+    return tuple(faults), {"flags": jnp.array([flags[name] for name in faults]) > 0}
 
 
 def _in_gradients(gradients: Any) -> Flags:
