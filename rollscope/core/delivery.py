@@ -17,6 +17,7 @@ log = logging.getLogger("rollscope")
 
 MAX_RECORDS = 1000
 MAX_BYTES = 64 * 2**20
+GATHER_SECONDS = 0.25
 FLUSH_SECONDS = 1.0
 CLOSE_SECONDS = 30.0
 
@@ -27,6 +28,9 @@ class Delivery:
     When a queue is full, `send` waits for half of it to clear, so a burst loses nothing. A logger that cannot
     do that within its patience is left behind: its oldest records are dropped and nothing waits for it,
     until it has caught up.
+
+    A worker lets records gather for a moment. Written one by one between updates, each would find cold caches
+    and wake the tracker's own threads, which costs several times as much.
     """
 
     def __init__(self, loggers: Iterable[Logger], info: RunInfo) -> None:
@@ -136,7 +140,8 @@ class _Channel:
             self._queue.append((record, size))
             self._bytes += size
             self._sent += 1
-            self._changed.notify_all()
+            if len(self._queue) == 1 or self._is_urgent():
+                self._changed.notify_all()
 
     def request_flush(self) -> None:
         with self._changed:
@@ -199,8 +204,10 @@ class _Channel:
         flush_at = 0.0
         while True:
             with self._changed:
-                unflushed = self._flushed < self._taken
-                self._changed.wait_for(self._has_work, flush_at - time.monotonic() if unflushed else None)
+                if not self._queue:
+                    unflushed = self._flushed < self._taken
+                    self._changed.wait_for(self._has_work, flush_at - time.monotonic() if unflushed else None)
+                    self._changed.wait_for(self._is_urgent, GATHER_SECONDS if self._queue else 0)
                 if self._closing and not self._queue:
                     break
                 record = self._take() if self._queue else None
@@ -217,7 +224,10 @@ class _Channel:
         self._call(self._logger.close)
 
     def _has_work(self) -> bool:
-        return bool(self._queue) or self._closing or self._flushed < self._flush_wanted
+        return bool(self._queue) or self._is_urgent()
+
+    def _is_urgent(self) -> bool:
+        return self._closing or self._flushed < self._flush_wanted or self._fill() >= 0.25
 
     def _write(self, record: Record) -> None:
         # A failure may pass, as a full disk does, so every record gets its own try.
