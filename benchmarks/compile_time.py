@@ -16,9 +16,7 @@ DEEP = SMALL.changed("200 parameter arrays", hidden_sizes=(16,) * 49)
 def timed(workload, metrics):
     def compile_all():
         program = program_for(workload, Monitor([metrics()]))
-        state, window = program.init()
-        program.update.lower(state, window).compile()
-        program.drain.lower(window).compile()
+        program.update.lower(*program.init()).compile()
 
     jax.clear_caches()
     return seconds(compile_all)

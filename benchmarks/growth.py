@@ -33,7 +33,7 @@ def growth(workload):
     updates = max(3, round(0.8 / bare.timed(2)))
     times = interleaved({"bare": partial(bare.timed, updates), "logged": partial(logged.timed, updates)}, 6)
     bare.close(), logged.close()
-    program = program_for(workload, Monitor([everything()]))
+    program = program_for(workload, Monitor([everything(report_every=2)]))  # which keeps its window
     state = program.shapes[1]
     row(
         workload.name,

@@ -74,6 +74,9 @@ class MonitorState(struct.PyTreeNode):
         reducers = {key: reducer.finish() for key, reducer in self.reducers.items()}
         return Report(self.callbacks, self.carry.clock.steps, digest, reducers)
 
+    def without_window(self) -> Self:
+        return self.replace(windows={}, reducers={})
+
     def emptied(self) -> Self:
         return self.replace(
             windows={place: window.emptied() for place, window in self.windows.items()},

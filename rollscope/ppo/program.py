@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -21,6 +22,9 @@ class Program:
     """Making one traces everything and compiles nothing, so that bad settings fail at once.
 
     Envs are split over the mesh and all else is replicated. Under `jit`, that makes every statistic global.
+
+    Where each update is reported, it also drains, and only the monitor's carry passes from one to the next.
+    That saves a dispatch, and the compiler then knows that the window starts empty.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class Program:
                 f"The number of devices ({len(devices)}) must divide num_envs ({config.num_envs})."
             )
         self._ppo, self._monitor = PPO(envs, config, network, optimizer, self._spread), monitor
+        self.keeps_window = monitor.report_every > 1
 
         self._init = jax.jit(self._batched(self._first_state))
         self._examples: dict[str, Any] = {}
@@ -51,7 +56,11 @@ class Program:
         layout = self._layout(self.shapes)
         if layout:
             self._init = jax.jit(self._batched(self._first_state), out_shardings=layout)
-        self.update = jax.jit(self._batched(self._update), donate_argnums=(0, 1), out_shardings=layout)
+        self.update: Callable[..., tuple[TrainState, MonitorState, Packet | None]] = jax.jit(
+            self._batched(self._update),
+            donate_argnums=(0, 1),
+            out_shardings=layout and (*layout, self._sharding()),
+        )
         self.drain: Callable[[MonitorState], tuple[MonitorState, Packet]] = jax.jit(
             self._batched(lambda metrics: monitor.drain(metrics, force=True)),
             donate_argnums=0,
@@ -79,10 +88,19 @@ class Program:
                 self._examples.update(jax.eval_shape(lambda: signals))
 
             jax.eval_shape(lambda state: self._ppo.update(state, None, note_shapes), state)
-        return state, self._monitor.init(**self._examples)
+        metrics = self._monitor.init(**self._examples)
+        self._metrics_shapes = jax.eval_shape(lambda: metrics)
+        return state, metrics if self.keeps_window else metrics.without_window()
 
-    def _update(self, state: TrainState, metrics: MonitorState) -> tuple[TrainState, MonitorState]:
-        return self._ppo.update(state, metrics, self._monitor.observe)
+    def _update(
+        self, state: TrainState, metrics: MonitorState
+    ) -> tuple[TrainState, MonitorState, Packet | None]:
+        if self.keeps_window:
+            return *self._ppo.update(state, metrics, self._monitor.observe), None
+        metrics = jax.tree.map(jnp.zeros_like, self._metrics_shapes).replace(carry=metrics.carry)
+        state, metrics = self._ppo.update(state, metrics, self._monitor.observe)
+        metrics, packet = self._monitor.drain(metrics)
+        return state, metrics.without_window(), packet
 
     def _batched(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.vmap(function) if len(self.seeds) > 1 else function

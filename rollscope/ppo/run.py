@@ -10,6 +10,7 @@ from rollscope.callbacks.checkpoint_store import Checkpoint
 from rollscope.callbacks.training import TrainerCallback
 from rollscope.core.members import Member
 from rollscope.core.monitor import Monitor
+from rollscope.core.packet import Packet
 from rollscope.core.reporter import Reporter
 from rollscope.core.state import MonitorState
 from rollscope.envs.env import BaseEnv
@@ -46,32 +47,35 @@ class Run:
         self.state, self.metrics, self.reporter = state, metrics, reporter
         while not (self.complete or self.ending):
             try:
-                self._update_until_report(interrupts)
+                packet = self._update_until_report(interrupts)
             except BaseException:
-                with suppress(Exception):  # the state may have gone with the failed update
-                    self._report()
+                if self.program.keeps_window:
+                    with suppress(Exception):  # the state may have gone with the failed update
+                        reporter.report(self._drain())
                 raise
-            self._report()
+            reporter.report(packet)
             self._call("after_report", self._others)
             # Checkpoints come last, to hold what the others did at this step, and to know of their stops.
             self.ending = self.complete or on_any_host(bool(interrupts.received or reporter.stop_reason))
             self._call("after_report", self._savers)
             self._step_before = self.step
 
-    def _update_until_report(self, interrupts: Interrupts) -> None:
+    def _update_until_report(self, interrupts: Interrupts) -> Packet:
         while True:
-            self.state, self.metrics = self.program.update(self.state, self.metrics)
+            self.state, self.metrics, packet = self.program.update(self.state, self.metrics)
             self.updates += 1
+            if packet:
+                return packet
             if (
                 self.updates % self.monitor.report_every == 0
                 or self.complete
                 or on_any_host(interrupts.overdue)
             ):
-                return
+                return self._drain()
 
-    def _report(self) -> None:
+    def _drain(self) -> Packet:
         self.metrics, packet = self.program.drain(self.metrics)
-        self.reporter.report(packet)
+        return packet
 
     def _call(self, hook: str, members: list[Member]) -> None:
         for member in members:
