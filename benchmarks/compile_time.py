@@ -29,7 +29,7 @@ if __name__ == "__main__":
         "Everything": everything,
     }
     timed(SMALL, levels["NONE"])  # what only the first compilation of a process pays
-    for workload, names, rounds in ((SMALL, ["ALL", "Everything"], 3), (DEEP, ["ALL"], 2)):
+    for workload, names, rounds in ((SMALL, ["ALL", "Everything"], 6), (DEEP, ["ALL"], 2)):
         if workload.name in (sys.argv[1:] or [workload.name]):
             times = interleaved(
                 {name: partial(timed, workload, levels[name]) for name in ["NONE", *names]}, rounds

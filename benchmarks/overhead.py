@@ -35,6 +35,6 @@ def measure(workload, updates, rounds):
 
 
 if __name__ == "__main__":
-    for workload, updates, rounds in ((SMALL, 30, 16), (MEDIUM, 10, 8)):
+    for workload, updates, rounds in ((SMALL, 30, 30), (MEDIUM, 10, 15)):
         if workload.name in (sys.argv[1:] or [workload.name]):
             measure(workload, updates, rounds)

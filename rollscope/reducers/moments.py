@@ -115,7 +115,7 @@ def _in_blocks(rows: jax.Array) -> jax.Array:
     block = min(size, _BLOCK)
     if size % block:  # fused into a pass, the padding would keep it from being vectorised
         rows = lax.optimization_barrier(jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -size % block)]))
-    return rows.reshape(*rows.shape[:-1], -1, block)
+    return rows.reshape(*rows.shape[:-1], rows.shape[-1] // block, block)
 
 
 def _scale(low: jax.Array, high: jax.Array) -> jax.Array:

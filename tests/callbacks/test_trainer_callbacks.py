@@ -1,6 +1,8 @@
 import io
 import logging
+import math
 
+import jax
 import jax.numpy as jnp
 import pytest
 from PIL import Image
@@ -13,6 +15,8 @@ from rollscope.callbacks import (
     EvalCallback,
     VideoCallback,
 )
+from rollscope.callbacks.checkpoint_store import saved_steps
+from rollscope.callbacks.training import TrainerCallback
 from rollscope.envs import Discrete, Env, Step, make
 from rollscope.envs.batched import Batched
 from rollscope.loggers import MemoryLogger, TensorBoardLogger, WandbLogger
@@ -55,6 +59,24 @@ def test_evaluation_does_not_favour_short_episodes_or_touch_training():
     assert found["throughput/eval_sps"] > 0
     assert [record.step for record in records if "eval/episode/count" in record.scalars] == [256, 384]
     assert curves(train(MetricsCallback("episodes"))[1]).items() < curves(records).items()
+
+
+def test_evaluation_reduces_env_metrics_as_training_does():
+    metrics = MetricsCallback("episodes", episode_metrics={"pole_tilt": "last"})
+    found = train(metrics, EvalCallback(10_000, 4), config=tiny_config(1))[0].scalars
+    assert found["eval/episode/pole_tilt/min"] > math.radians(12)  # where the pole has fallen
+
+
+@pytest.mark.parametrize(("scales", "saved"), [((1, math.nan), [128]), ((math.nan, math.nan), [])])
+def test_a_checkpoint_is_saved_while_any_seed_is_finite(scales, saved, tmp_path):
+    class Spoil(TrainerCallback):
+        def after_report(self, training):
+            policy = training.policy
+            params = jax.tree.map(lambda leaf: (leaf.T * jnp.array(scales)).T, policy.params)
+            training.state = training.state.replace(policy=policy.replace(params=params))
+
+    train(Spoil(), CheckpointCallback(tmp_path, best_key=None), config=tiny_config(1, seeds=2))
+    assert list(saved_steps(tmp_path)) == saved
 
 
 def test_a_video_and_a_profile_reach_both_trackers(tmp_path):

@@ -51,6 +51,18 @@ def test_a_burst_loses_nothing():
     assert delivery.busy_seconds > 0
 
 
+def test_records_gather_until_a_flush_asks_for_them(monkeypatch):
+    monkeypatch.setattr(delivery_module, "GATHER_SECONDS", 600)
+    logger = Gated()
+    logger.patience = 60
+    logger.gate.set()
+    with Delivery([logger], RunInfo()) as delivery:
+        send(delivery, range(3))
+        assert not logger.entered.wait(0.1)
+        delivery.flush()
+        assert steps_of(logger) == [0, 1, 2]
+
+
 def test_a_burst_waits_for_a_logger_that_is_slow_to_begin():
     logger = Gated()
     logger.patience = 60

@@ -9,6 +9,8 @@ from flax import nnx
 
 from rollscope import ALL, NONE, Callback, MetricsCallback, PPOConfig, Trainer
 from rollscope.envs import Box, Discrete, Env, Step, make
+from rollscope.envs.batched import Batched
+from rollscope.envs.cartpole import CartPole
 from rollscope.loggers import MemoryLogger, TensorBoardLogger, WandbLogger
 from rollscope.ppo.distributions import Categorical, Gaussian
 from rollscope.ppo.normalizers import Normalizer
@@ -71,6 +73,45 @@ def test_logging_does_not_change_training(full_run):
     for ours, theirs in zip(*map(jax.tree.leaves, (full_run[0].policy, bare.policy)), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
     assert curves(records) == {}
+
+
+def test_reports_of_single_updates_add_up_to_a_report_of_five(full_run):
+    _, singles = train(MetricsCallback(ALL, percentiles=(0, 50)), config=tiny_config(updates=7))
+    whole = full_run[1][0].scalars
+    merges = {
+        "episode/count": sum,
+        "losses/critic/mean": np.mean,
+        "grad_norm/p0": min,
+        "weights/mean": np.mean,
+    }
+    for key, merge in merges.items():
+        assert merge([record.scalars[key] for record in singles[:5]]) == pytest.approx(whole[key], rel=1e-3)
+    assert singles[4].scalars["episode/total"] == whole["episode/total"]
+
+
+def test_the_last_step_of_a_lost_episode_owes_nothing_to_the_steps_after_it():
+    class LosesItsThirdStep(Batched):
+        def step(self, key, state, action):
+            lost = state.elapsed == 2
+            state, outcome = super().step(key, state, action)
+            return state, outcome.replace(valid=~lost, abandoned=lost, ended=outcome.ended | lost)
+
+    class Lossy(CartPole):
+        def vectorized(self, num_envs, seed):
+            return LosesItsThirdStep(self, num_envs)
+
+    class Excess(Callback):
+        needs = ("rollout.advantage",)
+
+        def measure(self, signals):
+            value, advantage = signals.rollout.value, signals.rollout.advantage
+            excess = abs(advantage[:-1] - (1 + 0.99 * value[1:] - value[:-1]))
+            return {"first": excess[0], "last": excess[1]}
+
+    found = train(Excess(), env=Lossy(), config=tiny_config(1, gamma=0.99, normalize_rewards=False))[
+        0
+    ].scalars
+    assert found["last/mean"] < 1e-5 < 0.5 < found["first/mean"]
 
 
 def test_advantages_equal_a_plain_loop():
