@@ -11,7 +11,7 @@ from rollscope.reducers.counter import Counter
 from rollscope.reducers.kernels import Kind, keys_of, neutral, reduce_together, values_of
 from rollscope.reducers.reducer import Reducer
 
-_BLOCK = 512
+_BLOCK, _FEW_BLOCKS = 512, 64
 
 
 class Moments(Reducer):
@@ -98,14 +98,14 @@ def _sums(rows: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, ...]:
         jnp.where(used, term, neutral(kind, term.dtype))
         for kind, term in zip(kinds, (jnp.int32(1), keys, keys, rows * shrink), strict=True)
     ]
-    count, low, high, total = reduce_together(kinds, reduce_together(kinds, terms))
+    count, low, high, total = _over_blocks(kinds, reduce_together(kinds, terms))
     low, high = values_of(low), values_of(high)
     rough_mean, inverse = total / (jnp.maximum(count, 1) * shrink), 1 / _scale(low, high)
     offsets = jnp.where(used, rows * inverse[..., None, None] - (rough_mean * inverse)[..., None, None], 0)
     # A kernel takes one sum of floats, and only beside an integer that is used, so this counts again.
     offered, linear = reduce_together(["sum"] * 2, [present.astype(jnp.int32), offsets])
     count, squares = reduce_together(["sum"] * 2, [used.astype(jnp.int32), offsets**2])
-    count, offered, linear, squares = reduce_together(["sum"] * 4, [count, offered, linear, squares])
+    count, offered, linear, squares = _over_blocks(["sum"] * 4, [count, offered, linear, squares])
     return count, offered, low, high, rough_mean, linear, squares
 
 
@@ -116,6 +116,13 @@ def _in_blocks(rows: jax.Array) -> jax.Array:
     if size % block:  # fused into a pass, the padding would keep it from being vectorised
         rows = lax.optimization_barrier(jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -size % block)]))
     return rows.reshape(*rows.shape[:-1], rows.shape[-1] // block, block)
+
+
+def _over_blocks(kinds: Sequence[Kind], partials: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Separate reductions take longer to compile, but add in a tree, which many blocks need."""
+    if partials[0].shape[-1] <= _FEW_BLOCKS:
+        return reduce_together(kinds, partials)
+    return [getattr(jnp, kind)(partial, axis=-1) for kind, partial in zip(kinds, partials, strict=True)]
 
 
 def _scale(low: jax.Array, high: jax.Array) -> jax.Array:

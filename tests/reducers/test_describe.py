@@ -53,6 +53,11 @@ def test_a_million_values_are_exact_too():
         assert_like_numpy(describe({"x": values}, percentiles=LEVELS), values)
 
 
+def test_rounding_does_not_build_up_over_many_values():
+    values = np.tile(np.float32([0.1, 0.3]), 4_000_000)
+    assert describe(values)["std"].item() == pytest.approx(np.float64(values[:2]).std(), rel=5e-6)
+
+
 def test_the_spread_is_right_at_every_magnitude():
     signs = np.tile([1.0, -1.0], 4096)
     for size in 10.0 ** np.arange(-35, 39):
