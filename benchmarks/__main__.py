@@ -3,7 +3,16 @@
 import subprocess
 import sys
 
-NAMES = ("overhead", "percentiles", "transfer", "compile_time", "startup", "growth", "profile_speed")
+NAMES = (
+    "overhead",
+    "breakdown",
+    "percentiles",
+    "transfer",
+    "compile_time",
+    "startup",
+    "growth",
+    "profile_speed",
+)
 
 for name in sys.argv[1:] or NAMES:
     print(f"\n## {name}\n", flush=True)
