@@ -32,6 +32,8 @@ def checked_percentiles(percentiles: Iterable[float] | None) -> tuple[float, ...
 
 def percentiles_of(samples: Sequence[Sample], percentiles: tuple[float, ...]) -> jax.Array:
     """`[series, percentiles]` for the series of all samples, as NumPy's linear method gives them."""
+    if len(percentiles) == 1:  # two are faster: a reduction with one operand goes through an array
+        return percentiles_of(samples, percentiles * 2)[:, :1]
     below, above, count = _select(samples, lambda count: _position(count, percentiles)[0], len(percentiles))
     _, fraction = _position(count, percentiles)
     return jnp.clip(below * (1 - fraction) + above * fraction, below, above)
@@ -88,10 +90,8 @@ def _reduced(
 
     def of_sample(sample: Sample, limits: jax.Array) -> jax.Array:
         def absorb(so_far: jax.Array, keys: jax.Array) -> jax.Array:
-            # A lone operand would not be vectorised.
-            terms = [term(keys, limit[:, None]) for limit in limits.T] * (2 if limits.shape[1] == 1 else 1)
-            found = reduce_together([kind] * len(terms), terms)
-            return COMBINERS[kind](so_far, jnp.stack(found[: limits.shape[1]], axis=1))
+            terms = [term(keys, limit[:, None]) for limit in limits.T]
+            return COMBINERS[kind](so_far, jnp.stack(reduce_together([kind] * len(terms), terms), axis=1))
 
         return sample.fold(absorb, jnp.full_like(limits, neutral(kind, limits.dtype)))
 
