@@ -84,6 +84,16 @@ def stop_sessions(leaders: Collection[int], grace: float, hurry: Callable[[], bo
                 _send(stop, members)
 
 
+def sessions_with(variable: str, value: str) -> set[int]:
+    """The sessions in which some process was started with this environment variable."""
+    sessions = set()
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if process.environ().get(variable) == value:
+                sessions.add(os.getsid(process.pid))
+    return sessions
+
+
 def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

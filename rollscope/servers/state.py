@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from rollscope.core.errors import InputError
 from rollscope.loggers.files import Claim
-from rollscope.servers.processes import is_alive, stop_sessions
+from rollscope.servers.processes import is_alive, sessions_with, stop_sessions
 
 _RECORD = "launch.json"
 
@@ -73,7 +73,10 @@ class Launch(BaseModel):
 
     def clean_up(self, state_dir: Path) -> None:
         """Remove all but the logs. Children still run here only if their launcher was killed outright."""
-        stop_sessions({child.pid for child in self.children if child.is_running()}, self.grace)
+        # A child may have ended and left processes behind. Only their environment shows that they are ours.
+        ours = sessions_with("ROLLSCOPE_CONFIG", str(self.private_config))
+        leaders = {child.pid for child in self.children if child.is_running() or child.pid in ours}
+        stop_sessions(leaders, self.grace)
         self.private_config.unlink(missing_ok=True)
         (state_dir / _RECORD).unlink(missing_ok=True)
 

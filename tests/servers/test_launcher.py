@@ -149,6 +149,19 @@ def test_sigterm_during_the_start_stops_everything(project):
     project.assert_nothing_left("slow")
 
 
+def test_down_finds_what_a_dead_server_of_a_killed_launcher_left(project):
+    project.add_server("orphan")
+    launcher = project.up()
+    launcher.kill()
+    launcher.wait()
+    server, helper = project.seen("orphan")["pids"]
+    os.kill(server, signal.SIGKILL)
+    eventually(lambda: not is_running(server))
+    assert is_running(helper)
+    assert main(["servers", "down"]) == 0
+    project.assert_nothing_left("orphan")
+
+
 def test_down_clears_up_after_a_killed_launcher(project, capsys):
     project.add_server("orphan")
     launcher = project.up()
