@@ -30,7 +30,7 @@ class Delivery:
     until it has caught up.
 
     A worker lets records gather for a moment. Written one by one between updates, each would find cold caches
-    and wake the tracker's own threads, which costs several times as much.
+    and wake the tracker's own threads, which costs more.
     """
 
     def __init__(self, loggers: Iterable[Logger], info: RunInfo) -> None:

@@ -250,8 +250,6 @@ def _strongly_typed(leaf: Any) -> jax.Array:
 
 def _absorb(record: Record, part: Record, owner: str) -> None:
     for entries, new in zip(record.entries(), part.entries(), strict=True):
-        if not new:
-            continue
         for key in entries.keys() & new.keys():
             _warn_of_clash(key, owner)
             new[f"{owner}/{key}"] = new.pop(key)

@@ -119,8 +119,6 @@ class Record:
             match value:
                 case None:
                     pass
-                case float():
-                    self.scalars[key] = float(value)
                 case Mapping():
                     self.add({f"{key}/{name}": child for name, child in value.items()})
                 case Histogram():

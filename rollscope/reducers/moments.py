@@ -30,16 +30,14 @@ class Moments(Reducer):
     @classmethod
     def of(cls, rows: jax.Array, mask: jax.Array | None = None) -> Self:
         """Reduce the last axis."""
-        return cls.of_many([(rows, mask)])
+        return cls._of_one(rows, mask) if rows.shape[-1] == 1 else cls._from_sums(*_sums(rows, mask))
 
     @classmethod
     def of_many(cls, stacks: Sequence[tuple[jax.Array, jax.Array | None]]) -> Self:
         """One row of moments for each row of each `(rows, mask)`."""
-        if len(stacks) > 1:
-            parts = zip(*(_sums(*stack) for stack in stacks), strict=True)
-            return cls._from_sums(*map(jnp.concatenate, parts))
-        rows, mask = stacks[0]
-        return cls._of_one(rows, mask) if rows.shape[-1] == 1 else cls._from_sums(*_sums(rows, mask))
+        if len(stacks) == 1:
+            return cls.of(*stacks[0])
+        return cls._from_sums(*map(jnp.concatenate, zip(*(_sums(*stack) for stack in stacks), strict=True)))
 
     @classmethod
     def _of_one(cls, rows: jax.Array, mask: jax.Array | None) -> Self:

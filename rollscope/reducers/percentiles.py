@@ -31,7 +31,10 @@ def checked_percentiles(percentiles: Iterable[float] | None) -> tuple[float, ...
 
 
 def percentiles_of(samples: Sequence[Sample], percentiles: tuple[float, ...]) -> jax.Array:
-    """`[series, percentiles]` for the series of all samples, as NumPy's linear method gives them."""
+    """`[series, percentiles]` for the series of all samples, as NumPy's linear method gives them.
+
+    Samples are taken together because they share the loop, and so much of its compile time.
+    """
     if len(percentiles) == 1:  # two are faster: a reduction with one operand goes through an array
         return percentiles_of(samples, percentiles * 2)[:, :1]
     below, above, count = _select(samples, lambda count: _position(count, percentiles)[0], len(percentiles))

@@ -20,7 +20,7 @@ from rollscope.servers.masking import Masker, mask_own_arguments
 from rollscope.servers.network import answers, reserve, url_of
 from rollscope.servers.processes import Child
 from rollscope.servers.ray_cluster import start_ray
-from rollscope.servers.state import Instance, Launch, ProcessId, claim, log_folder
+from rollscope.servers.state import CONFIG_VARIABLE, Instance, Launch, ProcessId, claim, log_folder
 from rollscope.servers.supervisor import ChildError, Signalled, Supervisor
 from rollscope.servers.terminal import print_table, say
 
@@ -88,7 +88,7 @@ class Launcher:
                 "ROLLSCOPE_SERVER": server.name,
                 "ROLLSCOPE_HOST": server.host,
                 "ROLLSCOPE_PORT": str(port),
-                "ROLLSCOPE_CONFIG": str(launch.private_config),
+                CONFIG_VARIABLE: str(launch.private_config),
             }
             listeners[server.name].close()
             child = supervisor.start(

@@ -84,14 +84,14 @@ def stop_sessions(leaders: Collection[int], grace: float, hurry: Callable[[], bo
                 _send(stop, members)
 
 
-def sessions_with(variable: str, value: str) -> set[int]:
-    """The sessions in which some process was started with this environment variable."""
+def sessions_with(variable: str, value: str, leaders: Collection[int]) -> set[int]:
+    """Those of these sessions in which some process was started with this environment variable."""
     sessions = set()
-    for process in psutil.process_iter():
+    for process in _members(leaders, set()):
         with suppress(OSError, psutil.Error):
             if process.environ().get(variable) == value:
                 sessions.add(os.getsid(process.pid))
-    return sessions
+    return sessions & set(leaders)
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -12,6 +12,7 @@ from rollscope.core.errors import InputError
 from rollscope.loggers.files import Claim
 from rollscope.servers.processes import is_alive, sessions_with, stop_sessions
 
+CONFIG_VARIABLE = "ROLLSCOPE_CONFIG"
 _RECORD = "launch.json"
 
 
@@ -74,9 +75,10 @@ class Launch(BaseModel):
     def clean_up(self, state_dir: Path) -> None:
         """Remove all but the logs. Children still run here only if their launcher was killed outright."""
         # A child may have ended and left processes behind. Only their environment shows that they are ours.
-        ours = sessions_with("ROLLSCOPE_CONFIG", str(self.private_config))
-        leaders = {child.pid for child in self.children if child.is_running() or child.pid in ours}
-        stop_sessions(leaders, self.grace)
+        left = sessions_with(
+            CONFIG_VARIABLE, str(self.private_config), {child.pid for child in self.children}
+        )
+        stop_sessions(left | {child.pid for child in self.children if child.is_running()}, self.grace)
         self.private_config.unlink(missing_ok=True)
         (state_dir / _RECORD).unlink(missing_ok=True)
 

@@ -137,6 +137,7 @@ def _in_rollout(rollout: Any) -> Flags:
 
 
 def _any_of(faults: Mapping[str, jax.Array]) -> Flags:
+    """Faults of one size share a kernel, where `any` would take several for each."""
     flags: dict[str, jax.Array] = {}
     for size in dict.fromkeys(fault.size for fault in faults.values()):
         alike = {
