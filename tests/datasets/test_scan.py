@@ -62,7 +62,12 @@ def test_shards_gzip_and_processes_give_the_result_of_one_pass(tmp_path, monkeyp
     assert sum(sizes) == sum((tmp_path / name).stat().st_size for name in "abc")
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def gzip_at_full_size(data):
+    """Compressed, these rows would not fill the read buffers, whose use would then grow with the file."""
+    return gzip.compress(data, compresslevel=0)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip_at_full_size])
 def test_memory_does_not_follow_the_number_of_rollouts(pack, tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "SPAN_BYTES", 2**16)
 
@@ -76,7 +81,7 @@ def test_memory_does_not_follow_the_number_of_rollouts(pack, tmp_path, monkeypat
         finally:
             tracemalloc.stop()
 
-    assert peak(30_000) < peak(3000) + 100_000  # keeping 8 bytes a rollout would add 216 kB
+    assert peak(30_000) < peak(3000) + 25_000  # keeping a byte a rollout would add 27 kB
 
 
 def test_the_histogram_of_very_many_distinct_rewards_stays_close():
