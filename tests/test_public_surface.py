@@ -4,12 +4,18 @@ import enum
 import importlib
 import inspect
 import re
+from dataclasses import fields
 from pathlib import Path
 
+import pytest
 from pydantic import BaseModel
 
+from rollscope import MetricsCallback, Monitor, Reporter
 from rollscope.cli import _COMMANDS, _app
-from tests.helpers import output_of, python
+from rollscope.core.errors import InputError
+from rollscope.ppo.policy import Policy
+from rollscope.ppo.trainer import FitResult
+from tests.helpers import one_env, output_of, python
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 MODULES = (
@@ -17,6 +23,39 @@ MODULES = (
     *(".callbacks", ".datasets", ".envs", ".loggers", ".ppo.distributions"),
     *(f".integrations.{name}" for name in ("brax", "nnx_ppo", "optax", "rllib", "sb3", "scan")),
 )
+RELEASED_PATHS = {
+    "callbacks.checkpoint": "CheckpointCallback",
+    "callbacks.dataset_profile": "DatasetProfileCallback",
+    "callbacks.early_stopping": "EarlyStoppingCallback",
+    "callbacks.evaluation": "EvalCallback",
+    "callbacks.finished_episodes": "Episode summarize_episodes",
+    "callbacks.health.config": "AlarmError HealthConfig",
+    "callbacks.metrics": "MetricsCallback",
+    "callbacks.training": "TrainerCallback Training",
+    "callbacks.video": "VideoCallback",
+    "core.activations": "Activations capture_activations",
+    "core.callback": "Callback Signals",
+    "core.errors": "InputError MissingExtraError",
+    "core.levels": "ALL BASIC NONE Level",
+    "core.local_ray": "start_local_ray",
+    "core.logger": "Logger RunInfo",
+    "core.monitor": "Monitor",
+    "core.packet": "Packet",
+    "core.records": "Alarm Histogram Record SUMMARY_RUN Table Video",
+    "core.reporter": "Reporter",
+    "core.signals": "Minibatch Rollout",
+    "core.state": "MonitorState",
+    "ppo.config": "PPOConfig",
+    "ppo.policy": "Policy",
+    "ppo.trainer": "FitResult Trainer",
+    "reducers.describe": "describe",
+    "reducers.stats": "Stats Summary",
+}
+
+
+def exported(suffix):
+    module = importlib.import_module(f"rollscope{suffix}")
+    return {name: getattr(module, name) for name in module.__all__}
 
 
 def signature(function):
@@ -62,14 +101,36 @@ def flags(app, path):
 def surface():
     lines = list(flags(_app(_COMMANDS), "rollscope"))
     for suffix in MODULES:
-        module = importlib.import_module(f"rollscope{suffix}")
-        for name in module.__all__:
-            lines += lines_for(f"{module.__name__}.{name}", getattr(module, name))
+        for name, value in exported(suffix).items():
+            lines += lines_for(f"rollscope{suffix}.{name}", value)
     return sorted({re.sub(r"<Level\.(\w+): \d+>", r"\1", line) for line in lines if not line.endswith("*")})
 
 
 def test_the_public_surface_is_as_pinned():
     assert surface() == PINNED.read_text().splitlines()
+
+
+@pytest.mark.parametrize(("module", "names"), RELEASED_PATHS.items())
+def test_a_public_name_is_still_where_a_release_defined_it(module, names):
+    public = {name: each for suffix in MODULES[::-1] for name, each in exported(suffix).items()}
+    for name in names.split():
+        found = getattr(importlib.import_module(f"rollscope.{module}"), name)
+        assert found is public.get(name, found)
+
+
+def test_what_the_manual_teaches_beside_those_names():
+    monitor, rollout = Monitor([MetricsCallback("episodes")]), one_env([1, 2])
+    saved = monitor.observe(monitor.init(rollout=rollout), rollout=rollout).carry
+    with Reporter(monitor, []) as first:
+        assert (first.step, first.stop_reason) == (0, None)
+    with Reporter(monitor, [], run_id=first.run_id, resume_step=2) as second:
+        state = monitor.init(rollout=rollout).replace(carry=saved)
+        second.report(monitor.drain(monitor.observe(state, rollout=rollout))[1])
+    assert (second.run_id, second.step) == (first.run_id, 4)
+
+    assert issubclass(InputError, ValueError)
+    assert signature(Policy.act) == "(self, obs, memory=None, key=None)"
+    assert [field.name for field in fields(FitResult)][:4] == ["policy", "step", "scalars", "stop_reason"]
 
 
 def test_records_loggers_and_datasets_load_neither_jax_nor_a_tracker():
