@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import netrc
 import os
 import shlex
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from rollscope.core.errors import InputError
 from rollscope.core.logger import Logger, RunInfo
@@ -19,6 +21,8 @@ from rollscope.loggers.files import local_path, make_writable
 from rollscope.loggers.names import SUMMARY_NAME, run_name
 
 if TYPE_CHECKING:
+    import wandb
+
     from rollscope.loggers.wandb_run import WandbRun
 
 log = logging.getLogger("rollscope")
@@ -39,6 +43,8 @@ _SETTING_OF_ARGUMENT = {
     "name": "run_name",
     "project": "project",
 }
+_LOGIN_VARIABLES = ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")
+_FORMER_HOST = "api.wandb.ai"  # wandb still takes a key saved under this name for its default server
 
 
 class WandbLogger(Logger):
@@ -53,7 +59,7 @@ class WandbLogger(Logger):
 
     patience = 90.0  # opening a run for each seed takes seconds apiece, and finishing may take 30
 
-    def __init__(self, run: Any = None, **init_kwargs: Any) -> None:
+    def __init__(self, run: "wandb.Run | None" = None, **init_kwargs: Any) -> None:
         import wandb
 
         if run is not None and init_kwargs:
@@ -106,9 +112,7 @@ class WandbLogger(Logger):
             raise RuntimeError("WandbLogger.write needs start first.")
         if self._users_run is None:
             return WandbRun(self._opener.open(name))
-        return WandbRun(
-            self._users_run, is_shared=True, prefix="" if name in ("", SUMMARY_NAME) else f"{name}/"
-        )
+        return WandbRun(self._users_run, prefix="" if name in ("", SUMMARY_NAME) else f"{name}/")
 
 
 class _Opener:
@@ -130,8 +134,8 @@ class _Opener:
         self._settings = {**defaults, **given, **named}
 
         # This also starts wandb's helper process, whose exit hook must be older than the one that closes us.
-        effective = wandb.setup().settings.model_copy()
-        effective.update_from_settings(wandb.Settings(**self._settings))
+        ambient, own = wandb.setup().settings, wandb.Settings(**self._settings)
+        effective = ambient.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
         self._id = effective.run_id or info.id
         self._name, self._group = effective.run_name, effective.run_group
         self._folder = local_path(effective.root_dir) / "wandb"
@@ -149,7 +153,7 @@ class _Opener:
             self._kwargs.setdefault("resume", "allow")
         self._lacks_login = self._is_online and not _has_login(effective)
 
-    def open(self, name: str) -> Any:
+    def open(self, name: str) -> "wandb.Run":
         """The lone run, or the one called `name` in the group of seeds."""
         import wandb
 
@@ -169,9 +173,8 @@ class _Opener:
                 return wandb.init(**kwargs, settings=self._settings)
             except (wandb.Error, TimeoutError) as error:
                 self._go_offline(f"wandb could not open the run online ({error})")
-                wandb.setup().ensure_service().inform_finish(
-                    kwargs["id"]
-                )  # the failed run still holds its id
+                # The failed run holds its id until the process ends, and no public call of wandb frees it.
+                wandb.setup().ensure_service().inform_finish(kwargs["id"])
         return wandb.init(**kwargs, settings={**self._settings, "silent": True})
 
     def _go_offline(self, reason: str) -> None:
@@ -181,17 +184,31 @@ class _Opener:
         log.warning("%s, so it logs offline. To upload later: wandb sync %s", reason, runs)
 
 
-def _has_login(settings: Any) -> bool:
-    # `wandb.login(prompt=False)` will not do: it says no whenever another run is active.
-    from wandb.sdk.lib import wbauth
+def _has_login(settings: "wandb.Settings") -> bool:
+    """Whether there are credentials in one of the places that `wandb.login` documents.
 
-    return bool(
-        settings.api_key
-        or wbauth.authenticate_session(host=settings.base_url, source="rollscope", prompt=False)
-    )
+    Asking `wandb.login(prompt=False)` will not do: it calls the server, and says no while another run is active.
+    """
+    import wandb
+
+    if settings.api_key or settings.identity_token_file or any(map(os.environ.get, _LOGIN_VARIABLES)):
+        return True
+    hosts = [urlsplit(settings.base_url).netloc]
+    if settings.base_url == wandb.Settings().base_url:
+        hosts.append(_FORMER_HOST)
+    files = [os.environ["NETRC"]] if os.environ.get("NETRC") else ["~/.netrc", "~/_netrc"]
+    for file in files:
+        try:
+            logins = netrc.netrc(Path(file).expanduser())
+        except FileNotFoundError:
+            continue
+        except (OSError, netrc.NetrcParseError):
+            return False
+        return any(password for _, _, password in filter(None, map(logins.authenticators, hosts)))
+    return False
 
 
-def _finish(client: Any) -> None:
+def _finish(client: "wandb.Run") -> None:
     folder = shlex.quote(str(Path(client.dir).parent))
     try:
         client.finish()

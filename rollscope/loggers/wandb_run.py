@@ -5,13 +5,10 @@ import html
 import io
 import re
 import time
-from itertools import chain
-from typing import Any
 
 import wandb
 
 from rollscope.core.records import Record, Table
-from rollscope.loggers import wandb_history
 from rollscope.loggers.names import HEADLINES, RunNames, SeriesNames, alarm_texts, encodable
 
 X_AXIS = "env_step"
@@ -20,17 +17,15 @@ _RESERVED_KEYS = (X_AXIS, "_step", "_timestamp", "_runtime", "_wandb")
 _SLOW_TABLE_SECONDS = 10.0
 _TABLE_RETRY_SECONDS = 600.0
 
+_Media = wandb.Html | wandb.Table | wandb.Video
+
 
 class WandbRun:
-    """Writes records to the wandb run `client`, with `prefix` before each key.
+    """Writes records to the wandb run `client`, with `prefix` before each key."""
 
-    A run that `is_shared` with the user gets every row through `run.log`, which keeps count of the steps.
-    """
-
-    def __init__(self, client: Any, *, is_shared: bool = False, prefix: str = "") -> None:
+    def __init__(self, client: wandb.Run, *, prefix: str = "") -> None:
         self.client = client
         self._prefix = prefix
-        self._publishes = not is_shared and wandb_history.can_publish(client)
         self._names = RunNames(_RESERVED_KEYS)
         self._notes = SeriesNames("note", self._names.taken)
         self._defined = {X_AXIS}
@@ -39,15 +34,17 @@ class WandbRun:
 
     def write(self, record: Record) -> None:
         names = self._names
-        scalars = {names.scalars[key]: value for key, value in record.scalars.items()}
-        # As wandb.Histogram serialises itself, without its limit of 512 bins.
-        histograms = {
-            names.histograms[key]: {"_type": "histogram", "values": histogram.counts, "bins": histogram.edges}
-            for key, histogram in record.histograms.items()
-        }
-        media = self._media_of(record)
-        if media or not self._publish(scalars, histograms, record.step):
-            self._log({**scalars, **histograms, **media}, record.step)
+        # wandb encodes a Python float several times faster than a NumPy or JAX number.
+        row: dict[str, object] = {names.scalars[key]: float(value) for key, value in record.scalars.items()}
+        for key, histogram in record.histograms.items():
+            # This is how wandb.Histogram serialises itself, without its limit of 512 bins.
+            row[names.histograms[key]] = {
+                "_type": "histogram",
+                "values": histogram.counts,
+                "bins": histogram.edges,
+            }
+        row.update(self._media_of(record))
+        self._log(row, record.step)
         for alarm in record.alarms:
             self.client.alert(
                 encodable(self._prefix + alarm.name)[:63], encodable(alarm.message), level="WARN"
@@ -56,9 +53,9 @@ class WandbRun:
         for key, table in record.tables.items():
             self._log_table(names.tables[key], table, record.step)
 
-    def _media_of(self, record: Record) -> dict[str, Any]:
+    def _media_of(self, record: Record) -> dict[str, _Media]:
         names = self._names
-        media: dict[str, Any] = {}
+        media: dict[str, _Media] = {}
         for key, item in record.media.items():
             if isinstance(item, str):
                 media[names.texts[key]] = _text(item)
@@ -71,15 +68,7 @@ class WandbRun:
                 media[self._notes[f"{key}/note"]] = _text(table.note)
         return {name: self._stored(item, name, record.step) for name, item in media.items()}
 
-    def _publish(self, scalars: dict[str, Any], histograms: dict[str, Any], step: int) -> bool:
-        is_routine = bool(scalars) and self._defined.issuperset(chain(scalars, histograms))
-        return (
-            self._publishes
-            and is_routine
-            and wandb_history.publish(self.client, {**scalars, X_AXIS: step}, histograms)
-        )
-
-    def _log(self, row: dict[str, Any], step: int) -> None:
+    def _log(self, row: dict[str, object], step: int) -> None:
         if not row:
             return
         if self._prefix:
@@ -90,7 +79,7 @@ class WandbRun:
         row[X_AXIS] = step
         self.client.log(row)
 
-    def _define(self, row: dict[str, Any]) -> None:
+    def _define(self, row: dict[str, object]) -> None:
         """Give new keys the x-axis one by one, since `*` would also take over the user's own charts."""
         for name in sorted(row.keys() - self._defined, key=lambda name: (name not in HEADLINES, name)):
             head, star, _ = name.partition("*")  # wandb takes a star only at the end, as a wildcard
@@ -113,7 +102,7 @@ class WandbRun:
                 return
         self._log({name: self._stored(_table(table), name, step)}, step)
 
-    def _stored(self, media: Any, key: str, step: int) -> Any:
+    def _stored(self, media: _Media, key: str, step: int) -> _Media:
         """Save the media under a safe file name. Left to itself, wandb would use the key as a path."""
         digest = hashlib.sha256(encodable(self._prefix + key).encode()).hexdigest()[:8]
         media.bind_to_run(self.client, f"{re.sub('[^A-Za-z0-9]+', '_', key)[:64]}_{digest}", step)

@@ -103,6 +103,16 @@ def test_wandb_goes_offline_when_it_cannot_start_online(run_online, tmp_path, fa
     assert any(tmp_path.glob("wandb/offline-run-*"))
 
 
+@pytest.mark.parametrize("is_for_this_server", [True, False])
+def test_wandb_takes_a_saved_login_for_its_server(run_online, tmp_path, is_for_this_server):
+    server = WandbServer()
+    host = server.url.removeprefix("http://") if is_for_this_server else "127.0.0.1:9"
+    (tmp_path / "netrc").write_text(f"machine {host}\n  login user\n  password {'k' * 40}\n")
+    shown = run_online(server, key="", finish_seconds=20)
+    assert ("not logged in" in shown) != is_for_this_server
+    assert len(server.rows) == (50 if is_for_this_server else 0)
+
+
 def test_wandb_server_gone_from_mid_run_to_finish(run_online, tmp_path):
     server = WandbServer()
     shown = run_online(server, lambda process: server.stop(), WITH_TABLE="1")

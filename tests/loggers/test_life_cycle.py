@@ -193,7 +193,7 @@ def test_bad_wandb_arguments_are_named(arguments, cause):
         WandbLogger(**arguments).start(INFO)
 
 
-def test_wandb_rows_are_the_same_in_bulk_as_through_its_public_call(tmp_path):
+def test_wandb_rows_are_the_same_in_the_loggers_run_as_in_the_users(tmp_path):
     import wandb
 
     users_run = wandb.init(dir=tmp_path, id="users", reinit="create_new")
