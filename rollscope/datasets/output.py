@@ -3,11 +3,10 @@
 import gzip
 import json
 import os
-import secrets
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from rollscope.atomic import replacing
 from rollscope.core.errors import InputError
 from rollscope.datasets.rows import Row
 from rollscope.datasets.sources import STDIN, StrPath
@@ -35,23 +34,17 @@ def check_output(output: StrPath, inputs: Iterable[StrPath]) -> None:
 
 def write_lines(output: StrPath, lines: Iterable[bytes]) -> int:
     """Write all the lines or none, gzipped if the name ends in `.gz`, and return how many there were."""
-    target = Path(output).resolve()  # through a link, not over it
-    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+    target = Path(output).resolve()
     count = 0
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with gzip.open(draft, "xb", 6) if target.suffix == ".gz" else draft.open("xb") as file:
-                for line in lines:
-                    file.write(line + b"\n")
-                    count += 1
-            with draft.open("rb+") as written:
-                os.fsync(written.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with (
+            replacing(target) as draft,
+            gzip.open(draft, "xb", 6) if target.suffix == ".gz" else draft.open("xb") as file,
+        ):
+            for line in lines:
+                file.write(line + b"\n")
+                count += 1
     except OSError as error:
         raise InputError(f"Cannot write {output}: {error.strerror}.") from None
     return count

@@ -1,12 +1,11 @@
 """The output of `collect`: appended a row at a time, so that a run can be killed anywhere and resumed."""
 
 import json
-import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from rollscope.atomic import replacing
 from rollscope.core.errors import InputError
 from rollscope.datasets.batch import TaskId
 from rollscope.datasets.formats import NG_INDEX
@@ -43,7 +42,7 @@ def open_journal(
             stack.callback(Claim(path).release)
             done, obsolete = _survey(path, jobs)
             if obsolete or _lacks_final_newline(path):
-                _rewrite(path.resolve(), obsolete, stack)
+                _rewrite(path, obsolete, stack)
             file = stack.enter_context(closing(AppendFile(path)))
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from error
@@ -111,14 +110,8 @@ def _lacks_final_newline(path: Path) -> bool:
 
 def _rewrite(path: Path, obsolete: set[int], stack: ExitStack) -> None:
     """Swap in a copy without the obsolete lines, atomically and already locked."""
-    draft = path.with_name(f".{path.name}.resuming")
-    stack.callback(draft.unlink, missing_ok=True)
-    with path.open("rb") as old, draft.open("wb") as new:
+    with replacing(path, is_only_writer=True) as draft, path.open("rb") as old, draft.open("wb") as new:
+        stack.callback(Claim(draft).release)
         new.writelines(
             line.rstrip(b"\n") + b"\n" for number, line in enumerate(old, 1) if number not in obsolete
         )
-        new.flush()
-        os.fsync(new.fileno())
-    shutil.copymode(path, draft)
-    stack.callback(Claim(draft).release)
-    draft.replace(path)

@@ -7,6 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from rollscope.atomic import replacing
 from rollscope.core.errors import require
 from rollscope.core.local_ray import start_local_ray
 from rollscope.servers.config import RaySettings
@@ -36,9 +37,8 @@ def _hold_cluster(settings: RaySettings, address_file: Path) -> None:
     else:
         start_local_ray(**settings.model_dump(exclude={"address"}))
     is_remote_client = str(settings.address).startswith("ray://")
-    draft = address_file.with_suffix(".new")
-    draft.write_text(str(settings.address) if is_remote_client else ray.get_runtime_context().gcs_address)
-    draft.replace(address_file)
+    with replacing(address_file) as draft:
+        draft.write_text(str(settings.address) if is_remote_client else ray.get_runtime_context().gcs_address)
     while True:
         signal.pause()
 

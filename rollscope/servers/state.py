@@ -8,6 +8,7 @@ from typing import Self
 import psutil
 from pydantic import BaseModel, ValidationError
 
+from rollscope.atomic import replacing
 from rollscope.core.errors import InputError
 from rollscope.loggers.files import Claim
 from rollscope.servers.processes import is_alive, sessions_with, stop_sessions
@@ -65,9 +66,8 @@ class Launch(BaseModel):
             raise InputError(f"{state_dir / _RECORD} is unreadable; delete it if no servers run") from error
 
     def write(self, state_dir: Path) -> None:
-        draft = state_dir / f"{_RECORD}.new"
-        draft.write_text(self.model_dump_json(indent=2), encoding="utf-8")
-        draft.replace(state_dir / _RECORD)
+        with replacing(state_dir / _RECORD, is_only_writer=True) as draft:
+            draft.write_text(self.model_dump_json(indent=2), encoding="utf-8")
 
     def summary(self) -> str:
         return f"Head server: {self.head_url}" + (f"\nRay: {self.ray_address}" if self.ray_address else "")
