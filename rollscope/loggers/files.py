@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from rollscope.core.errors import InputError
@@ -35,33 +35,32 @@ def already_holds_a_run(path: Path) -> InputError:
 
 
 class Claim:
-    """Keeps other runs out of a file or folder. The system lets go of it when the process dies."""
+    """Keeps other runs out of a file or folder. The system lets go of it when the process dies.
+
+    The lock is on the path itself, so it leaves no lock file and holds under every name that the path has.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._descriptor: int | None = None
-        if sys.platform == "win32":
+        self._held = ExitStack()
+        if sys.platform == "win32":  # it cannot open a folder, and its locks would block our own writes
             return
-        import fcntl
+        import filelock  # it is slow to import, and most commands take no lock
 
-        self._descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
+        self._held.callback(os.close, descriptor)
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._descriptor)
-            raise InputError(
-                f"Another run is writing to {path}. Choose a new path, or end that run."
-            ) from None
-        except OSError:
-            pass  # some network file systems have no locks
+            is_ours = filelock.lock_descriptor(descriptor, blocking=False)
+        except OSError:  # some network file systems have no locks
+            return
+        if not is_ours:
+            self.release()
+            raise InputError(f"Another run is writing to {path}. Choose a new path, or end that run.")
+        # Closing alone would leave the lock with any forked env workers.
+        self._held.callback(filelock.unlock_descriptor, descriptor)
 
     def release(self) -> None:
-        if self._descriptor is not None and sys.platform != "win32":
-            import fcntl
-
-            with suppress(OSError):  # closing alone leaves the lock with any forked env workers
-                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-            os.close(self._descriptor)
-            self._descriptor = None
+        with suppress(OSError):
+            self._held.close()
 
 
 class AppendFile:
