@@ -40,6 +40,7 @@ def rollscope(request, tmp_path_factory):
         cwd=folder,
     )
     assert list(folder.glob("env/lib/*/site-packages/rollscope/py.typed"))
+    assert list(folder.glob("env/lib/*/site-packages/rollscope/__init__.pyi"))
     return folder / "env/bin/rollscope"
 
 
