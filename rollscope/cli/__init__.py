@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError
 
-from rollscope.core.errors import InputError, MissingExtraError, explained
+from rollscope.core.errors import InputError, MissingExtraError
 
 _COMMANDS = {
     "train": "Train PPO and log the run to wandb, TensorBoard and JSONL.",
@@ -39,9 +39,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         return _app(arguments[:1])(arguments, exit_on_error=False, print_error=False) or 0
-    except (CycloptsError, InputError, MissingExtraError) as error:
-        from_pydantic = isinstance(error, CycloptsError) and hasattr(error.__cause__, "errors")
-        print(f"rollscope: {explained(error.__cause__) if from_pydantic else error}", file=sys.stderr)
+    except CycloptsError as error:
+        from rollscope.cli._validation import explained  # `--help` need not import pydantic
+
+        print(f"rollscope: {explained(error)}", file=sys.stderr)
+        return 2
+    except (InputError, MissingExtraError) as error:
+        print(f"rollscope: {error}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

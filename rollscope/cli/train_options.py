@@ -7,7 +7,8 @@ import yaml
 from cyclopts import Parameter
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from rollscope.core.errors import InputError, explained
+from rollscope.cli._validation import explained
+from rollscope.core.errors import InputError
 from rollscope.ppo.config import PPOConfig
 
 

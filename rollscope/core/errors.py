@@ -3,7 +3,6 @@
 import importlib
 import numbers
 from types import ModuleType
-from typing import Any
 
 
 class InputError(ValueError):
@@ -29,16 +28,3 @@ def checked_count(name: str, count: int, least: int = 1) -> int:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < least:
         raise InputError(f"`{name}` must be a whole number of at least {least}, not {count!r}.")
     return int(count)
-
-
-def explained(error: Any) -> str:
-    """A pydantic `ValidationError` in one line."""
-
-    def one(problem: dict[str, Any]) -> str:
-        name = ".".join(part for part in problem["loc"] if isinstance(part, str))
-        message = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
-            return f"there is no setting {name!r}"
-        return f"{name} is {problem['input']!r}: {message}" if name else message
-
-    return "; ".join(map(one, error.errors()))

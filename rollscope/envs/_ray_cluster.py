@@ -3,7 +3,7 @@
 import os
 
 from rollscope.core.errors import require
-from rollscope.core.local_ray import start_local_ray
+from rollscope.local_ray import start_local_ray
 
 ray = require("ray", extra="ray")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rollscope.atomic import replacing
 from rollscope.core.errors import require
-from rollscope.core.local_ray import start_local_ray
+from rollscope.local_ray import start_local_ray
 from rollscope.servers.config import RaySettings
 from rollscope.servers.supervisor import Supervisor
 
