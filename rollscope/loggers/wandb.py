@@ -187,7 +187,7 @@ class _Opener:
 def _has_login(settings: "wandb.Settings") -> bool:
     """Whether there are credentials in one of the places that `wandb.login` documents.
 
-    Asking `wandb.login(prompt=False)` will not do: it calls the server, and says no while another run is active.
+    `wandb.login(prompt=False)` will not do: it calls the server, and says no while another run is active.
     """
     import wandb
 
