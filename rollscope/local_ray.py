@@ -1,12 +1,11 @@
 """A Ray cluster that stays on this machine."""
 
 import os
-from typing import Any
 
 from rollscope.core.errors import require
 
 
-def start_local_ray(**resources: Any) -> None:
+def start_local_ray(**resources: object) -> None:
     """Start and join a cluster on loopback, which contacts no other host and ends with the process."""
     ray = require("ray", extra="ray")
     # Despite its name, the second variable is what keeps Ray on loopback on Linux too. Ray read it on import.

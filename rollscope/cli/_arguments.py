@@ -1,11 +1,11 @@
 """Argument types of the dataset commands. They are apart from `_datasets` so that `--help` stays quick."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
 
-def _refuse_options(_: Any, value: str | tuple[str, ...] | None) -> None:
+def _refuse_options(_: object, value: str | tuple[str, ...] | None) -> None:
     """Allowing `-` would otherwise make a mistyped option a file name."""
     for name in (value,) if isinstance(value, str) else value or ():
         if name.startswith("-") and name != "-":

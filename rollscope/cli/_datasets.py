@@ -3,11 +3,11 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import rich.progress
 import rich.table
@@ -28,7 +28,7 @@ Model = TypeVar("Model", bound=BaseModel)
 _REDRAW_SECONDS = 0.1
 
 
-def settings(model: type[Model], **options: Any) -> Model:
+def settings(model: type[Model], **options: object) -> Model:
     """Build a model from options of the same names, with errors that name the option."""
     try:
         return model(**options)
@@ -81,7 +81,7 @@ def tell_problems(bad_lines: BadLines, notes: Iterable[str] = ()) -> None:
         tell(bad_lines.describe())
 
 
-def print_json(value: Any) -> None:
+def print_json(value: Mapping[str, object]) -> None:
     print(json.dumps(value, indent=2))
 
 

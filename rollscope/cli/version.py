@@ -55,7 +55,7 @@ def _memory_gib() -> float | None:
     return round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30, 1)
 
 
-def _jax_devices() -> dict[str, Any]:
+def _jax_devices() -> dict[str, str | list[str]]:
     try:
         import jax
 

@@ -13,7 +13,7 @@ from typing import Any
 from rollscope.core.errors import InputError
 from rollscope.core.records import Table
 from rollscope.datasets.report import MAX_TABLE_ROWS, Report
-from rollscope.datasets.rows import BadLines, Row, read_rows
+from rollscope.datasets.rows import BadLines, Json, Row, read_rows
 from rollscope.datasets.sources import Progress, StrPath, as_paths, display_name
 
 EXAMPLES = "Number of examples"
@@ -119,7 +119,7 @@ class Aggregate:
         return metrics
 
 
-def _user_turns(request_input: Any) -> int:
+def _user_turns(request_input: Json) -> int:
     if isinstance(request_input, list):
         return sum(isinstance(item, dict) and item.get("role") == "user" for item in request_input)
     return int(isinstance(request_input, str))

@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic_core import from_json
 
-from rollscope.datasets.rows import Row, dig
+from rollscope.datasets.rows import Json, Row, dig
 
 _SAMPLING = (
     "model", "temperature", "top_p", "max_output_tokens", "reasoning.effort", "tool_choice",
@@ -53,8 +53,8 @@ class Conversation:
     """`tools` are names with definitions. `other` has every field of the row that is not shown elsewhere."""
 
     entries: list[Entry]
-    sampling: dict[str, Any] = field(default_factory=dict)
-    tools: list[tuple[str, Any]] = field(default_factory=list)
+    sampling: dict[str, Json] = field(default_factory=dict)
+    tools: list[tuple[str, Json]] = field(default_factory=list)
     other: Row = field(default_factory=dict)
 
     def as_text(self, most_per_part: int = 2000) -> str:
@@ -80,7 +80,7 @@ def conversation_of(row: Row) -> Conversation:
     output = _take(response, "output") or _take(other, "completion", "output", "response")
     entries = [entry for item in [*asked, *_items(output, "assistant")] for entry in _entries(item)]
     tools = _take(request, "tools") or _take(response, "tools") or _take(other, "tools", "tool_defs")
-    sampling = {
+    sampling: dict[str, Json] = {
         name: value
         for name in _SAMPLING
         for source in (other.get("sampling_args"), response, request)  # what was asked for wins
@@ -95,7 +95,7 @@ def conversation_of(row: Row) -> Conversation:
     return Conversation(_numbered(_with_outputs(entries)), sampling, named, other)
 
 
-def as_json(value: Any) -> str:
+def as_json(value: Json) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False)
 
 
@@ -103,17 +103,17 @@ def _take_object(row: Row, name: str) -> Row:
     return dict(row.pop(name)) if isinstance(row.get(name), dict) else {}
 
 
-def _take(row: Row, *names: str) -> Any:
+def _take(row: Row, *names: str) -> Json:
     """Remove and return the first of these fields that is not empty."""
     return next((row.pop(name) for name in names if row.get(name)), None)
 
 
-def _items(value: Any, role: str) -> list[Any]:
+def _items(value: Json, role: str) -> list[Json]:
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     if not isinstance(value, list):
         return [] if value is None else [value]
-    items: list[Any] = []
+    items: list[Json] = []
     for item in value:
         inner = _items(item, role)
         # Some agents save the whole conversation so far at each transition.
@@ -122,7 +122,10 @@ def _items(value: Any, role: str) -> list[Any]:
     return items
 
 
-def _entries(item: Any) -> Iterator[Entry]:
+def _entries(item: Json) -> Iterator[Entry]:
+    if not isinstance(item, dict):
+        yield Entry("unknown", "item", [Part("json", as_json(item))])
+        return
     match item:
         case {"type": "function_call" | "custom_tool_call"}:
             yield _call(item)
@@ -141,7 +144,7 @@ def _entries(item: Any) -> Iterator[Entry]:
         case {"role": str(role)} if item.get("type") in (None, "message"):
             yield from _message(role, item)
         case _:
-            yield Entry("unknown", _text(dig(item, "type")) or "item", [Part("json", as_json(item))])
+            yield Entry("unknown", _text(item.get("type")) or "item", [Part("json", as_json(item))])
 
 
 def _message(role: str, item: Row) -> Iterator[Entry]:
@@ -170,7 +173,7 @@ def _call(call: Row) -> Entry:
     return Entry("call", name, _payload(arguments), _text(call.get("call_id") or call.get("id")))
 
 
-def _parts(content: Any) -> list[Part]:
+def _parts(content: Json) -> list[Part]:
     match content:
         case None | "":
             return []
@@ -184,7 +187,7 @@ def _parts(content: Any) -> list[Part]:
             return [Part("json", as_json(content))]
 
 
-def _payload(value: Any) -> list[Part]:
+def _payload(value: Json) -> list[Part]:
     """A tool's arguments or output, which are usually JSON inside a string."""
     value = _decoded(value)
     is_content = isinstance(value, list) and value and all(_is_content_part(item) for item in value)
@@ -193,11 +196,11 @@ def _payload(value: Any) -> list[Part]:
     )
 
 
-def _is_content_part(item: Any) -> bool:
+def _is_content_part(item: Json) -> bool:
     return dig(item, "type") in ("text", "input_text", "output_text", "input_image", "image_url")
 
 
-def _decoded(value: Any) -> Any:
+def _decoded(value: Json) -> Json:
     if isinstance(value, str) and value.startswith(("{", "[")):
         try:
             return from_json(value)
@@ -206,7 +209,7 @@ def _decoded(value: Any) -> Any:
     return value
 
 
-def _text(value: Any) -> str | None:
+def _text(value: Json) -> str | None:
     return None if value is None else str(value)
 
 

@@ -17,7 +17,7 @@ from msgspec import UNSET, Raw, Struct
 
 from rollscope.datasets.batch import Batch, TaskId
 from rollscope.datasets.prompts import prompt_id
-from rollscope.datasets.rows import Row, dig, parse_row
+from rollscope.datasets.rows import Json, Row, dig, parse_row
 from rollscope.datasets.sources import Line, RowError
 
 NG_INDEX, OLD_INDEX, EXAMPLE_ID = "_ng_task_index", "_task_index", "example_id"
@@ -39,6 +39,7 @@ class Keys(NamedTuple):
     group: str | None = None
 
 
+# The decoder checks each field against its type, so a field that may hold any JSON is `Any`.
 class _Usage(Struct, gc=False):
     input_tokens: Any = None
     output_tokens: Any = None
@@ -100,7 +101,7 @@ class RolloutReader:
         self._decode_chosen = msgspec.json.Decoder(chosen).decode if names else None
 
     def read(self, lines: Iterable[Line], *, by_offset: bool) -> Batch:
-        cells: list[Any] = []
+        cells: list[object] = []
         bad, number, pick = [], 0, self._pick
         for number, offset, line in lines:
             try:
@@ -115,7 +116,7 @@ class RolloutReader:
         batch.bad, batch.last_line = bad, number
         return batch
 
-    def _pick(self, line: Any, place: Any, number: int) -> tuple[Any, ...]:
+    def _pick(self, line: Any, place: int | bytes | RowError, number: int) -> tuple[object, ...]:
         """The fields of a `Sample`."""
         row = self._decode(line)
         response, agent, reward = row.response, row.agent_ref, row.reward
@@ -185,7 +186,7 @@ class RolloutReader:
         return self._prompt_ids[digest]
 
 
-def as_id(value: Any, name: str) -> TaskId | None:
+def as_id(value: Json, name: str) -> TaskId | None:
     """One spelling for 12, 12.0 and "12", since tools that rewrite a file change between them."""
     if value is None or type(value) is int:
         return value
@@ -201,7 +202,7 @@ def as_id(value: Any, name: str) -> TaskId | None:
     return None if text in ("", "NaN") else text
 
 
-def as_label(value: Any) -> str:
+def as_label(value: Json) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
@@ -220,7 +221,7 @@ def _as_reward(value: Any) -> float:
         raise RowError(f"the reward is {json.dumps(value)[:60]}, not a number{hint}") from None
 
 
-def _is_set(flag: Any) -> bool:
+def _is_set(flag: Json) -> bool:
     if isinstance(flag, str):
         return flag.strip().lower() not in {*_NOTHING, "false", "0", "no"}
     return bool(flag)

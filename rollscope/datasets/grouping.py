@@ -4,7 +4,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -81,7 +81,7 @@ class Grouping:
         self.rewards = RewardCounts()
         self.origins: list[Origin] = []
         self.group_of_origin: list[str | None] = []
-        self._origin_numbers: dict[tuple[Any, ...], dict[TaskId | None, int]] = defaultdict(dict)
+        self._origin_numbers: dict[tuple[TaskId | None, ...], dict[TaskId | None, int]] = defaultdict(dict)
         self._task_of_origin = array("q")
         self._task_numbers: dict[_TaskKey, int] = {}
         self._tally = Tally()

@@ -3,9 +3,9 @@
 import codecs
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from pydantic_core import from_json
 
@@ -15,6 +15,7 @@ from rollscope.datasets.wording import counted, printable
 
 MAX_DEPTH = 200
 
+Json: TypeAlias = bool | int | float | str | list["Json"] | dict[str, "Json"] | None
 Row = dict[str, Any]
 
 _EXAMPLES_KEPT = 20
@@ -96,7 +97,7 @@ def parse_row(line: bytes | RowError) -> Row | None:
     return row
 
 
-def _parse_slowly(line: bytes) -> Any:
+def _parse_slowly(line: bytes) -> Json:
     """The standard parser also takes half an emoji or a raw tab in a string, and explains itself better."""
     try:
         value = json.loads(line.decode(), strict=False)
@@ -116,7 +117,7 @@ def _parse_slowly(line: bytes) -> Any:
     return value
 
 
-def _children(value: Any) -> Any:
+def _children(value: Json) -> Iterable[Json]:
     return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
@@ -135,7 +136,7 @@ def _explain(error: json.JSONDecodeError) -> str:
     return f"not valid JSON ({error.msg} at column {error.colno}: {text[error.pos : error.pos + 20]!r})"
 
 
-def dig(value: Any, path: str) -> Any:
+def dig(value: Json, path: str) -> Json:
     """The value at a dotted path such as `info.scores.0`, or None. A key that itself has dots wins."""
     head, _, rest = path.partition(".")
     if isinstance(value, Mapping):

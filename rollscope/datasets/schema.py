@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
-from rollscope.datasets.rows import Row
+from rollscope.datasets.rows import Json, Row
 from rollscope.datasets.verdicts import MIN_ROLLOUTS, Verdict
 
 FORMAT = 1
@@ -105,7 +105,7 @@ class TaskProfile(BaseModel):
     @classmethod
     def from_row(cls, row: Row) -> Self:
         """Read the stored form. A field that a later release added stays among `fields`."""
-        chances: dict[str, dict[str, Any]] = {"@": {}, "^": {}}
+        chances: dict[str, dict[str, Json]] = {"@": {}, "^": {}}
         for name, value in row.items():
             if match := _PASS_K.fullmatch(name):
                 chances[match[1]][match[2]] = value

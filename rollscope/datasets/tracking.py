@@ -1,7 +1,6 @@
 """Send a profile to the trackers."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from rollscope.core.delivery import Delivery
 from rollscope.core.logger import Logger, RunInfo
@@ -26,6 +25,8 @@ def log_profile(
     log_report(report, loggers, profile.config.model_dump(mode="json"), step)
 
 
-def log_report(report: Report, loggers: Iterable[Logger], config: Mapping[str, Any], step: int = 0) -> None:
+def log_report(
+    report: Report, loggers: Iterable[Logger], config: Mapping[str, object], step: int = 0
+) -> None:
     with Delivery(loggers, RunInfo(config=config)) as delivery:
         delivery.send(Record(step).add(report))

@@ -1,7 +1,6 @@
 """Envs for the trainer: two that are built in, and adapters for other libraries'."""
 
 import importlib
-from typing import Any
 
 from rollscope.core.errors import InputError
 from rollscope.envs.cartpole import CartPole
@@ -15,7 +14,7 @@ _BUILT_IN = {"cartpole": CartPole, "pendulum": Pendulum}
 _LIBRARIES = ("brax", "gymnasium", "gymnax", "jaxmarl", "playground", "ray")
 
 
-def make(name: str, **options: Any) -> BaseEnv:
+def make(name: str, **options: object) -> BaseEnv:
     """A built-in env such as `"cartpole"`, or another library's such as `"gymnax:CartPole-v1"`.
 
     Args:

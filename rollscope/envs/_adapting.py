@@ -21,7 +21,7 @@ def unknown_task(library: str, task: str, tasks: Iterable[str]) -> InputError:
 
 
 @contextmanager
-def blaming_options(name: str, options: Mapping[str, Any]) -> Iterator[None]:
+def blaming_options(name: str, options: Mapping[str, object]) -> Iterator[None]:
     """Around a library's constructor, whose errors rarely say which env or setting they are about."""
     try:
         yield
@@ -32,7 +32,7 @@ def blaming_options(name: str, options: Mapping[str, Any]) -> Iterator[None]:
         raise InputError(f"{name} cannot be made with {given}: {type(error).__name__}: {error}") from error
 
 
-def check_own_env(name: str, env: Any, needs: str, options: Mapping[str, Any]) -> None:
+def check_own_env(name: str, env: object, needs: str, options: Mapping[str, object]) -> None:
     """For an env that the user has made.
 
     Args:
@@ -45,7 +45,7 @@ def check_own_env(name: str, env: Any, needs: str, options: Mapping[str, Any]) -
         raise InputError(f"{name} was given its own `env`, to which {', '.join(options)} cannot be applied.")
 
 
-def kind_of(space: Any) -> str:
+def kind_of(space: object) -> str:
     """Gymnasium, gymnax and JaxMARL each have their own classes of space, under the same names."""
     names = [cls.__name__ for cls in type(space).__mro__]
     return next((kind for kind in ("Discrete", "Box") if kind in names), names[0])

@@ -3,16 +3,20 @@
 import colorsys
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rollscope.core.errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _GRID_PIXELS = 240
 
 
-def figure_frame(figure: Any) -> np.ndarray:
+def figure_frame(figure: "Figure") -> np.ndarray:
     """Draw a matplotlib figure, and close it."""
     from matplotlib import pyplot
     from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -24,7 +28,7 @@ def figure_frame(figure: Any) -> np.ndarray:
     return np.array(canvas.buffer_rgba())[..., :3]
 
 
-def grid_frame(grid: Any) -> np.ndarray:
+def grid_frame(grid: ArrayLike) -> np.ndarray:
     """A `[height, width]` or `[height, width, channel]` board, with a colour for each channel."""
     filled = np.atleast_3d(np.asarray(grid)) != 0
     channels = filled.shape[2]

@@ -1,6 +1,7 @@
 """Envs with brax's protocol, which MuJoCo Playground shares."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import numpy as np
@@ -11,6 +12,13 @@ from rollscope.envs._drawing import check_mujoco_can_draw
 from rollscope.envs.env import Env, Step
 from rollscope.envs.spaces import Box
 
+if TYPE_CHECKING:
+    import brax.envs
+    import mujoco_playground
+
+    LibraryEnv: TypeAlias = brax.envs.Env | mujoco_playground.MjxEnv
+    State: TypeAlias = brax.envs.State | mujoco_playground.State
+
 
 class PhysicsEnv(Env):
     """Both libraries' own resets overwrite the final observation, and go back to one first state every time.
@@ -19,7 +27,7 @@ class PhysicsEnv(Env):
         episode_length: As they count it: before actions are repeated.
     """
 
-    def __init__(self, name: str, env: Any, episode_length: int, action_repeat: int) -> None:
+    def __init__(self, name: str, env: "LibraryEnv", episode_length: int, action_repeat: int) -> None:
         self._name, self._env = name, env
         self._repeat = checked_count("action_repeat", action_repeat)
         self.max_steps = -(-checked_count("episode_length", episode_length) // self._repeat)
@@ -30,12 +38,12 @@ class PhysicsEnv(Env):
     def name(self) -> str:
         return self._name
 
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+    def reset(self, key: jax.Array) -> tuple["State", jax.Array | Mapping[str, jax.Array]]:
         state = self._env.reset(jax.random.key_data(key))  # these envs keep raw keys in their state
         return state, state.obs
 
-    def step(self, key: jax.Array, state: Any, action: jax.Array) -> Step:
-        def once(state: Any, _: None) -> tuple[Any, jax.Array]:
+    def step(self, key: jax.Array, state: "State", action: jax.Array) -> Step:
+        def once(state: "State", _: None) -> tuple["State", jax.Array]:
             state = self._env.step(state, action)
             return state, state.reward
 
@@ -54,7 +62,7 @@ class PhysicsEnv(Env):
         return True
 
 
-def _refuse_training_wrappers(name: str, env: Any) -> None:
+def _refuse_training_wrappers(name: str, env: "LibraryEnv") -> None:
     while env is not None:
         wrapper = type(env).__name__
         if "AutoReset" in wrapper or "Vmap" in wrapper:

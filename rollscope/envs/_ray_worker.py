@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -14,6 +14,10 @@ import numpy as np
 from rollscope.envs import _stepper
 from rollscope.envs._ray_cluster import ray
 from rollscope.envs.vector import Outcome
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorClass
 
 ray.cloudpickle.register_pickle_by_value(_stepper)
 
@@ -25,10 +29,10 @@ class Supervision:
     timeout: float
     start_timeout: float
     restarts: int
-    actor_class: Any
+    actor_class: "ActorClass"
 
 
-def actor_class(options: Mapping[str, Any]) -> Any:
+def actor_class(options: Mapping[str, object]) -> "ActorClass":
     # Ray must not restart an actor by itself: new envs would then carry on the old ones' episodes.
     return ray.remote(**{"scheduling_strategy": "SPREAD", **options, "max_restarts": 0})(_stepper.Stepper)
 
@@ -42,7 +46,12 @@ class Worker:
     """
 
     def __init__(
-        self, name: str, arguments: tuple[Any, ...], blank: Outcome, seed: Any, supervision: Supervision
+        self,
+        name: str,
+        arguments: _stepper.StepperArguments,
+        blank: Outcome,
+        seed: tuple[int, int],
+        supervision: Supervision,
     ) -> None:
         self.name, self._arguments, self._supervision = name, arguments, supervision
         self._seeds = np.random.default_rng(seed)
@@ -51,7 +60,7 @@ class Worker:
         self._obs, self._mid_episode = blank.obs, nobody
         self.up, self.last_failure, self._failures_in_a_row = False, "", 0
         self.losses: Counter[str] = Counter()
-        self.reply: Any = None
+        self.reply: ObjectRef | None = None
         self.deadline = math.inf
         self._actor = self._new_actor()
 
@@ -96,7 +105,7 @@ class Worker:
         """An invalid step that drops any open episode. `obs` is new if the worker has just come up."""
         return self._absent.replace(obs=self._obs, final_obs=self._obs)
 
-    def send_close(self) -> Any:
+    def send_close(self) -> "ObjectRef | None":
         return self._actor.close.remote() if self.up else None
 
     def kill(self) -> None:

@@ -11,6 +11,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
+StepperArguments = tuple[Callable[[int], VectorEnv], int, tuple[str, ...] | None]
+
 
 class Stepper:
     """Steps the envs that `vector(num_envs)` makes.
@@ -62,7 +64,7 @@ class Stepper:
     def close(self) -> None:
         self.envs.close()
 
-    def _with_final(self, obs: Any, finals: Any) -> Any:
+    def _with_final(self, obs: Any, finals: np.ndarray) -> Any:
         space, latest = self.envs.single_observation_space, iterate(self.envs.observation_space, obs)
         each = [
             final if ended else own for own, final, ended in zip(latest, finals, self._ended, strict=True)
@@ -96,7 +98,7 @@ def _encoded(space: spaces.Space, batch: Any) -> Any:
     return np.asarray(batch)
 
 
-def _numbers(info: Mapping[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
+def _numbers(info: Mapping[str, object], prefix: str = "") -> dict[str, np.ndarray]:
     """The entries with one number for each env. Gymnasium puts 0 where an env gave none."""
     numbers: dict[str, np.ndarray] = {}
     for key, value in info.items():

@@ -1,6 +1,6 @@
 """Envs from brax."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -10,13 +10,22 @@ from rollscope.envs._adapting import blaming_options, check_own_env, unknown_tas
 from rollscope.envs._physics import PhysicsEnv
 from rollscope.envs.env import Env
 
+if TYPE_CHECKING:
+    from brax.envs import Env as BraxEnv
+    from brax.envs import State
+
 __all__ = ["make"]
 
 envs = require("brax.envs", extra="brax")
 
 
 def make(
-    task: str, *, env: Any = None, episode_length: int = 1000, action_repeat: int = 1, **options: Any
+    task: str,
+    *,
+    env: "BraxEnv | None" = None,
+    episode_length: int = 1000,
+    action_repeat: int = 1,
+    **options: object,
 ) -> Env:
     """Behind `make("brax:<task>")`.
 
@@ -44,7 +53,7 @@ class _Brax(PhysicsEnv):
     def can_render(self) -> bool:
         return hasattr(self._env, "sys") and super().can_render
 
-    def render(self, state: Any) -> np.ndarray:
+    def render(self, state: "State") -> np.ndarray:
         return self._env.render([jax.device_get(state.pipeline_state)], camera=self._camera())[0]
 
     def _camera(self) -> str | None:

@@ -1,9 +1,9 @@
 """Envs from Gymnasium, stepped on the host as one of its vector envs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import jax
 import numpy as np
@@ -20,13 +20,18 @@ if TYPE_CHECKING:
 else:
     gym = require("gymnasium", extra="gymnasium")
 
-from rollscope.envs._stepper import Stepper, unsupported_part
+from rollscope.envs._stepper import Stepper, StepperArguments, unsupported_part
 
 __all__ = ["make"]
 
 Vector = Literal["sync", "async"] | Callable[[int], gym.vector.VectorEnv]
 
-_VECTORS = {"sync": gym.vector.SyncVectorEnv, "async": gym.vector.AsyncVectorEnv}
+_Choice = TypeVar("_Choice")
+
+_VECTORS = {
+    "sync": gym.vector.SyncVectorEnv,
+    "async": gym.vector.AsyncVectorEnv,
+}
 _MODES = {"same_step": gym.vector.AutoresetMode.SAME_STEP, "next_step": gym.vector.AutoresetMode.NEXT_STEP}
 
 
@@ -56,7 +61,7 @@ class GymnasiumEnv(BaseEnv):
         vector: Vector = "sync",
         autoreset: Literal["same_step", "next_step"] | None = None,
         metrics: Iterable[str] | None = None,
-        **options: Any,
+        **options: object,
     ) -> None:
         self._name = f"{library}:{task}"
         self._single: Callable[..., gym.Env] | None = None
@@ -121,7 +126,7 @@ class GymnasiumEnv(BaseEnv):
             vector = _repeating(single, gym.vector.SyncVectorEnv, self._mode)
         return _LocalVector(self, Stepper(vector, num_envs, self._metrics), self.blank(num_envs), seed)
 
-    def stepper_arguments(self, num_envs: int) -> tuple[Any, ...]:
+    def stepper_arguments(self, num_envs: int) -> StepperArguments:
         return self._vector, num_envs, self._metrics
 
     def blank(self, num_envs: int) -> Outcome:
@@ -146,7 +151,7 @@ class _LocalVector(HostVector):
     def step_on_host(self, action: np.ndarray) -> Outcome:
         return Outcome(**self._stepper.step(action))
 
-    def render(self, state: Any) -> np.ndarray:
+    def render(self, state: jax.Array) -> np.ndarray:
         jax.block_until_ready(state)
         frames: Any = self._stepper.envs.render()
         return frames[0]
@@ -155,7 +160,7 @@ class _LocalVector(HostVector):
         self._stepper.close()
 
 
-def _spec(task: str) -> Any:
+def _spec(task: str) -> gym.envs.registration.EnvSpec:
     """The spec travels to other processes, where a task that the user registered is unknown by name."""
     module, _, name = task.rpartition(":")
     if module:
@@ -168,13 +173,15 @@ def _spec(task: str) -> Any:
     return gym.spec(name)
 
 
-def _repeating(single: Callable[[], gym.Env], kind: Any, mode: Any) -> Callable[[int], gym.vector.VectorEnv]:
+def _repeating(
+    single: Callable[[], gym.Env], kind: Callable[..., gym.vector.VectorEnv], mode: gym.vector.AutoresetMode
+) -> Callable[[int], gym.vector.VectorEnv]:
     # A fork of a process that runs JAX's threads can deadlock.
     settings = {"context": "spawn"} if kind is gym.vector.AsyncVectorEnv else {}
     return lambda num_envs: kind([single] * num_envs, autoreset_mode=mode, **settings)
 
 
-def _chosen(option: str, choice: Any, choices: dict[str, Any]) -> Any:
+def _chosen(option: str, choice: object, choices: Mapping[str, _Choice]) -> _Choice:
     if not isinstance(choice, str) or choice not in choices:
         raise InputError(f"`{option}` must be {' or '.join(map(repr, choices))}, not {choice!r}.")
     return choices[choice]

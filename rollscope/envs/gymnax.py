@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -12,6 +12,10 @@ from rollscope.envs._adapting import action_space_of, blaming_options, check_own
 from rollscope.envs._drawing import figure_frame, grid_frame
 from rollscope.envs.env import Env, Step
 
+if TYPE_CHECKING:
+    from gymnax.environments.environment import Environment, EnvParams, EnvState
+    from gymnax.wrappers.purerl import GymnaxWrapper
+
 __all__ = ["make"]
 
 gymnax = require("gymnax", extra="gymnax")
@@ -20,7 +24,13 @@ _ALREADY_COUNTED = ("discount", "terminated", "truncated", "final_observation")
 _BOARDS = ("-MinAtar", "Pong-misc", "Snake-misc", "Catch-bsuite", "DeepSea-bsuite")
 
 
-def make(task: str, *, env: Any = None, params: Any = None, **options: Any) -> Env:
+def make(
+    task: str,
+    *,
+    env: "Environment | GymnaxWrapper | None" = None,
+    params: "EnvParams | None" = None,
+    **options: object,
+) -> Env:
     """Behind `make("gymnax:<task>")`.
 
     Args:
@@ -44,7 +54,7 @@ def make(task: str, *, env: Any = None, params: Any = None, **options: Any) -> E
 
 
 class _Gymnax(Env):
-    def __init__(self, name: str, env: Any, params: Any) -> None:
+    def __init__(self, name: str, env: "Environment | GymnaxWrapper", params: "EnvParams") -> None:
         self._name, self._env, self._params = name, env, params
         self.action_space = action_space_of(name, env.action_space(params))
         self._categories = None
@@ -87,7 +97,7 @@ class _Gymnax(Env):
             state = state.env_state
         return paint(state)
 
-    def _painter(self) -> Callable[[Any], np.ndarray] | None:
+    def _painter(self) -> Callable[["EnvState"], np.ndarray] | None:
         from gymnax.visualize import vis_gym
 
         env, params = self._env, self._params

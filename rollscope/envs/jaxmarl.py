@@ -3,8 +3,8 @@
 import contextlib
 import io
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,10 @@ from rollscope.envs._drawing import figure_frame
 from rollscope.envs.env import Env, Step
 from rollscope.envs.spaces import ACTION_MASK, Box, Discrete, Space
 
+if TYPE_CHECKING:
+    from jaxmarl.environments import MultiAgentEnv
+    from jaxmarl.wrappers.baselines import JaxMARLWrapper
+
 __all__ = ["make"]
 
 # Importing it sets both streams to the process's first ones, which would silence a notebook.
@@ -24,7 +28,7 @@ with contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stde
     jaxmarl = require("jaxmarl", extra="jaxmarl")
 
 
-def make(task: str, *, env: Any = None, **options: Any) -> Env:
+def make(task: str, *, env: "MultiAgentEnv | JaxMARLWrapper | None" = None, **options: object) -> Env:
     """Behind `make("jaxmarl:<task>")`.
 
     Args:
@@ -50,7 +54,7 @@ class _JaxMarl(Env):
 
     tells_truncation = False
 
-    def __init__(self, name: str, env: Any) -> None:
+    def __init__(self, name: str, env: "MultiAgentEnv | JaxMARLWrapper") -> None:
         self._name, self._env = name, env
         obs, state = jax.eval_shape(env.reset, jax.random.key(0))
         self.agents = tuple(env.agents)
@@ -64,7 +68,7 @@ class _JaxMarl(Env):
     def name(self) -> str:
         return self._name
 
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+    def reset(self, key: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
         obs, state = self._env.reset(key)
         return state, self._observed(obs, state)
 
@@ -85,7 +89,7 @@ class _JaxMarl(Env):
             observed[ACTION_MASK] = _stacked([legal[agent].astype(bool) for agent in self.agents])
         return observed
 
-    def _source_of_masks(self, state: Any) -> Any:
+    def _source_of_masks(self, state: Any) -> Callable[[Any], Mapping[str, jax.Array]] | None:
         """A function from a state to each agent's legal actions, or None where all are always legal."""
         sizes = {agent: space.n for agent, space in self._spaces.items() if isinstance(space, Discrete)}
         if not sizes:
@@ -98,9 +102,9 @@ class _JaxMarl(Env):
             return None
         return lambda _: {agent: jnp.ones(size, bool) for agent, size in sizes.items()}
 
-    def _metrics(self, info: Mapping[str, Any]) -> dict[str, Any] | None:
+    def _metrics(self, info: Mapping[str, Any]) -> dict[str, object] | None:
         """Numbers for the env or for each agent. The rest is bookkeeping, such as a first state."""
-        metrics = {}
+        metrics: dict[str, object] = {}
         for key, value in info.items():
             if isinstance(value, Mapping):
                 if nested := self._metrics(value):

@@ -1,6 +1,6 @@
 """Envs from MuJoCo Playground."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -10,6 +10,9 @@ from rollscope.envs._adapting import blaming_options, check_own_env, unknown_tas
 from rollscope.envs._physics import PhysicsEnv
 from rollscope.envs.env import Env
 
+if TYPE_CHECKING:
+    from mujoco_playground import MjxEnv, State
+
 __all__ = ["make"]
 
 playground = require("mujoco_playground", extra="playground")
@@ -18,10 +21,10 @@ playground = require("mujoco_playground", extra="playground")
 def make(
     task: str,
     *,
-    env: Any = None,
+    env: "MjxEnv | None" = None,
     episode_length: int | None = None,
     action_repeat: int | None = None,
-    **options: Any,
+    **options: object,
 ) -> Env:
     """Behind `make("playground:<task>")`.
 
@@ -49,7 +52,7 @@ def make(
 
 
 class _Playground(PhysicsEnv):
-    def render(self, state: Any) -> np.ndarray:
+    def render(self, state: "State") -> np.ndarray:
         model = self._env.mj_model
         # One state, not a list, for which Playground would draw a progress bar.
         return self._env.render(jax.device_get(state), camera=model.camera(0).name if model.ncam else None)

@@ -30,7 +30,7 @@ def make(
     timeout: float = 60,
     start_timeout: float = 300,
     restarts: int = 3,
-    actor_options: Mapping[str, Any] | None = None,
+    actor_options: Mapping[str, object] | None = None,
     **options: Any,
 ) -> BaseEnv:
     """Behind `make("ray:<task>")`.

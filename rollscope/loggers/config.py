@@ -9,7 +9,7 @@ from typing import Any
 from rollscope.loggers.names import encodable
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """The value as strict JSON can hold it. What has no such form becomes its name or its text."""
     match value:
         case enum.Enum():

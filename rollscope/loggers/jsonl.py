@@ -4,7 +4,7 @@ import base64
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ class JsonlLogger(Logger):
 
     def start(self, info: RunInfo) -> None:
         # These ride on the first record, so that every line is a record and an idle start changes nothing.
-        self._start: dict[str, Any] | None = plain(vars(info))
+        self._start: dict[str, object] | None = plain(vars(info))
         make_writable(self._path.parent)
         try:
             self._path.open("ab").close()
@@ -92,17 +92,19 @@ def _ends_in_mid_line(path: Path) -> bool:
         return file.read() != b"\n"
 
 
-def _encode(line: dict[str, Any]) -> bytes:
+def _encode(line: dict[str, object]) -> bytes:
     try:
         return msgspec.json.encode(line, enc_hook=plain)
     except UnicodeEncodeError:  # a lone surrogate, which only an escape can hold
         return json.dumps(line, default=plain, separators=(",", ":")).encode()
 
 
-def _line_of(record: Record) -> dict[str, Any]:
-    scalars: dict[str, Any] = record.scalars
-    if not math.isfinite(sum(scalars.values())):
-        scalars = {key: value if math.isfinite(value) else _spelled(value) for key, value in scalars.items()}
+def _line_of(record: Record) -> dict[str, object]:
+    scalars: Mapping[str, float | str] = record.scalars
+    if not math.isfinite(sum(record.scalars.values())):
+        scalars = {
+            key: value if math.isfinite(value) else _spelled(value) for key, value in record.scalars.items()
+        }
     optional = {
         "histograms": record.histograms,
         "tables": {
@@ -143,7 +145,7 @@ def _spelled(nonfinite: float) -> str:
     return json.dumps(float(nonfinite))  # NaN, Infinity or -Infinity
 
 
-def _cell_to_json(cell: Cell) -> Any:
+def _cell_to_json(cell: Cell) -> Cell | dict[str, str]:
     # A bare "NaN" would read back as text.
     return {"float": _spelled(cell)} if isinstance(cell, float) and not math.isfinite(cell) else cell
 

@@ -8,11 +8,12 @@ import json
 import re
 import struct
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import google_crc32c
+from google.protobuf.message import Message
 from tensorboardX import summary as summaries
 from tensorboardX.proto import event_pb2
 
@@ -66,7 +67,7 @@ def _next_file(folder: Path) -> Path:
     return folder / f"events.out.tfevents.{stamp}.rollscope"
 
 
-def _opening_events(info: RunInfo, has_intervals: bool) -> Iterator[Any]:
+def _opening_events(info: RunInfo, has_intervals: bool) -> Iterator[Message]:
     now = time.time()
     yield Event(wall_time=now, file_version="brain.Event:2")
     # The Python loader voids all points from a START's step on, but only from the second START in a run.
@@ -79,7 +80,7 @@ def _opening_events(info: RunInfo, has_intervals: bool) -> Iterator[Any]:
         yield Event(wall_time=now, summary=session_start)
 
 
-def _layout(has_intervals: bool) -> dict[str, Any]:
+def _layout(has_intervals: bool) -> dict[str, dict[str, list[Sequence[str]]]]:
     layout = {"Overview": {label: ["Multiline", [f"^{key}$"]] for key, label in HEADLINES.items()}}
     if has_intervals:
         layout["IQM over seeds"] = {
@@ -88,7 +89,7 @@ def _layout(has_intervals: bool) -> dict[str, Any]:
     return layout
 
 
-def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flattened(config: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str | float]]:
     """A hyperparameter in TensorBoard is a number, a boolean or text."""
     for key, value in config.items():
         if isinstance(value, Mapping) and value:
@@ -120,7 +121,7 @@ def _fill_text(value: Any, tag: str, text: str) -> None:
     value.tensor.string_val.append(encodable(text).encode())
 
 
-def _framed(event: Any) -> bytes:
+def _framed(event: Message) -> bytes:
     """The event in TFRecord framing."""
     data = event.SerializeToString()
     length = struct.pack("<Q", len(data))

@@ -13,6 +13,7 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from rollscope.core.errors import InputError
+from rollscope.datasets.rows import Json
 from rollscope.servers.masking import Masker
 
 RESOURCES, AGENTS, MODELS = SERVER_TYPES = (
@@ -157,7 +158,7 @@ def _validate(values: dict[str, Any], files: list[Path]) -> Config:
     return Config(values, files, servers, head, ray_settings)
 
 
-def _looks_like_server(value: Any) -> bool:
+def _looks_like_server(value: Json) -> bool:
     """True for a misspelt type too, which would otherwise pass as a setting and never start."""
     return isinstance(value, dict) and any(
         _resembles_type(key)
@@ -170,11 +171,11 @@ def _resembles_type(text: object) -> bool:
     return bool(difflib.get_close_matches(str(text), SERVER_TYPES, cutoff=0.85))
 
 
-def _values(node: Any) -> list[Any]:
+def _values(node: Json) -> list[Json]:
     return list(node.values()) if isinstance(node, dict) else []
 
 
-def _server(name: str, instance: dict[str, Any]) -> Server:
+def _server(name: str, instance: Json) -> Server:
     kind, folders = _only_item(instance, name, "server type")
     if kind not in SERVER_TYPES:
         raise InputError(f"{name}: {kind!r} is not a server type; use one of {', '.join(SERVER_TYPES)}")
@@ -185,14 +186,14 @@ def _server(name: str, instance: dict[str, Any]) -> Server:
     return _parse(Server, {**body, "name": name, "type": kind, "folder": folder}, place)
 
 
-def _only_item(node: Any, place: str, what: str) -> tuple[str, Any]:
+def _only_item(node: Json, place: str, what: str) -> tuple[str, Json]:
     if not isinstance(node, dict) or len(node) != 1:
         found = ", ".join(map(str, node)) if isinstance(node, dict) else ""
         raise InputError(f"{place}: expected exactly one {what}, found {found or 'none'}")
     return next(iter(node.items()))
 
 
-def _references(node: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _references(node: Json, place: str) -> Iterator[tuple[str, dict[str, Json]]]:
     if isinstance(node, dict) and _resembles_type(node.get("type")):
         yield place, node
     elif isinstance(node, dict | list):
@@ -200,7 +201,7 @@ def _references(node: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
             yield from _references(value, f"{place}.{key}")
 
 
-def _check_reference(place: str, reference: dict[str, Any], types: dict[str, str]) -> None:
+def _check_reference(place: str, reference: dict[str, Json], types: dict[str, str]) -> None:
     name, kind = str(reference.get("name")), reference["type"]
     if name not in types:
         raise InputError(f"{place} refers to {name!r}, which is not among the servers: {', '.join(types)}")
@@ -208,7 +209,7 @@ def _check_reference(place: str, reference: dict[str, Any], types: dict[str, str
         raise InputError(f"{place} refers to {name!r} as one of {kind}, but it is one of {types[name]}")
 
 
-def _parse(model: type[Model], data: Any, place: str) -> Model:
+def _parse(model: type[Model], data: Json, place: str) -> Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:

@@ -2,9 +2,8 @@
 
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import uvicorn
 from pydantic_core import to_json
@@ -18,7 +17,7 @@ from rollscope.servers.config import LOOPBACK
 
 
 @contextmanager
-def serve_head(listener: socket.socket, pages: dict[str, Any]) -> Iterator[None]:
+def serve_head(listener: socket.socket, pages: Mapping[str, object]) -> Iterator[None]:
     """Serve each value as JSON at its path, and the list of paths at `/`."""
     app = Starlette(
         routes=[

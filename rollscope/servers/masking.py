@@ -32,7 +32,7 @@ def is_secret_name(name: object) -> bool:
 class Masker:
     """Hides the secrets of a configuration, and of the environment variables that children inherit."""
 
-    def __init__(self, config: Any = None) -> None:
+    def __init__(self, config: object = None) -> None:
         # A very short value, such as the `x` given to an endpoint that wants no key, would mangle every log.
         found = {secret for secret in _secrets(config) if len(secret) >= 4}
         found |= {secret for secret in _secrets(dict(os.environ)) if len(secret) >= 8}
@@ -44,7 +44,7 @@ class Masker:
             text = text.replace(secret, MASK)
         return text
 
-    def tree(self, node: Any, *, secret: bool = False) -> Any:
+    def tree(self, node: object, *, secret: bool = False) -> Any:
         """A copy that hides all values under a secret's name, and those values wherever else they stand."""
         if isinstance(node, Mapping):
             return {
@@ -64,20 +64,20 @@ def mask_own_arguments(masker: Masker) -> None:
         setproctitle(" ".join(masked))
 
 
-def _guards(name: object, value: Any) -> bool:
+def _guards(name: object, value: object) -> bool:
     # A server may well be called `find_the_key`; its settings are judged by their own names.
     return is_secret_name(name) and not _holds_server(value)
 
 
-def _holds_server(node: Any) -> bool:
+def _holds_server(node: object) -> bool:
     return isinstance(node, Mapping) and ("entrypoint" in node or any(map(_holds_server, node.values())))
 
 
-def _can_be_secret(value: Any) -> bool:
+def _can_be_secret(value: object) -> bool:
     return not isinstance(value, bool) and value not in (None, "")
 
 
-def _secrets(node: Any, *, secret: bool = False) -> Iterator[str]:
+def _secrets(node: object, *, secret: bool = False) -> Iterator[str]:
     if isinstance(node, Mapping):
         for key, value in node.items():
             yield from _secrets(value, secret=secret or _guards(key, value))

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from types import FrameType
+from typing import Self
 
 from rollscope.servers.masking import Masker
 from rollscope.servers.processes import POLL_SECONDS, Child, stop_sessions
@@ -33,7 +34,7 @@ class Supervisor:
         self._children: list[Child] = []
         self._jobs: set[Child] = set()
         self._signals: list[int] = []
-        self._previous_handlers: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
     def __enter__(self) -> Self:
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN

@@ -1,6 +1,6 @@
 """Which rollouts a page lists, and in what order. It all lives in the address, so any view can be shared."""
 
-from typing import Any, Literal
+from typing import Literal
 from urllib.parse import urlencode
 
 import numpy as np
@@ -27,7 +27,7 @@ class Listing(BaseModel):
     def is_filtered(self) -> bool:
         return bool(self.model_dump(exclude_defaults=True, exclude={"sort", "descending", "page"}))
 
-    def query(self, **changes: Any) -> str:
+    def query(self, **changes: str | int | None) -> str:
         """The query string of this listing with some changes, on its first page unless they name another."""
         fields = self.model_copy(update={"page": 1, **changes}).model_dump(exclude_defaults=True)
         return f"?{urlencode(fields)}" if fields else ""

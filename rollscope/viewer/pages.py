@@ -166,7 +166,7 @@ class Pages:
     def _rollouts(self, snapshot: Snapshot, indices: Indices) -> list[Rollout]:
         return [Rollout(self._catalog, snapshot, index) for index in indices.tolist()]
 
-    def _render(self, template: str, status: int = 200, **context: Any) -> HTMLResponse:
+    def _render(self, template: str, status: int = 200, **context: object) -> HTMLResponse:
         page = _templates.get_template(template).render(files=self._catalog.names, **context)
         return HTMLResponse(page.encode(errors="replace"), status)  # a model may stop at half an emoji
 
