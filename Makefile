@@ -20,7 +20,7 @@ $(UV):
 
 demo: install
 	$(BIN)/rollscope train --env cartpole --level all --percentiles 0,25,50,75,100 --histograms \
-		--episode-window 32 --eval-every 50000 --video-every 300000 --logdir $(DEMO_DIR)
+		--report-every auto --episode-window 32 --eval-every 50000 --video-every 300000 --logdir $(DEMO_DIR)
 	@echo "TensorBoard is in $(BIN): first run  . $(BIN)/activate"
 
 test: install
@@ -45,7 +45,7 @@ bench: install
 
 # Libraries whose pins clash each get an environment: `make test-brax` builds .venv-brax from
 # requirements/brax.txt and runs TESTS_brax there.
-CORE := tests/reducers tests/core tests/callbacks tests/ppo/test_trainer.py tests/test_stored_formats.py
+CORE := tests/test_doctests.py tests/reducers tests/core tests/callbacks tests/ppo/test_trainer.py tests/test_stored_formats.py
 TESTS_envs := --numprocesses 2 $(foreach name,gymnax brax playground jaxmarl,tests/envs/test_$(name).py)
 TESTS_ray := tests/envs/test_ray.py tests/servers/test_ray.py
 TESTS_brax := $(wildcard tests/integrations/test_brax*.py)

@@ -5,9 +5,8 @@ import sys
 
 NAMES = (
     "overhead",
-    "breakdown",
+    "kernels",
     "percentiles",
-    "transfer",
     "compile_time",
     "startup",
     "growth",

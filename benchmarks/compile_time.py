@@ -16,7 +16,9 @@ DEEP = SMALL.changed("200 parameter arrays", hidden_sizes=(16,) * 49)
 def timed(workload, metrics):
     def compile_all():
         program = program_for(workload, Monitor([metrics()]))
-        program.update.lower(*program.init()).compile()
+        state, metrics_state = program.init()
+        program.update.lower(state, metrics_state).compile()
+        program.drain.lower(metrics_state).compile()
 
     jax.clear_caches()
     return seconds(compile_all)
@@ -29,7 +31,7 @@ if __name__ == "__main__":
         "Everything": everything,
     }
     timed(SMALL, levels["NONE"])  # what only the first compilation of a process pays
-    for workload, names, rounds in ((SMALL, ["ALL", "Everything"], 6), (DEEP, ["ALL"], 2)):
+    for workload, names, rounds in ((SMALL, ["ALL", "Everything"], 5), (DEEP, ["ALL"], 1)):
         if workload.name in (sys.argv[1:] or [workload.name]):
             times = interleaved(
                 {name: partial(timed, workload, levels[name]) for name in ["NONE", *names]}, rounds

@@ -1,6 +1,6 @@
 """Cost and memory at ten times the envs, parameters, keys and seeds; and memory over 100,000 reports."""
 
-import statistics
+import sys
 import tempfile
 from functools import partial
 
@@ -29,16 +29,22 @@ def size(tree):
 
 
 def growth(workload):
-    bare, logged = Training(workload, MetricsCallback(NONE), trackers=()), Training(workload, everything())
-    updates = max(3, round(0.8 / bare.timed(2)))
-    times = interleaved({"bare": partial(bare.timed, updates), "logged": partial(logged.timed, updates)}, 6)
-    bare.close(), logged.close()
-    program = program_for(workload, Monitor([everything(report_every=2)]))  # which keeps its window
+    runs = {
+        "bare": Training(workload, MetricsCallback(NONE), trackers=()),
+        "every": Training(workload, everything()),
+        "auto": Training(workload, everything(report_every="auto")),
+    }
+    updates = max(2, round(0.5 / runs["bare"].timed(2)))
+    times = interleaved(
+        {name: partial(run.timed, 1 if name == "auto" else updates) for name, run in runs.items()}, 8
+    )
+    for run in runs.values():
+        run.close()
+    program = program_for(workload, Monitor([everything(report_every="auto")]))
     state = program.shapes[1]
     row(
         workload.name,
-        spread(ratios(times["logged"], times["bare"])),
-        f"{1e3 * (statistics.median(times['logged']) - statistics.median(times['bare'])):.0f} ms",
+        *(spread(ratios(times[name], times["bare"])) for name in ("every", "auto")),
         f"{size(state) / 1e6:.1f} MB",
         f"{size(program.drain.eval_shape(state)[1]) / 1e3:.1f} kB",
     )
@@ -65,5 +71,7 @@ def memory_over_reports():
 
 if __name__ == "__main__":
     for workload in WORKLOADS:
-        growth(workload)
-    memory_over_reports()
+        if workload.name in (sys.argv[1:] or [workload.name]):
+            growth(workload)
+    if "memory" in (sys.argv[1:] or ["memory"]):
+        memory_over_reports()

@@ -1,5 +1,6 @@
 """Interleaved timing, and how its results are printed."""
 
+import random
 import statistics
 import time
 
@@ -11,11 +12,10 @@ def seconds(work):
 
 
 def interleaved(measurements, rounds):
-    """Each measurement once a round, in turning order, so that drift in the machine hits all alike."""
-    names, found = list(measurements), {name: [] for name in measurements}
-    for index in range(rounds):
-        shift = index % len(names)
-        for name in names[shift:] + names[:shift]:
+    """Each measurement once a round, in a new order each time, so that the machine's drift hits all alike."""
+    rng, found = random.Random(0), {name: [] for name in measurements}
+    for _ in range(rounds):
+        for name in rng.sample(list(measurements), len(measurements)):
             found[name].append(measurements[name]())
     return found
 
@@ -25,9 +25,10 @@ def ratios(tops, bottoms):
 
 
 def spread(values, digits=2):
-    """The median, and the range of the middle half."""
-    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
-    return f"{median:,.{digits}f} ({low:,.{digits}f}–{high:,.{digits}f})"
+    """The median, and a 90% bootstrap interval for it."""
+    rng = random.Random(0)
+    medians = sorted(statistics.median(rng.choices(values, k=len(values))) for _ in range(1000))
+    return f"{statistics.median(values):,.{digits}f} ({medians[50]:,.{digits}f}–{medians[949]:,.{digits}f})"
 
 
 def row(*cells):

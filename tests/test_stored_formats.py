@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from rollscope import MetricsCallback, Reporter, Trainer
-from rollscope.callbacks import CheckpointCallback, checkpoint_store
+from rollscope.callbacks import CheckpointCallback
+from rollscope.callbacks.trainer import checkpoint_store
 from rollscope.datasets import read_profile
 from rollscope.envs import make
 from rollscope.loggers import JsonlLogger, MemoryLogger, read_jsonl

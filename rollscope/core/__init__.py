@@ -1,1 +1,1 @@
-"""Levels, signals, records, the callback protocol, the monitor and the reporter."""
+"""From signals to records. The modules at this level are the vocabulary that both halves share."""

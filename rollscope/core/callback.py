@@ -1,14 +1,23 @@
 """The callback protocol."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
 
 from rollscope.core.records import Record
 
 if TYPE_CHECKING:
-    from rollscope.core.clock import Clock
-    from rollscope.core.reporter import Reporter
+    import jax
+
+    from rollscope.core.host.reporter import Reporter
+    from rollscope.core.signals import Minibatch, Rollout
+    from rollscope.core.signals.activations import Activations
+    from rollscope.core.signals.parameters import Gradients
+    from rollscope.core.traced.clock import Clock
+    from rollscope.reducers.tree import Tree
+
+Interval = int | Literal["auto"]
+"""Updates for each report."""
 
 PLACES = ("rollout", "activations", "minibatch", "gradients", "params")
 """The signals that rollscope knows, in the order in which data flows. A loop may add its own."""
@@ -22,19 +31,26 @@ class Signals:
     """
 
     clock: "Clock"
-    given: Mapping[str, Any]
+    given: Mapping[str, "Tree"]
 
-    def __getattr__(self, name: str) -> Any:
+    if TYPE_CHECKING:
+        rollout: Rollout = field(init=False)
+        activations: Activations = field(init=False)
+        minibatch: Minibatch = field(init=False)
+        gradients: Gradients = field(init=False)
+        params: Mapping[str, jax.Array] = field(init=False)
+
+    def __getattr__(self, name: str) -> "Tree":
         if name.startswith("__"):
             raise AttributeError(name)
         return self.given.get(name)
 
     def has(self, path: str) -> bool:
         """Whether a path such as `rollout.obs` leads to something."""
-        place, *fields = path.split(".")
+        place, *names = path.split(".")
         value = self.given.get(place)
-        for field in fields:
-            value = value.get(field) if isinstance(value, Mapping) else getattr(value, field, None)
+        for name in names:
+            value = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
         return value is not None
 
 
@@ -61,21 +77,21 @@ class Callback:
 
     # The traced half: pure, and it returns only the callback's own state.
 
-    def init(self, signals: Signals) -> Any:
+    def init(self, signals: Signals) -> "Tree":
         """The carry: a pytree that outlives reports and is checkpointed. Only shapes are real here."""
         return None
 
-    def observe(self, carry: Any, signals: Signals) -> tuple[Any, Mapping[str, Any]]:
+    def observe(self, carry: "Tree", signals: Signals) -> tuple["Tree", Mapping[str, "Tree"]]:
         """The new carry, and what to add to the window."""
         return carry, self.measure(signals)
 
-    def measure(self, signals: Signals) -> Mapping[str, Any]:
+    def measure(self, signals: Signals) -> Mapping[str, "Tree"]:
         """Arrays or `Stats` by key, where no carry is needed. A key that starts with `_` is not logged."""
         return {}
 
     # The host half.
 
-    def summarize(self, window: Mapping[str, Any]) -> Mapping[str, Any]:
+    def summarize(self, window: Mapping[str, Any]) -> Mapping[str, object]:
         """Named values from one report's window, in which each measured array is a summary.
 
         A summary has `count`, `nonfinite`, `mean`, `std`, `min`, `max`, `sum` and `percentiles`.
@@ -103,11 +119,11 @@ class Preset(Callback):
     """A callback that stands for several others.
 
     Attributes:
-        report_every: How many calls of `drain` make one report.
+        report_every: How many calls of `drain` make one report, or `"auto"`.
     """
 
     parts: Sequence[Callback] = ()
-    report_every: int = 1
+    report_every: Interval = 1
 
     def select(self, signals: Signals) -> Sequence[Callback]:
         """The parts that run, given the loop's signals."""

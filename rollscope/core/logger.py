@@ -1,10 +1,11 @@
 """The interface between a run and a destination."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollscope.core.errors import InputError
 from rollscope.core.records import Record
 
 
@@ -50,3 +51,16 @@ class Logger:
 
     def close(self) -> None:
         """Flush and let go of everything. A second call does nothing."""
+
+
+def checked_loggers(loggers: Logger | Iterable[Logger]) -> list[Logger]:
+    """One logger or several, as a list."""
+    listed = list(loggers) if isinstance(loggers, Iterable) and not isinstance(loggers, str) else [loggers]
+    for index, logger in enumerate(listed):
+        if not isinstance(logger, Logger):
+            raise InputError(
+                f"{logger!r} is not a logger. Pass a list of instances of rollscope.loggers.Logger."
+            )
+        if any(logger is earlier for earlier in listed[:index]):
+            raise InputError(f"The same {type(logger).__name__} is listed twice. List it once.")
+    return listed

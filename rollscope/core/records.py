@@ -1,12 +1,15 @@
 """What loggers receive: plain Python values, with no trace of JAX."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Self
 
-HISTOGRAM_BINS = 32
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rollscope.reducers.histograms import BINS as HISTOGRAM_BINS
+from rollscope.reducers.histograms import bin_counts
 
 SUMMARY_RUN = -1
 """The `run` of a record that summarises all seeds."""
@@ -33,15 +36,12 @@ class Histogram:
     @classmethod
     def of(cls, values: Iterable[float], bins: int = HISTOGRAM_BINS) -> Self | None:
         """The histogram of the finite values, or None when there are none."""
-        finite = [float(value) for value in values if math.isfinite(value)]
-        if not finite:
+        given = np.fromiter(values, np.float64)
+        finite = given[np.isfinite(given)]
+        if not finite.size:
             return None
-        low, high = min(finite), max(finite)
-        half_range = (high / 2 - low / 2) or 1.0  # halves cannot overflow
-        counts = [0] * bins
-        for value in finite:
-            counts[min(int((value / 2 - low / 2) / half_range * bins), bins - 1)] += 1
-        return cls.between(low, high, counts)
+        low, high = finite.min().item(), finite.max().item()
+        return cls.between(low, high, bin_counts(finite, low, high, bins))
 
 
 Cell = str | float | int | bool | None
@@ -65,11 +65,10 @@ class Video:
     height: int
 
     @classmethod
-    def of(cls, frames: Iterable[Any], fps: float = 25) -> Self:
+    def of(cls, frames: Iterable[ArrayLike], fps: float = 25) -> Self:
         """Encode uint8 frames shaped `[height, width, 3]`."""
         import io
 
-        import numpy as np
         from PIL import Image
 
         images = [Image.fromarray(np.asarray(frame)) for frame in frames]
@@ -111,7 +110,7 @@ class Record:
     run: int = 0
     num_runs: int = 1
 
-    def add(self, values: Mapping[str, Any]) -> Self:
+    def add(self, values: Mapping[str, object]) -> Self:
         """File each value by its type. Nested mappings become `name/child`, and None is left out."""
         for key, value in values.items():
             if not isinstance(key, str) or not key:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollscope.core.records import HISTOGRAM_BINS, Histogram
+from rollscope.reducers.histograms import bin_indices
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -126,8 +127,7 @@ class RewardCounts:
     def histogram(self) -> Histogram | None:
         if not self._counts:
             return None
-        shares = (np.array(list(self._counts)) - self._low) / ((self._high - self._low) or 1.0)
-        bins = np.clip(shares * HISTOGRAM_BINS, 0, HISTOGRAM_BINS - 1).astype(int)
+        bins = bin_indices(np.array(list(self._counts)), self._low, self._high)
         counts = np.bincount(bins, list(self._counts.values()), HISTOGRAM_BINS)
         return Histogram.between(self._low, self._high, counts.astype(int).tolist())
 

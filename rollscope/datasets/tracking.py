@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from rollscope.core.delivery import Delivery
+from rollscope.core.host.delivery import Delivery
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Record
 from rollscope.datasets.profile import RewardProfile

@@ -27,6 +27,8 @@ class PhysicsEnv(Env):
         episode_length: As they count it: before actions are repeated.
     """
 
+    costly_reset = True
+
     def __init__(self, name: str, env: "LibraryEnv", episode_length: int, action_repeat: int) -> None:
         self._name, self._env = name, env
         self._repeat = checked_count("action_repeat", action_repeat)

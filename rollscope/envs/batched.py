@@ -1,7 +1,5 @@
 """A JAX env under `vmap`, with its time limit and its resets."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +9,13 @@ from jax import lax
 from rollscope.core.errors import InputError
 from rollscope.envs.env import Env
 from rollscope.envs.vector import Outcome, VectorEnv, along, where_env
+from rollscope.reducers.tree import Tree
 
 
 class BatchState(struct.PyTreeNode):
     """`alive` marks the agents that have not finished their episode."""
 
-    envs: Any
+    envs: Tree
     elapsed: jax.Array
     alive: jax.Array
 
@@ -26,7 +25,7 @@ class Batched(VectorEnv):
         super().__init__(env, num_envs)
         self._env = env
 
-    def reset(self, key: jax.Array) -> tuple[BatchState, Any]:
+    def reset(self, key: jax.Array) -> tuple[BatchState, Tree]:
         states, obs = jax.vmap(self._env.reset)(jax.random.split(key, self.num_envs))
         state = BatchState(states, jnp.zeros(self.num_envs, jnp.int32), jnp.ones(self.batch_shape, bool))
         # Weak types would change in the first step, and compile the update a second time.
@@ -45,7 +44,7 @@ class Batched(VectorEnv):
         alive = state.alive & ~terminated & ~truncated
         ended = ~alive.reshape(self.num_envs, -1).any(axis=1)
 
-        def with_resets(going_on: tuple[BatchState, Any]) -> tuple[BatchState, Any]:
+        def with_resets(going_on: tuple[BatchState, Tree]) -> tuple[BatchState, Tree]:
             return where_env(ended, self.reset(jax.random.fold_in(key, self.num_envs)), going_on)
 
         going_on = jax.tree.map_with_path(
@@ -53,7 +52,10 @@ class Batched(VectorEnv):
             (BatchState(step.state, elapsed, alive), step.obs),
             jax.eval_shape(self.reset, key),
         )
-        next_state, obs = lax.cond(ended.any(), with_resets, lambda same: same, going_on)
+        if self._env.costly_reset:
+            next_state, obs = lax.cond(ended.any(), with_resets, lambda same: same, going_on)
+        else:
+            next_state, obs = with_resets(going_on)
         return next_state, Outcome(
             obs=obs,
             final_obs=going_on[1],

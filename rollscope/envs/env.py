@@ -62,9 +62,12 @@ class Env(BaseEnv):
 
     Attributes:
         max_steps: The time limit.
+        costly_reset: Reset only on the steps on which an episode ends. A GPU then waits for the host at each
+            step, which pays only where a reset takes as long as simulating physics.
     """
 
     max_steps: int | None = None
+    costly_reset = False
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         """A first state and its observation."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rollscope.core.errors import InputError, require
-from rollscope.core.signals import WHOLE_ENV
+from rollscope.core.signals.rollout import WHOLE_ENV
 from rollscope.envs._adapting import action_space_of, blaming_options, check_own_env, unknown_task
 from rollscope.envs._drawing import figure_frame
 from rollscope.envs.env import Env, Step

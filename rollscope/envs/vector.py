@@ -1,6 +1,6 @@
 """Many envs as one, with resets done: the only form that the trainer and the callbacks see."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,15 @@ from flax import struct
 from rollscope.core.signals import Rollout
 from rollscope.envs.env import BaseEnv
 from rollscope.envs.spaces import Box
+from rollscope.reducers.tree import Tree
 
 
-def along(flags: Any, leaf: Any) -> Any:
+def along(flags: jax.Array, leaf: jax.Array) -> jax.Array:
     """`flags` with trailing axes of size one, to broadcast against `leaf`."""
     return flags.reshape(flags.shape + (1,) * (leaf.ndim - flags.ndim))
 
 
-def where_env(flags: jax.Array, if_true: Any, if_false: Any) -> Any:
+def where_env(flags: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
     """`where` over pytrees, with flags that line up with the leading axes."""
     return jax.tree.map(
         lambda first, second: jnp.where(along(flags, first), first, second), if_true, if_false
@@ -35,16 +36,16 @@ class Outcome(struct.PyTreeNode):
         abandoned: `[env]`: the open episode was lost. That step is invalid and `ended`, with neither flag.
     """
 
-    obs: Any
-    final_obs: Any
-    reward: Any
-    terminated: Any
-    truncated: Any
-    ended: Any
-    valid: Any = None
-    metrics: Any = None
-    task_id: Any = None
-    abandoned: Any = None
+    obs: Tree
+    final_obs: Tree
+    reward: Tree
+    terminated: Tree
+    truncated: Tree
+    ended: Tree
+    valid: Tree = None
+    metrics: Tree = None
+    task_id: Tree = None
+    abandoned: Tree = None
 
     def cut_short(self, now: jax.Array) -> Self:
         return self.replace(truncated=self.truncated | now, ended=self.ended | now)
@@ -69,13 +70,13 @@ class VectorEnv:
         self.batch_shape = (num_envs, len(env.agents)) if env.agents else (num_envs,)
         self._tells_truncation = env.tells_truncation
 
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
         raise NotImplementedError
 
-    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Outcome]:
+    def step(self, key: jax.Array, state: Tree, action: jax.Array) -> tuple[Tree, Outcome]:
         raise NotImplementedError
 
-    def render(self, state: Any) -> np.ndarray:
+    def render(self, state: Tree) -> np.ndarray:
         """A frame of the first env."""
         raise NotImplementedError
 
@@ -94,11 +95,11 @@ class VectorEnv:
             )
         return action
 
-    def as_rollout(self, outcome: Outcome, **more: Any) -> Rollout:
+    def as_rollout(self, outcome: Outcome, **more: Tree) -> Rollout:
         """One step or, where the arrays also lead with time, a whole rollout, with agents by name."""
         axis = outcome.ended.ndim
 
-        def by_name(tree: Any) -> Any:
+        def by_name(tree: Tree) -> Tree:
             if not self.agents or tree is None:
                 return tree
             return {

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import optax
 
 from rollscope.core.errors import checked_count
-from rollscope.core.parameters import GradientLog
+from rollscope.core.signals.parameters import GradientLog
 
 __all__ = ["watch"]
 
@@ -31,7 +31,9 @@ def watch(
     def init(params: optax.Params) -> WatchState:
         return WatchState(inner.init(params), GradientLog.empty(params, size))
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[optax.Updates, WatchState]:
+    def update(
+        grads: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
+    ) -> tuple[optax.Updates, WatchState]:
         updates, inner_state = inner.update(grads, state.inner, params, **extra)
         return updates, WatchState(inner_state, state.log.append(grads, updates))
 

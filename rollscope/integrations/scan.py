@@ -1,33 +1,39 @@
 """Metrics for a training loop that is one `lax.scan`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
 
 from rollscope.core.errors import InputError
-from rollscope.core.monitor import Monitor
-from rollscope.core.packet import Packet
-from rollscope.core.reporter import Reporter
+from rollscope.core.host.pace import interval_for, warn_of_fixed_interval
+from rollscope.core.host.reporter import Reporter
 from rollscope.core.signals import Minibatch
-from rollscope.core.state import MonitorState
+from rollscope.core.traced.monitor import Monitor
+from rollscope.core.traced.packet import Packet
+from rollscope.core.traced.state import MonitorState
+from rollscope.reducers.tree import Tree
 
 __all__ = ["monitored_scan"]
+
+Carry = TypeVar("Carry")
 
 
 def monitored_scan(
     monitor: Monitor,
-    update: Callable[[Any, Any], tuple[Any, Mapping[str, Any]]],
-    init: Any,
-    xs: Any = None,
+    update: Callable[[Carry, Tree], tuple[Carry, Mapping[str, Tree]]],
+    init: Carry,
+    xs: Tree = None,
     length: int | None = None,
     *,
     state: MonitorState | None = None,
     minibatch_axes: int | None = None,
     stream: Reporter | None = None,
-) -> tuple[Any, MonitorState, Packet | None]:
+    final: bool = True,
+) -> tuple[Carry, MonitorState, Packet | None]:
     """`lax.scan`, for an `update` whose second result is a dict of what `Monitor.observe` takes.
 
     The signals are reduced after each update and never stacked.
@@ -37,6 +43,8 @@ def monitored_scan(
         minibatch_axes: How many leading axes of the `minibatch` count gradient steps, as the scans over
             epochs and minibatches stack them.
         stream: Report to it while the loop runs, and return no packets.
+        final: Also report the updates that are left over at the end. With False they wait in the state for
+            the next chunk, so that chunks give exactly the reports of one long scan.
 
     Returns:
         The last carry, the monitor's state, and the stacked packets for `Reporter.report`.
@@ -53,31 +61,57 @@ def monitored_scan(
             examples["minibatch"],
         )
 
-    def drained(state: MonitorState, force: bool = False) -> tuple[MonitorState, Packet | None]:
-        state, packet = monitor.drain(state, force=force)
-        if stream is None:
-            return state, packet
-        stream.stream(packet)
-        return state, None
+    state = state or monitor.init(**examples)
+    updates = len(jax.tree.leaves(xs)[0]) if length is None else length
+    every = asked = state.report_every
+    if every == "auto":
+        state = state.reporting_every(every := interval_for(updates))
+        warn_of_fixed_interval(every, stacklevel=2)
+    outbox = _Outbox.of(monitor, state, updates if every == 1 else updates // every + 2, stream)
 
-    def step(both: tuple[Any, MonitorState], inputs: Any) -> tuple[tuple[Any, MonitorState], Packet | None]:
-        carry, signals = traced(both[0], inputs)
+    def step(
+        loop: tuple[Carry, MonitorState, _Outbox], inputs: Tree
+    ) -> tuple[tuple[Carry, MonitorState, _Outbox], None]:
+        carry, state, outbox = loop
+        carry, signals = traced(carry, inputs)
         rest = dict(signals)
-        state = monitor.observe(both[1], rollout=rest.pop("rollout", None))
+        state = monitor.observe(state, rollout=rest.pop("rollout", None))
         if (stacked := rest.pop("minibatch", None)) is not None:
             state, _ = lax.scan(
                 lambda state, one: (monitor.observe(state, minibatch=one), None),
                 state,
                 _by_step(stacked, minibatch_axes),
             )
-        state, packet = drained(monitor.observe(state, **rest))
-        return (carry, state), packet
+        state, packet = monitor.drain(monitor.observe(state, **rest))
+        return (carry, state, outbox.put(packet)), None
 
-    (carry, last_state), packets = lax.scan(step, (init, state or monitor.init(**examples)), xs, length)
-    if monitor.report_every > 1:
-        last_state, last = drained(last_state, force=True)
-        packets = jax.tree.map(lambda earlier, last: jnp.concatenate([earlier, last[None]]), packets, last)
-    return carry, last_state, packets
+    (carry, state, outbox), _ = lax.scan(step, (init, state, outbox), xs, length)
+    if every > 1 and (final or asked == "auto"):
+        state, packet = monitor.drain(state, force=True)
+        outbox = outbox.put(packet)
+    return carry, state.reporting_every(asked) if asked == "auto" else state, outbox.packets
+
+
+class _Outbox(struct.PyTreeNode):
+    """Streams packets, or keeps those that are due in the first `count` rows of one array."""
+
+    stream: Reporter | None = struct.field(pytree_node=False)
+    packets: Packet | None
+    count: jax.Array
+
+    @classmethod
+    def of(cls, monitor: Monitor, state: MonitorState, rows: int, stream: Reporter | None) -> Self:
+        shapes = jax.eval_shape(monitor.drain, state)[1]
+        packets = None if stream else shapes.replace(words=jnp.zeros((rows, *shapes.words.shape), jnp.uint32))
+        return cls(stream, packets, jnp.int32(0))
+
+    def put(self, packet: Packet) -> Self:
+        if self.stream:
+            self.stream.stream(packet)
+        if not self.packets:
+            return self
+        words = self.packets.words.at[self.count].set(packet.words, mode="drop")
+        return self.replace(packets=self.packets.replace(words=words), count=self.count + packet.due)
 
 
 def _by_step(stacked: Minibatch, axes: int | None) -> Minibatch:
@@ -94,7 +128,7 @@ def _by_step(stacked: Minibatch, axes: int | None) -> Minibatch:
         )
     (steps,) = shapes
 
-    def flattened(leaf: Any) -> jax.Array:
+    def flattened(leaf: jax.Array) -> jax.Array:
         leaf = jnp.broadcast_to(leaf, steps) if jnp.ndim(leaf) == 0 else leaf
         return leaf.reshape(-1, *leaf.shape[len(steps) :])
 

@@ -4,7 +4,7 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from rollscope.core.delivery import place_of
+from rollscope.core.host.delivery import place_of
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import SUMMARY_RUN, Record
 from rollscope.loggers.names import HEADLINES

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx, struct
 from jax import lax
+from jax.typing import ArrayLike
 
-from rollscope.core.activations import Activations, capture_activations
 from rollscope.core.errors import InputError
 from rollscope.core.signals import Rollout
+from rollscope.core.signals.activations import Activations, capture_activations
 from rollscope.envs.vector import VectorEnv, along
 from rollscope.ppo import rollout as acting
 from rollscope.ppo.config import PPOConfig, Schedule
@@ -21,11 +22,14 @@ from rollscope.ppo.networks import default_network
 from rollscope.ppo.normalizers import RewardScale
 from rollscope.ppo.policy import Policy
 from rollscope.ppo.shuffle import shuffles
+from rollscope.reducers.tree import Tree
 
 Network = nnx.Module | Callable[[nnx.Rngs], nnx.Module]
 Optimizer: TypeAlias = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
-Observe = Callable[..., Any]
+Metrics = TypeVar("Metrics")
+Observe = Callable[..., Metrics]
 """`Monitor.observe`."""
+Learning = tuple[nnx.State, optax.OptState, Metrics]
 
 _PROBE_SIZE = 256
 
@@ -51,7 +55,7 @@ class PPO:
     config: PPOConfig
     network: Network | None
     optimizer: Optimizer | None
-    spread: Callable[[Any], Any]
+    spread: Callable[[Tree], Tree]
 
     def init(self, seed: jax.Array) -> TrainState:
         config = self.config
@@ -75,7 +79,9 @@ class PPO:
             policy, self._transform().init(policy.params), position, reward_scale, key, jnp.int32(0)
         )
 
-    def update(self, state: TrainState, metrics: Any, observe: Observe) -> tuple[TrainState, Any]:
+    def update(
+        self, state: TrainState, metrics: Metrics, observe: Observe[Metrics]
+    ) -> tuple[TrainState, Metrics]:
         """Act, learn, and hand each signal to `observe` as it arises."""
         config, policy = self.config, state.policy
         key, act_key, shuffle_key = jax.random.split(state.key, 3)
@@ -130,8 +136,8 @@ class PPO:
         return reward_scale, Batch(obs, *learned, valid, restart)
 
     def _learn(
-        self, state: TrainState, batch: Batch, key: jax.Array, metrics: Any, observe: Observe
-    ) -> tuple[nnx.State, optax.OptState, Any]:
+        self, state: TrainState, batch: Batch, key: jax.Array, metrics: Metrics, observe: Observe[Metrics]
+    ) -> Learning[Metrics]:
         config, transform = self.config, self._transform()
         length, rows = batch.log_prob.shape
         if state.position.memory is None:
@@ -145,7 +151,7 @@ class PPO:
         clip_range = config.clip_range * _remaining(config.clip_range_schedule, progress)
         entropy_weight = config.entropy_weight * _remaining(config.entropy_weight_schedule, progress)
 
-        def step(carry: tuple[Any, Any, Any], picks: jax.Array) -> tuple[tuple[Any, Any, Any], None]:
+        def step(carry: Learning[Metrics], picks: jax.Array) -> tuple[Learning[Metrics], None]:
             params, optimizer, metrics = carry
             minibatch = self.spread(
                 jax.tree.map(lambda leaf: leaf.at[picks].get(mode="promise_in_bounds"), batch)
@@ -166,7 +172,7 @@ class PPO:
         picks = picks.reshape(config.num_epochs * config.num_minibatches, -1)
         return lax.scan(step, (state.policy.params, state.optimizer, metrics), picks)[0]
 
-    def _rate_at(self, progress: Any) -> jax.Array:
+    def _rate_at(self, progress: ArrayLike) -> jax.Array:
         return self.config.learning_rate * _remaining(self.config.learning_rate_schedule, progress)
 
     def _transform(self) -> optax.GradientTransformation:
@@ -212,7 +218,7 @@ class PPO:
         )
 
     def _activations(
-        self, policy: Policy, batch: Batch, experience: acting.Experience, memory: Any
+        self, policy: Policy, batch: Batch, experience: acting.Experience, memory: Tree
     ) -> Activations:
         """Of a probe spread over the rollout, with the first sample whose outputs are not finite."""
         length, rows = experience.value.shape
@@ -226,11 +232,15 @@ class PPO:
         return capture_activations(policy.network, obs, jax.tree.map(lambda leaf: leaf[row], memory))
 
 
-def _merged(tree: Any) -> Any:
+def _merged(tree: Tree) -> Tree:
     """Time and rows as one axis."""
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
 
 
-def _remaining(schedule: Schedule, progress: Any) -> jax.Array:
-    shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + jnp.cos(jnp.pi * progress)) / 2}
-    return jnp.asarray(shapes[schedule], jnp.float32)
+def _remaining(schedule: Schedule, progress: ArrayLike) -> jax.Array:
+    shapes = {
+        "constant": optax.constant_schedule(1.0),
+        "linear": optax.linear_schedule(1.0, 0.0, transition_steps=1),
+        "cosine": optax.cosine_decay_schedule(1.0, decay_steps=1),
+    }
+    return jnp.asarray(shapes[schedule](progress), jnp.float32)

@@ -1,7 +1,5 @@
 """PPO's clipped objective."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx, struct
@@ -10,29 +8,30 @@ from jax import lax
 from rollscope.core.signals import Minibatch
 from rollscope.ppo.config import PPOConfig
 from rollscope.ppo.policy import Policy
-from rollscope.ppo.rollout import forgetting
+from rollscope.ppo.rollout import memory_after_restarts
+from rollscope.reducers.tree import Tree
 
 
 class Batch(struct.PyTreeNode):
     """`[sample, ...]` arrays, or if recurrent `[row, time, ...]` with each row's first `memory`."""
 
-    obs: Any
+    obs: Tree
     action: jax.Array
     log_prob: jax.Array
     advantage: jax.Array
     value_target: jax.Array
     valid: jax.Array | None
     restart: jax.Array | None = None
-    memory: Any = None
+    memory: Tree = None
 
 
 def _replayed(policy: Policy, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The present log-probability, entropy and value of each sample."""
 
-    def step(memory: Any, batch: Batch) -> tuple[Any, tuple[jax.Array, jax.Array, jax.Array]]:
+    def step(memory: Tree, batch: Batch) -> tuple[Tree, tuple[jax.Array, jax.Array, jax.Array]]:
         distribution, value, memory, _ = policy.predict(batch.obs, memory)
         log_prob, entropy = distribution.log_prob(batch.action), distribution.entropy()
-        memory = None if batch.restart is None else forgetting(policy, memory, batch.restart)
+        memory = None if batch.restart is None else memory_after_restarts(policy, memory, batch.restart)
         return memory, (log_prob.reshape(value.shape), entropy.reshape(value.shape), value)
 
     if batch.memory is None:

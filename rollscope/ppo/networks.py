@@ -1,7 +1,6 @@
 """The default network: an actor and a critic that share nothing."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,10 @@ from flax import nnx
 from rollscope.envs.spaces import ACTION_MASK, Discrete, Space
 from rollscope.ppo.config import PPOConfig
 from rollscope.ppo.distributions import Categorical, Gaussian
+from rollscope.reducers.tree import Tree
 
 
-def _flattened(obs: Any) -> jax.Array:
+def _flattened(obs: Tree) -> jax.Array:
     """All leaves of a batch of observations as one `[batch, features]` array. Bytes are taken for pixels."""
     leaves = [leaf / 255 if leaf.dtype == jnp.uint8 else leaf for leaf in jax.tree.leaves(obs)]
     return jnp.concatenate([leaf.reshape(len(leaf), -1).astype(jnp.float32) for leaf in leaves], axis=1)
@@ -34,11 +34,11 @@ class Tower(nnx.Module):
         self.cell = cells[config.recurrent](self.width, self.width, rngs=rngs) if config.recurrent else None
         self.head = linear(self.width, outputs, head_gain)
 
-    def initial_memory(self, batch: int) -> Any:
+    def initial_memory(self, batch: int) -> Tree:
         zeros = jnp.zeros((batch, self.width), jnp.float32)
         return zeros if isinstance(self.cell, nnx.GRUCell) else (zeros, zeros)
 
-    def __call__(self, features: jax.Array, memory: Any = None) -> tuple[jax.Array, Any]:
+    def __call__(self, features: jax.Array, memory: Tree = None) -> tuple[jax.Array, Tree]:
         for layer in self.hidden:
             features = getattr(jax.nn, self.activation)(layer(features))
         if self.cell is not None:
@@ -47,7 +47,7 @@ class Tower(nnx.Module):
 
 
 class ActorCritic(nnx.Module):
-    def __init__(self, obs: Any, space: Space, config: PPOConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, obs: Tree, space: Space, config: PPOConfig, rngs: nnx.Rngs) -> None:
         inputs = _flattened(obs).shape[1]
         self.action_shape = None if isinstance(space, Discrete) else space.shape
         outputs = space.n if isinstance(space, Discrete) else math.prod(space.shape)
@@ -56,11 +56,11 @@ class ActorCritic(nnx.Module):
         if self.action_shape is not None:
             self.log_std = nnx.Param(jnp.zeros(self.action_shape, jnp.float32))
 
-    def __call__(self, obs: Any) -> tuple[Categorical | Gaussian, jax.Array]:
+    def __call__(self, obs: Tree) -> tuple[Categorical | Gaussian, jax.Array]:
         features = _flattened(obs)
         return self._distribution(self.actor(features)[0], obs), self.critic(features)[0][:, 0]
 
-    def _distribution(self, outputs: jax.Array, obs: Any) -> Categorical | Gaussian:
+    def _distribution(self, outputs: jax.Array, obs: Tree) -> Categorical | Gaussian:
         if self.action_shape is None:
             if isinstance(obs, dict) and ACTION_MASK in obs:
                 legal = obs[ACTION_MASK] > 0  # none is, on a step that does not count
@@ -75,15 +75,15 @@ class ActorCritic(nnx.Module):
 
 
 class RecurrentActorCritic(ActorCritic):
-    def initial_memory(self, batch: int) -> Any:
+    def initial_memory(self, batch: int) -> Tree:
         return self.actor.initial_memory(batch), self.critic.initial_memory(batch)
 
-    def __call__(self, obs: Any, memory: Any) -> tuple[Categorical | Gaussian, jax.Array, Any]:  # type: ignore[override]
+    def __call__(self, obs: Tree, memory: Tree) -> tuple[Categorical | Gaussian, jax.Array, Tree]:  # type: ignore[override]
         features = _flattened(obs)
         outputs, actor_memory = self.actor(features, memory[0])
         value, critic_memory = self.critic(features, memory[1])
         return self._distribution(outputs, obs), value[:, 0], (actor_memory, critic_memory)
 
 
-def default_network(obs: Any, space: Space, config: PPOConfig, rngs: nnx.Rngs) -> ActorCritic:
+def default_network(obs: Tree, space: Space, config: PPOConfig, rngs: nnx.Rngs) -> ActorCritic:
     return (RecurrentActorCritic if config.recurrent else ActorCritic)(obs, space, config, rngs)

@@ -8,14 +8,14 @@ from flax import nnx, struct
 
 from rollscope.core.errors import InputError
 from rollscope.ppo.normalizers import Normalizer
-from rollscope.reducers.tree import named_leaves
+from rollscope.reducers.tree import Tree, named_leaves
 
 
 class Prediction(NamedTuple):
     distribution: Any
     value: jax.Array
-    memory: Any
-    metrics: dict[str, Any]
+    memory: Tree
+    metrics: dict[str, jax.Array]
 
 
 class Policy(struct.PyTreeNode):
@@ -33,7 +33,7 @@ class Policy(struct.PyTreeNode):
     normalizer: Normalizer | None
 
     @classmethod
-    def of(cls, network: nnx.Module, obs: Any, normalize: bool) -> Self:
+    def of(cls, network: nnx.Module, obs: Tree, normalize: bool) -> Self:
         graph, params, constants = nnx.split(network, nnx.Param, ...)  # type: ignore[misc]
         ranks = tuple(leaf.ndim - 1 for leaf in jax.tree.leaves(obs))
         return cls(graph, ranks, params, constants, Normalizer.of(obs) if normalize else None)
@@ -43,15 +43,15 @@ class Policy(struct.PyTreeNode):
         """A copy of the network. It expects observations that have been through `normalize`."""
         return nnx.merge(self.graph, self.params, self.constants, copy=True)
 
-    def normalize(self, obs: Any) -> Any:
+    def normalize(self, obs: Tree) -> Tree:
         return self.normalizer(obs) if self.normalizer else obs
 
-    def initial_memory(self, batch_shape: tuple[int, ...] = ()) -> Any:
+    def initial_memory(self, batch_shape: tuple[int, ...] = ()) -> Tree:
         """None, unless the network is recurrent."""
         network = self.network
         return network.initial_memory(math.prod(batch_shape)) if hasattr(network, "initial_memory") else None
 
-    def act(self, obs: Any, memory: Any = None, key: jax.Array | None = None) -> tuple[jax.Array, Any]:
+    def act(self, obs: Tree, memory: Tree = None, key: jax.Array | None = None) -> tuple[jax.Array, Tree]:
         """The action for raw observations with any leading axes, and the next memory.
 
         Without a key, it is the most likely action.
@@ -64,7 +64,7 @@ class Policy(struct.PyTreeNode):
         action = distribution.mode() if key is None else distribution.sample(seed=key)
         return action.reshape(batch_shape + action.shape[1:]), memory
 
-    def predict(self, normalized_obs: Any, memory: Any) -> Prediction:
+    def predict(self, normalized_obs: Tree, memory: Tree) -> Prediction:
         """One call of the network on a flat batch, with what it sowed."""
         arguments = (normalized_obs,) if memory is None else (normalized_obs, memory)
         outputs, sown = nnx.capture(self.network, nnx.Intermediate)(*arguments)
@@ -89,6 +89,6 @@ class Policy(struct.PyTreeNode):
         )
 
 
-def _unwrapped(sown: Any) -> Any:
+def _unwrapped(sown: Tree) -> Tree:
     """`sow` appends to a tuple, which mostly holds one value."""
     return sown[0] if isinstance(sown, tuple) and len(sown) == 1 else sown

@@ -1,21 +1,21 @@
 """PPO and a monitor, compiled for the seeds and devices of one run."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rollscope.core.errors import InputError
-from rollscope.core.monitor import Monitor
-from rollscope.core.packet import Packet
-from rollscope.core.state import MonitorState
+from rollscope.core.traced.monitor import Monitor
+from rollscope.core.traced.packet import Packet
+from rollscope.core.traced.state import MonitorState
 from rollscope.envs.vector import VectorEnv
 from rollscope.ppo.algorithm import PPO, Network, Optimizer, TrainState
 from rollscope.ppo.config import PPOConfig
+from rollscope.ppo.policy import Policy
+from rollscope.reducers.tree import Tree
 
 
 class Program:
@@ -23,8 +23,7 @@ class Program:
 
     Envs are split over the mesh and all else is replicated. Under `jit`, that makes every statistic global.
 
-    Where each update is reported, it also drains, and only the monitor's carry passes from one to the next.
-    That saves a dispatch, and the compiler then knows that the window starts empty.
+    The host decides when to `drain`, so `update` holds none of the work that only a report needs.
     """
 
     def __init__(
@@ -48,15 +47,14 @@ class Program:
                 f"The number of devices ({len(devices)}) must divide num_envs ({config.num_envs})."
             )
         self._ppo, self._monitor = PPO(envs, config, network, optimizer, self._spread), monitor
-        self.keeps_window = monitor.report_every > 1
 
         self._init = jax.jit(self._batched(self._first_state))
-        self._examples: dict[str, Any] = {}
+        self._examples: dict[str, Tree] = {}
         self.shapes = self._init.eval_shape(self._seed_array())
         layout = self._layout(self.shapes)
         if layout:
             self._init = jax.jit(self._batched(self._first_state), out_shardings=layout)
-        self.update: Callable[..., tuple[TrainState, MonitorState, Packet | None]] = jax.jit(
+        self.update: Callable[..., tuple[TrainState, MonitorState, jax.Array]] = jax.jit(
             self._batched(self._update),
             donate_argnums=(0, 1),
             out_shardings=layout and (*layout, self._sharding()),
@@ -70,10 +68,10 @@ class Program:
     def init(self) -> tuple[TrainState, MonitorState]:
         return self._init(self._seed_array())
 
-    def over_seeds(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def over_seeds(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
         """`function(policy, seed, *shared)` as a compiled function of `(policy, *shared)`."""
 
-        def for_each(policy: Any, *shared: Any) -> Any:
+        def for_each(policy: Policy, *shared: Tree) -> Tree:
             return self._batched(lambda policy, seed: function(policy, seed, *shared))(
                 policy, self._seed_array()
             )
@@ -84,25 +82,18 @@ class Program:
         state = self._ppo.init(seed)
         if not self._examples:
 
-            def note_shapes(metrics: None, **signals: Any) -> None:
+            def note_shapes(metrics: None, **signals: Tree) -> None:
                 self._examples.update(jax.eval_shape(lambda: signals))
 
             jax.eval_shape(lambda state: self._ppo.update(state, None, note_shapes), state)
-        metrics = self._monitor.init(**self._examples)
-        self._metrics_shapes = jax.eval_shape(lambda: metrics)
-        return state, metrics if self.keeps_window else metrics.without_window()
+        return state, self._monitor.init(**self._examples).for_forced_drains()
 
-    def _update(
-        self, state: TrainState, metrics: MonitorState
-    ) -> tuple[TrainState, MonitorState, Packet | None]:
-        if self.keeps_window:
-            return *self._ppo.update(state, metrics, self._monitor.observe), None
-        metrics = jax.tree.map(jnp.zeros_like, self._metrics_shapes).replace(carry=metrics.carry)
+    def _update(self, state: TrainState, metrics: MonitorState) -> tuple[TrainState, MonitorState, jax.Array]:
+        """Also gives an array for the host to wait on, since the next update takes over the states' own."""
         state, metrics = self._ppo.update(state, metrics, self._monitor.observe)
-        metrics, packet = self._monitor.drain(metrics)
-        return state, metrics.without_window(), packet
+        return state, metrics, state.updates - 1
 
-    def _batched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _batched(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
         return jax.vmap(function) if len(self.seeds) > 1 else function
 
     def _seed_array(self) -> np.ndarray:
@@ -111,10 +102,10 @@ class Program:
     def _sharding(self, *axes: str | None) -> NamedSharding | None:
         return NamedSharding(self._mesh, PartitionSpec(*axes)) if self._mesh else None
 
-    def _spread(self, tree: Any) -> Any:
+    def _spread(self, tree: Tree) -> Tree:
         return jax.lax.with_sharding_constraint(tree, self._sharding("envs")) if self._mesh else tree
 
-    def _layout(self, shapes: tuple[TrainState, MonitorState]) -> Any:
+    def _layout(self, shapes: tuple[TrainState, MonitorState]) -> Tree:
         if not self._mesh:
             return None
         split = self._sharding(None, "envs") if len(self.seeds) > 1 else self._sharding("envs")

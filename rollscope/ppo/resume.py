@@ -1,18 +1,14 @@
 """Whether a checkpoint fits a run, and the state that it gives."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from rollscope.callbacks.checkpoint_store import Checkpoint
+from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.core.errors import InputError
-from rollscope.core.state import MonitorState
+from rollscope.core.traced.state import MonitorState
 from rollscope.ppo.algorithm import TrainState
 from rollscope.ppo.config import PPOConfig
-from rollscope.reducers.episodes import OpenEpisodes
+from rollscope.reducers.episodes import OpenEpisodes, with_open_episodes
+from rollscope.reducers.tree import named_leaves
 
 FOR_TRAINING = ("env", *(name for name in PPOConfig.model_fields if name != "total_steps"))
 FOR_ACTING = ("hidden_sizes", "activation", "recurrent", "normalize_obs", "seeds")
@@ -40,26 +36,30 @@ def refuse(differences: list[str]) -> None:
 def restored(
     checkpoint: Checkpoint, state: TrainState, metrics: MonitorState, envs_on_host: bool
 ) -> tuple[TrainState, MonitorState]:
-    """The fresh state, overwritten. Callbacks may have changed: those that do not fit start afresh."""
-    saved, fresh = checkpoint.filled(state, "train"), metrics.carry
-    carry = checkpoint.filled(fresh.replace(callbacks={}), "monitor")
-    own = {}
-    for name, template in fresh.callbacks.items():
-        if not checkpoint.misfits(template, f"monitor/callbacks/{name}"):
-            own[name] = checkpoint.filled(template, f"monitor/callbacks/{name}")
-        else:
+    """The fresh state, overwritten. Callbacks may have changed: those that do not fit start afresh.
+
+    Every stored array is restored, or named in a warning or a refusal.
+    """
+    carry, own = metrics.carry.replace(callbacks={}), {}
+    refuse(checkpoint.without("monitor/callbacks").misfits(carry, "monitor"))
+    unused = checkpoint.without("train").arrays.keys() - named_leaves(carry, "monitor")
+    for name, template in metrics.carry.callbacks.items():
+        prefix = f"monitor/callbacks/{name}"
+        if checkpoint.misfits(template, prefix):
             warnings.warn(
                 f"The checkpoint has no fitting state for {name}, which starts afresh.", stacklevel=1
             )
-            own[name] = _with_open_episodes(template, OpenEpisodes.of_unknown_start)
-    if envs_on_host:  # they were reset, so their open episodes are gone
-        saved = saved.replace(position=state.position)
-        own = _with_open_episodes(own, lambda episodes: jax.tree.map(jnp.zeros_like, episodes))
-    return saved, metrics.replace(carry=carry.replace(callbacks=own))
-
-
-def _with_open_episodes(tree: Any, change: Callable[[OpenEpisodes], OpenEpisodes]) -> Any:
-    def is_open(node: Any) -> bool:
-        return isinstance(node, OpenEpisodes)
-
-    return jax.tree.map(lambda node: change(node) if is_open(node) else node, tree, is_leaf=is_open)
+            own[name] = with_open_episodes(template, OpenEpisodes.of_unknown_start)
+        else:
+            own[name] = checkpoint.filled(template, prefix)
+            unused -= set(checkpoint.names_under(prefix))
+    if unused:
+        warnings.warn(
+            f"The checkpoint holds arrays that this run does not use: {', '.join(sorted(unused))}.",
+            stacklevel=1,
+        )
+    saved = checkpoint.filled(state, "train")
+    metrics = metrics.replace(carry=checkpoint.filled(carry, "monitor").replace(callbacks=own))
+    if envs_on_host:
+        return saved.replace(position=state.position), metrics.after_reset()
+    return saved, metrics

@@ -1,7 +1,5 @@
 """Acting in the envs, and the advantages of what happened."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -9,14 +7,15 @@ from jax import lax
 
 from rollscope.envs.vector import Outcome, VectorEnv, where_env
 from rollscope.ppo.policy import Policy
+from rollscope.reducers.tree import Tree
 
 
 class Position(struct.PyTreeNode):
     """Where acting left off. `obs` and `memory` are flat: a row for each agent of each env."""
 
-    envs: Any
-    obs: Any
-    memory: Any
+    envs: Tree
+    obs: Tree
+    memory: Tree
 
 
 class Experience(struct.PyTreeNode):
@@ -26,16 +25,16 @@ class Experience(struct.PyTreeNode):
         final_value: Of the true final observation, where a time limit ended the episode.
     """
 
-    obs: Any
+    obs: Tree
     action: jax.Array
     log_prob: jax.Array
     value: jax.Array
     final_value: jax.Array
-    net_metrics: Any
+    net_metrics: Tree
     outcome: Outcome
 
 
-def as_rows(tree: Any, envs: VectorEnv) -> Any:
+def as_rows(tree: Tree, envs: VectorEnv) -> Tree:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[len(envs.batch_shape) :]), tree)
 
 
@@ -47,7 +46,7 @@ def start(envs: VectorEnv, key: jax.Array) -> Position:
 def collect(
     envs: VectorEnv, policy: Policy, position: Position, key: jax.Array, length: int
 ) -> tuple[Position, Experience]:
-    def step(position: Position, keys: jax.Array) -> tuple[Position, Experience]:
+    def step(position: Position, keys: jax.Array) -> tuple[Position, tuple[Experience, Tree]]:
         distribution, value, memory, net_metrics = policy.predict(
             policy.normalize(position.obs), position.memory
         )
@@ -55,18 +54,25 @@ def collect(
         state, outcome = envs.step(
             keys[1], position.envs, action.reshape(envs.batch_shape + action.shape[1:])
         )
-        final_value = lax.cond(
-            outcome.truncated.any(),
-            lambda: policy.predict(policy.normalize(as_rows(outcome.final_obs, envs)), memory).value,
-            lambda: jnp.zeros_like(value),
-        )
-        memory = forgetting(policy, memory, restarts(outcome).ravel())
+        final = (as_rows(outcome.final_obs, envs), memory)
+        memory = memory_after_restarts(policy, memory, restarts(outcome).ravel())
         kept = outcome.replace(obs=None, final_obs=None)
         log_prob = distribution.log_prob(action).reshape(value.shape)
-        experience = Experience(position.obs, action, log_prob, value, final_value, net_metrics, kept)
-        return Position(state, as_rows(outcome.obs, envs), memory), experience
+        experience = Experience(
+            position.obs, action, log_prob, value, jnp.zeros_like(value), net_metrics, kept
+        )
+        return Position(state, as_rows(outcome.obs, envs), memory), (experience, final)
 
-    return lax.scan(step, position, jax.random.split(key, (length, 2)))
+    def final_values(finals: tuple[Tree, Tree]) -> jax.Array:
+        return lax.map(lambda final: policy.predict(policy.normalize(final[0]), final[1]).value, finals)
+
+    position, steps = lax.scan(step, position, jax.random.split(key, (length, 2)))
+    experience, finals = steps
+    # Once a rollout, since a GPU waits for the host at each `cond`.
+    final_value = lax.cond(
+        experience.outcome.truncated.any(), final_values, lambda _: experience.final_value, finals
+    )
+    return position, experience.replace(final_value=final_value)
 
 
 def restarts(outcome: Outcome) -> jax.Array:
@@ -75,7 +81,7 @@ def restarts(outcome: Outcome) -> jax.Array:
     return done if outcome.valid is None else done | ~outcome.valid
 
 
-def forgetting(policy: Policy, memory: Any, restart: jax.Array) -> Any:
+def memory_after_restarts(policy: Policy, memory: Tree, restart: jax.Array) -> Tree:
     return None if memory is None else where_env(restart, policy.initial_memory(restart.shape), memory)
 
 

@@ -3,27 +3,28 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
-from rollscope.callbacks.checkpoint import CheckpointCallback
-from rollscope.callbacks.checkpoint_store import Checkpoint
-from rollscope.callbacks.training import TrainerCallback
-from rollscope.core.members import Member
-from rollscope.core.monitor import Monitor
-from rollscope.core.packet import Packet
-from rollscope.core.reporter import Reporter
-from rollscope.core.state import MonitorState
+import jax
+
+from rollscope.callbacks.trainer.checkpoint import CheckpointCallback
+from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
+from rollscope.callbacks.trainer.training import TrainerCallback
+from rollscope.core.host.reporter import Reporter
+from rollscope.core.traced.members import Member
+from rollscope.core.traced.monitor import Monitor
+from rollscope.core.traced.state import MonitorState
 from rollscope.envs.env import BaseEnv
 from rollscope.ppo.algorithm import TrainState
 from rollscope.ppo.config import PPOConfig
 from rollscope.ppo.interrupts import Interrupts
 from rollscope.ppo.policy import Policy
 from rollscope.ppo.program import Program, on_any_host
+from rollscope.reducers.tree import Tree
 
 
 @dataclass
 class Run:
-    """Implements `rollscope.callbacks.training.Training`."""
+    """Implements `rollscope.callbacks.trainer.training.Training`."""
 
     env: BaseEnv
     config: PPOConfig
@@ -34,6 +35,7 @@ class Run:
     def __post_init__(self) -> None:
         self.seeds, self.ending = self.program.seeds, False
         self._step_before = self.step
+        self._awaited: set[int] = set()
         hooked = [
             each for each in self.monitor.members.values() if isinstance(each.callback, TrainerCallback)
         ]
@@ -45,37 +47,42 @@ class Run:
         self, state: TrainState, metrics: MonitorState, reporter: Reporter, interrupts: Interrupts
     ) -> None:
         self.state, self.metrics, self.reporter = state, metrics, reporter
+        reporter.pace.start_at(self.updates)
         while not (self.complete or self.ending):
             try:
-                packet = self._update_until_report(interrupts)
+                self._update_until_report(interrupts)
             except BaseException:
-                if self.program.keeps_window:
-                    with suppress(Exception):  # the state may have gone with the failed update
-                        reporter.report(self._drain())
+                with suppress(Exception):  # the state may have gone with the failed update
+                    self._report()
                 raise
-            reporter.report(packet)
+            self._report()
             self._call("after_report", self._others)
             # Checkpoints come last, to hold what the others did at this step, and to know of their stops.
             self.ending = self.complete or on_any_host(bool(interrupts.received or reporter.stop_reason))
             self._call("after_report", self._savers)
             self._step_before = self.step
 
-    def _update_until_report(self, interrupts: Interrupts) -> Packet:
+    def _update_until_report(self, interrupts: Interrupts) -> None:
+        pace, earlier = self.reporter.pace, None
         while True:
-            self.state, self.metrics, packet = self.program.update(self.state, self.metrics)
+            self.state, self.metrics, latest = self.program.update(self.state, self.metrics)
             self.updates += 1
-            if packet:
-                return packet
-            if (
-                self.updates % self.monitor.report_every == 0
-                or self.complete
-                or on_any_host(interrupts.overdue)
-            ):
-                return self._drain()
+            due = pace.due() or self.complete or interrupts.overdue
+            if pace.adapts:  # nobody chose the interval, so nothing else waits for its end
+                due = due or bool(interrupts.received) or any(map(self._passed, self._awaited))
+            if on_any_host(due):
+                break
+            # One update is under way while the host waits for the one before, so neither runs ahead.
+            jax.block_until_ready(earlier)
+            earlier = latest
+        if pace.adapts:  # so that the report is timed alone
+            jax.block_until_ready(latest)
 
-    def _drain(self) -> Packet:
+    def _report(self) -> None:
         self.metrics, packet = self.program.drain(self.metrics)
-        return packet
+        self.reporter.report(packet)
+        if self.reporter.pace.adapts:
+            self.reporter.wait()
 
     def _call(self, hook: str, members: list[Member]) -> None:
         for member in members:
@@ -95,9 +102,13 @@ class Run:
         return self.state.policy
 
     def due(self, every_steps: int) -> bool:
-        return self.step // every_steps > self._step_before // every_steps or self.complete
+        self._awaited.add(every_steps)
+        return self._passed(every_steps) or self.complete
 
-    def over_seeds(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _passed(self, every_steps: int) -> bool:
+        return self.step // every_steps > self._step_before // every_steps
+
+    def over_seeds(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
         compiled = self.program.over_seeds(function)
         return lambda *shared: compiled(self.policy, *shared)
 

@@ -9,15 +9,15 @@ from os import PathLike
 
 from jax.sharding import Mesh
 
-from rollscope.callbacks import checkpoint_store
-from rollscope.callbacks.checkpoint_store import Checkpoint
+from rollscope.callbacks.trainer import checkpoint_store
+from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.core.callback import Callback
 from rollscope.core.errors import InputError
-from rollscope.core.logger import Logger
-from rollscope.core.members import members_of
-from rollscope.core.monitor import Monitor
+from rollscope.core.host.reporter import Reporter
+from rollscope.core.logger import Logger, checked_loggers
 from rollscope.core.records import Record
-from rollscope.core.reporter import Reporter
+from rollscope.core.traced.members import members_of
+from rollscope.core.traced.monitor import Monitor
 from rollscope.envs.env import BaseEnv
 from rollscope.envs.vector import VectorEnv
 from rollscope.loggers import ConsoleLogger
@@ -65,7 +65,7 @@ class Trainer:
         env: BaseEnv,
         config: PPOConfig | None = None,
         *,
-        loggers: Iterable[Logger] | None = None,
+        loggers: Logger | Iterable[Logger] | None = None,
         callbacks: Iterable[Callback] = (),
         network: Network | None = None,
         optimizer: Optimizer | None = None,
@@ -76,7 +76,7 @@ class Trainer:
         if not isinstance(config, PPOConfig | None):
             raise InputError(f"`config` must be a PPOConfig, not {type(config).__name__}.")
         self.env, self.config = env, config or PPOConfig()
-        self._loggers = [ConsoleLogger()] if loggers is None else list(loggers)
+        self._loggers = [ConsoleLogger()] if loggers is None else checked_loggers(loggers)
         self._network, self._optimizer, self._mesh = network, optimizer, mesh
         self._callbacks: list[Callback] = []
         self._latest = _LatestScalars()

@@ -15,9 +15,10 @@ class Counter(struct.PyTreeNode):
     high: jax.Array
 
     @classmethod
-    def of(cls, count: int | jax.Array) -> Self:
+    def of(cls, count: int | np.integer | jax.Array) -> Self:
         """From a Python int of any size, or an array of counts below 2^32."""
-        if isinstance(count, int):
+        if isinstance(count, int | np.integer):
+            count = int(count)
             return cls(jnp.asarray(np.uint32(count % 2**32)), jnp.asarray(np.uint32(count >> 32)))
         low = count.astype(jnp.uint32)
         return cls(low, jnp.zeros_like(low))

@@ -1,7 +1,8 @@
 """Per-episode totals of per-step values, carried across rollouts."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,94 +10,101 @@ import numpy as np
 from flax import struct
 from jax import lax
 
+T = TypeVar("T")
+Pair = tuple[jax.Array, jax.Array]
+
 Reduction = Literal["sum", "mean", "max", "min", "last"]
-_COMBINERS: dict[str, Any] = {"max": jnp.maximum, "min": jnp.minimum, "last": lambda _, value: value}
+_COMBINERS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+    "last": lambda _, value: value,
+}
 
 
 class OpenEpisodes(struct.PyTreeNode):
     """The episode in progress in each env.
 
     Attributes:
-        totals: `[series, env]`.
-        counts: `[series, env]`: how many steps each total covers.
-        length: `[env]`.
+        sums: `[2, series, env]`: each total so far, and how many steps it covers.
+        errors: What rounding has added to `sums`, which the next step takes out again (Kahan's summation).
         finished: `[env, agent]`: the agents that are already done.
     """
 
-    totals: jax.Array
-    counts: jax.Array
-    length: jax.Array
+    sums: jax.Array
+    errors: jax.Array
     finished: jax.Array
 
     @classmethod
     def start(cls, series: int, envs: int, agents: int) -> Self:
-        totals, counts = jnp.zeros((series, envs), float), jnp.zeros((series, envs), float)
-        return cls(totals, counts, jnp.zeros(envs, float), jnp.zeros((envs, agents), bool))
+        sums, errors = (jnp.zeros((2, series, envs), float) for _ in range(2))
+        return cls(sums, errors, jnp.zeros((envs, agents), bool))
 
     def of_unknown_start(self) -> Self:
         """Episodes that were joined midway. They end as faulty, rather than with a return that is too low."""
-        return self.replace(totals=self.totals + jnp.nan, counts=self.counts + 1)
+        return self.replace(sums=self.sums + jnp.array([jnp.nan, 1])[:, None, None])
+
+    def only(self, series: np.ndarray) -> Self:
+        return self.replace(sums=self.sums[:, series], errors=self.errors[:, series])
+
+    def continued_by(self, part: Self, series: np.ndarray) -> Self:
+        """Where `part` has gone on with `only` those series, the others have missed steps."""
+        sums, errors = self.of_unknown_start().sums.at[:, series], self.errors.at[:, series]
+        return part.replace(sums=sums.set(part.sums), errors=errors.set(part.errors))
 
 
-class Ends(struct.PyTreeNode):
-    """Every step of a rollout, of which those in `ended` close an episode.
+def with_open_episodes(tree: T, change: Callable[[OpenEpisodes], OpenEpisodes]) -> T:
+    def is_open(node: object) -> bool:
+        return isinstance(node, OpenEpisodes)
 
-    Attributes:
-        ended: `[time, env]`.
-        length: `[time, env]`.
-        totals: `[series, time, env]`.
-    """
-
-    ended: jax.Array
-    length: jax.Array
-    totals: jax.Array
+    return jax.tree.map(lambda node: change(node) if is_open(node) else node, tree, is_leaf=is_open)
 
 
+@partial(jax.jit, static_argnames="reductions")
 def advance(
     episodes: OpenEpisodes,
     values: jax.Array,
     counted: jax.Array,
-    reductions: Sequence[Reduction],
+    reductions: tuple[Reduction, ...],
     done: jax.Array,
     valid: jax.Array,
-    abandoned: jax.Array | None = None,
-) -> tuple[OpenEpisodes, Ends]:
+    abandoned: jax.Array,
+) -> tuple[OpenEpisodes, jax.Array, jax.Array]:
     """Run a rollout through the open episodes. An episode ends when none of its agents is left.
 
     Args:
-        values: `[time, series, env]`.
-        counted: `[time, series, env]`: where a value belongs to the episode.
+        values: `[series, time, env]`.
+        counted: `[series, time, env]`: where a value belongs to the episode.
         reductions: One for each series.
         done: `[time, env, agent]`.
-        valid: `[time, env, agent]`. A step with no valid agent is not part of any episode.
+        valid: `[time, env, agent]`.
         abandoned: `[time, env]`: where the open episode is dropped without ending.
+
+    Returns:
+        The episodes that stay open; `[time, env]`, where one ends; and `[series, time, env]`, its totals.
     """
-    dropped = jnp.zeros(done.shape[:2], bool) if abandoned is None else abandoned
-    finished, ended = _ends(episodes.finished, done & valid, valid, dropped)
+    finished, ended = _ends(episodes.finished, done & valid, valid, abandoned)
+    kinds = np.array([reductions, ["sum"] * len(reductions)])[..., None]
+    is_total, is_added = np.array([True, False])[:, None, None], np.isin(kinds, ["sum", "mean"])
 
-    # Totals, counts and the length advance as rows of one array: on a CPU a step costs by the kernel.
-    series = len(reductions)
-    kinds = np.array([*reductions, *["sum"] * (series + 1)])[:, None]
-    firsts = np.select([kinds == "max", kinds == "min"], [-np.inf, np.inf], 0).astype(values.dtype)
-    present = jnp.concatenate([counted, counted, valid.any(axis=-1)[:, None]], axis=1)
-    steps = jnp.concatenate([values, jnp.ones_like(present[:, series:], values.dtype)], axis=1)
-
-    def step(rows: jax.Array, inputs: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        value, present, over = inputs
-        combined = rows + value
+    def step(state: Pair, inputs: tuple[jax.Array, ...]) -> tuple[Pair, jax.Array]:
+        (sums, errors), (value, counted, over) = state, inputs
+        term = jnp.where(is_total, value, 1) - errors
+        added = sums + term
+        errors = jnp.where(counted & is_added, (added - sums) - term, errors)
         for kind in sorted(_COMBINERS.keys() & set(reductions)):
-            combined = jnp.where(kinds == kind, _COMBINERS[kind](rows, value), combined)
-        rows = jnp.where(present, combined, rows)
-        return jnp.where(over, firsts, rows), rows  # `where`, so that a NaN cannot reach the next episode
+            added = jnp.where(
+                kinds == kind, jnp.where(sums[1] > 0, _COMBINERS[kind](sums, value), value), added
+            )
+        sums = jnp.where(counted, added, sums)
+        # `where`, so that a NaN cannot reach the next episode.
+        return (jnp.where(over, 0, sums), jnp.where(over, 0, errors)), sums
 
-    totals = jnp.where(episodes.counts > 0, episodes.totals, firsts[:series])
-    rows = jnp.concatenate([totals, episodes.counts, episodes.length[None]])
-    rows, history = lax.scan(step, rows, (steps, present, ended | dropped))
-    totals, counts, length = jnp.split(history.swapaxes(0, 1), [series, 2 * series])
-    own = kinds[:series, None]
+    steps = (values.swapaxes(0, 1), counted.swapaxes(0, 1), ended | abandoned)
+    (sums, errors), history = lax.scan(step, (episodes.sums, episodes.errors), steps, unroll=2)
+    totals, counts = jnp.moveaxis(history, 0, 2)
+    own = kinds[0, :, None]
     totals = jnp.where((counts > 0) | (own == "sum"), totals / jnp.where(own == "mean", counts, 1), jnp.nan)
-    carried = OpenEpisodes(rows[:series], rows[series:-1], rows[-1], finished)
-    return carried, Ends(ended & ~dropped, length[0], totals)
+    return OpenEpisodes(sums, errors, finished), ended & ~abandoned, totals
 
 
 def _ends(

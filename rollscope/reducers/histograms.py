@@ -1,24 +1,23 @@
-"""Equal-width histograms between each series' own extremes."""
+"""Equal-width bins, by one rule on the device and on the host. This module does not import JAX."""
 
-import jax
-import jax.numpy as jnp
+from typing import TYPE_CHECKING, TypeVar
 
-from rollscope.reducers.kernels import values_of
-from rollscope.reducers.sample import Sample
+import numpy as np
+
+if TYPE_CHECKING:
+    import jax
+
+BINS = 32
+
+Array = TypeVar("Array", np.ndarray, "jax.Array")
 
 
-def histograms_of(sample: Sample, low: jax.Array, high: jax.Array, bins: int) -> jax.Array:
-    """`[series, bins]` counts of the sample's finite values."""
-    low, high = low[:, None], high[:, None]
+def bin_indices(values: Array, low: Array | float, high: Array | float, bins: int = BINS) -> Array:
+    """The bin of each value, where the last one includes `high`."""
     half_range = high / 2 - low / 2  # halves cannot overflow
-    starts = jnp.arange(len(sample.keys), dtype=jnp.int32)[:, None] * bins
+    shares = (values / 2 - low / 2) / (half_range + (half_range == 0))
+    return (shares * bins).astype(np.int32).clip(0, bins - 1)
 
-    def absorb(counts: jax.Array, keys: jax.Array) -> jax.Array:
-        share = (values_of(keys) / 2 - low / 2) / jnp.where(half_range > 0, half_range, 1)
-        slots = starts + jnp.clip((share * bins).astype(jnp.int32), 0, bins - 1)
-        slots = jnp.where(keys == sample.absent, -1, slots)
-        return counts.at[slots.ravel()].add(1, mode="drop", wrap_negative_indices=False)
 
-    return sample.fold(absorb, jnp.zeros_like(sample.keys, jnp.int32, shape=starts.size * bins)).reshape(
-        -1, bins
-    )
+def bin_counts(values: np.ndarray, low: float, high: float, bins: int = BINS) -> list[int]:
+    return np.bincount(bin_indices(values, low, high, bins), minlength=bins).tolist()

@@ -1,39 +1,53 @@
 """Reductions in the form that XLA's CPU back end turns into vector code, with no array in between.
 
 It does that for one `lax.reduce` of several operands, if they are integers but for a last one that is a sum.
-So floats are compared through integer keys.
+So floats are compared through integer keys, which also say whether a value counts.
 """
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 Kind = Literal["sum", "min", "max"]
-COMBINERS: dict[Kind, Any] = {"sum": lax.add, "min": lax.min, "max": lax.max}
+_COMBINERS = {"sum": lax.add, "min": lax.min, "max": lax.max}
+
+MASKED, NONFINITE = 0, 1
+"""The two least keys. Those of all finite values are greater."""
+
+LARGE = 2**16
+"""An array of more values is read where it lies. Smaller ones are copied together, to share kernels."""
+
+_BLOCK, _FEW_BLOCKS, _ONE_PASS = 512, 64, 2048
 
 
-def keys_of(values: jax.Array) -> jax.Array:
-    """Integers that sort as the floats do."""
-    return _negatives_reversed(lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}"))
+def keys_of(values: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+    """Unsigned integers that sort as the floats do."""
+    values = values.astype(float)
+    bits = values.view(f"uint{8 * values.dtype.itemsize}")
+    keys = jnp.where(
+        jnp.isfinite(values), jnp.where(bits < _sign(bits), bits | _sign(bits), ~bits), NONFINITE
+    )
+    return keys if mask is None else jnp.where(mask, keys, MASKED)
 
 
 def values_of(keys: jax.Array) -> jax.Array:
-    """The inverse of `keys_of`. The least and the greatest integer give NaN."""
-    return lax.bitcast_convert_type(_negatives_reversed(keys), f"float{8 * keys.dtype.itemsize}")
+    """The inverse of `keys_of`, with NaN for a value that does not count."""
+    return jnp.where(keys < _sign(keys), ~keys, keys ^ _sign(keys)).view(f"float{8 * keys.dtype.itemsize}")
 
 
-def _negatives_reversed(bits: jax.Array) -> jax.Array:
-    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+def _sign(bits: jax.Array) -> np.ndarray:
+    return np.array(1 << (8 * bits.dtype.itemsize - 1), bits.dtype)
 
 
 def neutral(kind: Kind, dtype: np.dtype) -> np.ndarray:
-    """The value that changes no result. Extremes are taken of keys only."""
+    """The value that changes no result. Extremes are taken of integers only."""
     return np.array(
-        0 if kind == "sum" else getattr(np.iinfo(dtype), "max" if kind == "min" else "min"), dtype
+        0 if kind == "sum" else np.iinfo(dtype).max if kind == "min" else np.iinfo(dtype).min, dtype
     )
 
 
@@ -42,8 +56,71 @@ def reduce_together(kinds: Sequence[Kind], arrays: Sequence[jax.Array]) -> Seque
     if arrays[0].shape[-1] == 1:
         return [array[..., 0] for array in arrays]
 
-    def combine(lefts: Any, rights: Any) -> tuple[jax.Array, ...]:
-        return tuple(COMBINERS[kind](*pair) for kind, *pair in zip(kinds, lefts, rights, strict=True))
+    def combine(lefts: Sequence[jax.Array], rights: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        return tuple(_COMBINERS[kind](*pair) for kind, *pair in zip(kinds, lefts, rights, strict=True))
 
     starts = tuple(neutral(kind, array.dtype) for kind, array in zip(kinds, arrays, strict=True))
     return lax.reduce(tuple(arrays), starts, combine, (arrays[0].ndim - 1,))
+
+
+def in_blocks(rows: jax.Array) -> list[jax.Array]:
+    """The last axis as two, padded with zeros. A sum of sums rounds far less than one long sum."""
+    *lead, size = rows.shape
+    block = min(size, _BLOCK)
+    if (rest := size % block) and size > LARGE:  # padding would copy it
+        return [*in_blocks(rows[..., :-rest]), rows[..., None, -rest:]]
+    if rest:  # fused into a pass, the padding would keep it from being vectorised
+        rows = lax.optimization_barrier(jnp.pad(rows, [(0, 0)] * len(lead) + [(0, block - rest)]))
+    return [rows.reshape(*lead, -(-size // block), block)]
+
+
+def reduce_each_block(
+    kinds: Sequence[Kind], terms: Callable[[jax.Array], Sequence[jax.Array]], parts: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """`[..., block]` results for the blocks of all parts."""
+    partials = [reduce_together(kinds, terms(blocks)) for blocks in parts]
+    return [jnp.concatenate(each, axis=-1) for each in zip(*partials, strict=True)]
+
+
+def over_blocks(kinds: Sequence[Kind], partials: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Separate reductions take longer to compile, but add in a tree, which many blocks need."""
+    if partials[0].shape[-1] <= _FEW_BLOCKS:
+        return reduce_together(kinds, partials)
+    return [getattr(jnp, kind)(partial, axis=-1) for kind, partial in zip(kinds, partials, strict=True)]
+
+
+@jax.jit
+def mean_of(values: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """Of a vector, in one kernel if it is short. Unlike `Moments`, it lets a NaN through."""
+    counted = ~jnp.isnan(values) if mask is None else mask  # a constant would not be vectorised
+    terms = [counted.astype(jnp.int32), values if mask is None else jnp.where(mask, values, 0)]
+    if len(values) <= _ONE_PASS:
+        count, total = reduce_together(["sum"] * 2, terms)
+    else:
+        partials = [reduce_together(["sum"] * 2, pair) for pair in zip(*map(in_blocks, terms), strict=True)]
+        count, total = over_blocks(["sum"] * 2, list(map(jnp.concatenate, zip(*partials, strict=True))))
+    return total / count
+
+
+def written_together(arrays: Sequence[jax.Array], axis: int) -> jax.Array:
+    """`concatenate`, but what computes each array stays vector code, and writes it in place."""
+    if len(arrays) == 1 or sum(array.size for array in arrays) <= _ONE_PASS:
+        return jnp.concatenate(arrays, axis)
+    starts = np.cumsum([0, *(array.shape[axis] for array in arrays)]).tolist()
+    whole = jnp.zeros_like(
+        arrays[0], shape=(*arrays[0].shape[:axis], starts[-1], *arrays[0].shape[axis + 1 :])
+    )
+    for start, array in zip(starts, arrays, strict=False):
+        whole = lax.dynamic_update_slice_in_dim(whole, array, start, axis)
+    return whole
+
+
+def placed(parts: Mapping[int, ArrayLike], size: int, dtype: type = float) -> jax.Array:
+    """Zeros, but for scalars and vectors at these offsets. Unlike a stack, it is a single kernel."""
+    vector, places = jnp.zeros(size, dtype), np.arange(size)
+    for start, part in parts.items():
+        part = jnp.asarray(part, dtype)
+        stop = start + part.size
+        spread = jnp.pad(part, (start, size - stop)) if part.ndim else part
+        vector = jnp.where((start <= places) & (places < stop), spread, vector)
+    return vector

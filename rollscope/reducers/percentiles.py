@@ -1,7 +1,7 @@
-"""Exact percentiles without a sort: bisection on the float's bit pattern."""
+"""Exact percentiles without a sort: each one's key is found bit by bit, from the top."""
 
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cache
 
@@ -10,8 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rollscope.reducers.kernels import COMBINERS, Kind, neutral, reduce_together, values_of
-from rollscope.reducers.sample import Sample
+from rollscope.reducers.kernels import NONFINITE, Kind, neutral, reduce_together, values_of, written_together
+
+_WORDS = 64
+_MOST_TRANSPOSED = 2**22
+
+BLOCK = 32 * _WORDS
+"""A series of fewer values costs as much as one of this many."""
 
 
 @cache
@@ -30,16 +35,25 @@ def checked_percentiles(percentiles: Iterable[float] | None) -> tuple[float, ...
     return tuple(sorted({float(percentile) for percentile in given}))
 
 
-def percentiles_of(samples: Sequence[Sample], percentiles: tuple[float, ...]) -> jax.Array:
-    """`[series, percentiles]` for the series of all samples, as NumPy's linear method gives them.
+def percentiles_of(stacks: Sequence[jax.Array], percentiles: tuple[float, ...]) -> jax.Array:
+    """`[series, percentiles]`, as NumPy's linear method gives them.
 
-    Samples are taken together because they share the loop, and so much of its compile time.
+    Args:
+        stacks: Each is `[series, n]` keys. They are taken together because they share one loop.
     """
     if len(percentiles) == 1:  # two are faster: a reduction with one operand goes through an array
-        return percentiles_of(samples, percentiles * 2)[:, :1]
-    below, above, count = _select(samples, lambda count: _position(count, percentiles)[0], len(percentiles))
-    _, fraction = _position(count, percentiles)
+        return percentiles_of(stacks, percentiles * 2)[:, :1]
+    select = _by_counting if max(keys.shape[1] for keys in stacks) > _MOST_TRANSPOSED else _by_bit_planes
+    counts = jnp.concatenate([_counted(keys) for keys in stacks])[:, None]
+    whole, fraction = _position(counts, percentiles)
+    # Ranks count from the top, since the keys that do not count lie at the bottom.
+    below, above = map(values_of, select(stacks, jnp.maximum(counts - 1 - whole, 0)))
     return jnp.clip(below * (1 - fraction) + above * fraction, below, above)
+
+
+def _counted(keys: jax.Array) -> jax.Array:
+    flags = (keys > NONFINITE).astype(jnp.int32)
+    return jnp.maximum(*reduce_together(["sum", "max"], [flags, flags]))  # two operands make it one kernel
 
 
 def _position(count: jax.Array, percentiles: tuple[float, ...]) -> tuple[jax.Array, jax.Array]:
@@ -52,51 +66,83 @@ def _position(count: jax.Array, percentiles: tuple[float, ...]) -> tuple[jax.Arr
     return guess + remainder // bottom, (remainder % bottom).astype(float) / bottom
 
 
-def _select(
-    samples: Sequence[Sample], ranks_for: Callable[[jax.Array], jax.Array], targets: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The values at `[series, targets]` ranks, those at the next ranks, and each series' count.
+def _by_bit_planes(stacks: Sequence[jax.Array], ranks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The keys at `[series, targets]` ranks, and those one rank higher. Other back ends' kernels go here.
 
-    To use another kernel on some back end, do it here.
-    A key is found bit by bit, by counting the keys up to a limit. That is one pass for each bit, but unlike a
-    sort or a histogram it is all vector code, and one pass serves every target.
+    A plane holds one bit of every key, 32 keys to a word. Each step reads one plane and counts the ones among
+    the keys that still match, so all steps together read the data once, in vector code and with no branch.
     """
-    absent = samples[0].absent
-    width = 8 * absent.itemsize
+    width = 8 * stacks[0].dtype.itemsize
+    padded = [jnp.pad(keys, [(0, 0), (0, -keys.shape[1] % (width * _WORDS))]) for keys in stacks]
+    by_bit = [keys.reshape(len(keys), width, -1).swapaxes(0, 1).reshape(width, -1) for keys in padded]
+    planes = _bits_transposed(written_together(by_bit, axis=1)).reshape(width, -1, _WORDS)
+    counts = [keys.shape[1] // (width * _WORDS) for keys in padded for _ in range(len(keys))]
+    owners = np.repeat(np.arange(len(counts)), counts)
 
-    def narrow(index: jax.Array, found: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        keys, reached, ranks, count = found
-        counting = index == 0  # the first pass counts the values, on which the ranks depend
-        half = jnp.ones_like(keys) << (width - index).astype(keys.dtype)
-        limits = jnp.where(counting, absent - 1, keys + half - 1)
-        tally = _reduced(samples, "sum", lambda keys, limit: (keys <= limit).astype(keys.dtype), limits)
-        count = jnp.where(counting, tally, count)
-        ranks = jnp.where(counting, ranks_for(tally.astype(jnp.int32)), ranks)
-        enough = counting | (tally > ranks)
-        return jnp.where(enough, keys, keys + half), jnp.where(enough, tally, reached), ranks, count
+    def narrow(step: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        found, ranks, matching = state
+        plane = lax.dynamic_index_in_dim(planes, width - 1 - step, keepdims=False)
+        in_block = _for_each("sum", [lax.population_count(each & plane) for each in matching])
+        ones = jax.ops.segment_sum(in_block.astype(ranks.dtype), owners, len(counts), indices_are_sorted=True)
+        is_set = ones > ranks
+        flip = is_set.astype(found.dtype)[owners].T[..., None] - 1  # all ones where the bit is not set
+        return 2 * found + is_set, jnp.where(is_set, ranks, ranks - ones), matching & (plane ^ flip)
 
     # zeros_like keeps the keys' varying axes, which a loop under shard_map insists on.
-    zeros = jnp.concatenate([jnp.zeros_like(one.keys, shape=(len(one.keys), targets)) for one in samples])
-    keys, reached, ranks, count = lax.fori_loop(0, width + 1, narrow, (zeros + ~absent, zeros, zeros, zeros))
-    greater = _reduced(samples, "min", lambda keys, limit: jnp.where(keys > limit, keys, absent), keys)
-    following = jnp.where((reached > ranks + 1) | (reached == count), keys, greater)
-    return values_of(keys), values_of(following), count.astype(jnp.int32)
+    everything = ~jnp.zeros_like(planes, shape=(ranks.shape[1], len(owners), _WORDS))
+    start = (jnp.zeros_like(planes, shape=ranks.shape), ranks, everything)
+    found, equal_above, _ = lax.fori_loop(0, width, narrow, start)
+    top = neutral("min", found.dtype)
+    greater = jnp.concatenate(
+        [
+            _for_each("min", [jnp.where(keys > key[:, None], keys, top) for key in own.T])
+            for keys, own in zip(stacks, _split_like(found, stacks), strict=True)
+        ]
+    )
+    return found, jnp.where((equal_above > 0) | (greater == top), found, greater)
 
 
-def _reduced(
-    samples: Sequence[Sample],
-    kind: Kind,
-    term: Callable[[jax.Array, jax.Array], jax.Array],
-    limits: jax.Array,
-) -> jax.Array:
-    """`term(keys, limit)` reduced over each series' keys, for each of the `[series, targets]` limits."""
+def _bits_transposed(words: jax.Array) -> jax.Array:
+    """Bit `j` of `words[i]` becomes bit `i` of `words[j]`, by swapping ever smaller squares of bits.
 
-    def of_sample(sample: Sample, limits: jax.Array) -> jax.Array:
-        def absorb(so_far: jax.Array, keys: jax.Array) -> jax.Array:
-            terms = [term(keys, limit[:, None]) for limit in limits.T]
-            return COMBINERS[kind](so_far, jnp.stack(reduce_together([kind] * len(terms), terms), axis=1))
+    Each round pairs the two halves of the rows and interleaves them, so one kernel serves all rounds.
+    """
+    width = len(words)
+    sides = [width >> level for level in range(1, width.bit_length())]
+    low_halves = [sum(1 << bit for bit in range(width) if not bit & side) for side in sides]
 
-        return sample.fold(absorb, jnp.full_like(limits, neutral(kind, limits.dtype)))
+    def swap(words: jax.Array, squares: jax.Array) -> tuple[jax.Array, None]:
+        side, mask = squares
+        shifts = side * np.array([[0], [1]], words.dtype)
+        first, second = ((half >> shifts) & mask for half in words.reshape(2, width // 2, 1, -1))
+        return (first | (second << side)).reshape(words.shape), None
 
-    starts = np.cumsum([len(sample.keys) for sample in samples])[:-1]
-    return jnp.concatenate(list(map(of_sample, samples, jnp.split(limits, starts))))
+    return lax.scan(swap, words, jnp.asarray(np.array([sides, low_halves], words.dtype).T), unroll=2)[0]
+
+
+def _by_counting(stacks: Sequence[jax.Array], ranks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same with a whole pass for each bit. It is slower, but needs no copy of millions of keys."""
+    width = 8 * stacks[0].dtype.itemsize
+    ranks = jnp.concatenate([ranks, jnp.maximum(ranks - 1, 0)], axis=1)
+
+    def at_least(keys: jax.Array, limits: jax.Array) -> jax.Array:
+        return _for_each("sum", [(keys >= limit[:, None]).astype(ranks.dtype) for limit in limits.T])
+
+    def narrow(step: jax.Array, found: jax.Array) -> jax.Array:
+        tried = found | (jnp.ones_like(found) << (width - 1 - step).astype(found.dtype))
+        counts = jnp.concatenate(list(map(at_least, stacks, _split_like(tried, stacks))))
+        return jnp.where(counts > ranks, tried, found)
+
+    below, above = jnp.split(
+        lax.fori_loop(0, width, narrow, jnp.zeros_like(stacks[0], shape=ranks.shape)), 2, 1
+    )
+    return below, above
+
+
+def _split_like(rows: jax.Array, stacks: Sequence[jax.Array]) -> list[jax.Array]:
+    return jnp.split(rows, np.cumsum([len(keys) for keys in stacks])[:-1])
+
+
+def _for_each(kind: Kind, targets: Sequence[jax.Array]) -> jax.Array:
+    """`[row, target]`, from one pass over each target's `[row, n]` terms."""
+    return jnp.stack(reduce_together([kind] * len(targets), targets), axis=1)

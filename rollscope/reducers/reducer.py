@@ -1,10 +1,14 @@
-"""The contract of a mergeable statistic, and the two simplest ones."""
+"""The contract of a mergeable statistic, and the simplest one."""
 
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+
+from rollscope.reducers.tree import Tree
+
+T = TypeVar("T")
 
 
 class Reducer(struct.PyTreeNode):
@@ -17,7 +21,7 @@ class Reducer(struct.PyTreeNode):
         """On the device, once a report: shrink to what the host needs."""
         return self
 
-    def result(self) -> Any:
+    def result(self) -> object:
         """On the host, with NumPy leaves: what the callback's `summarize` receives."""
         return self
 
@@ -25,23 +29,16 @@ class Reducer(struct.PyTreeNode):
 class Last(Reducer):
     """The latest value, of any pytree, among the observations in which it `happened`."""
 
-    value: Any
+    value: Tree
     happened: jax.Array | bool = True
 
     def merge(self, later: Self) -> Self:
         return choose(later.happened, later, self)
 
-    def result(self) -> Any:
+    def result(self) -> Tree:
         return self.value if self.happened else None
 
 
-class First(Last):
-    """The earliest such value."""
-
-    def merge(self, later: Self) -> Self:
-        return choose(self.happened, self, later)
-
-
-def choose(condition: jax.Array | bool, if_true: Any, if_false: Any) -> Any:
+def choose(condition: jax.Array | bool, if_true: T, if_false: T) -> T:
     """`where` over pytrees."""
     return jax.tree.map(lambda first, second: jnp.where(condition, first, second), if_true, if_false)

@@ -1,113 +1,91 @@
 """A fixed-size store of values, from which percentiles and histograms are read."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import lax
-from jax.custom_batching import custom_vmap
 
-from rollscope.reducers.kernels import keys_of, neutral
+from rollscope.reducers.kernels import MASKED, NONFINITE
+from rollscope.reducers.reducer import Reducer
 
-MIN_CAPACITY = 32_768
+CAPACITY = 32_768
 """The rank of a uniform sample's median has a standard error of 0.28 points at this size."""
 
-_SMALL_CHUNK = 512
+_SMALL_BATCH = 512
 _MAX_SEEN = np.uint32(2**32 - 2**28)  # so that one more batch cannot wrap
 
 
-class Sample(struct.PyTreeNode):
+class Sample(Reducer):
     """Every value until the store is full, and a uniform sample of them from then on (Vitter's R).
 
     Attributes:
-        keys: `[series, capacity]`: the `keys_of` the values. One that does not count is `absent`.
-        seen: How many entries were offered. Only the first `seen` slots are in use.
-        chunk: How many slots are read at a time, so that a nearly empty store is cheap to read.
+        keys: `[series, capacity]`: the `keys_of` the values. A slot that is not in use is `MASKED`.
+        seen: How many entries were offered.
+        ends: Where each part ends of a batch such as the store was made for.
+        dense: Whether such a batch is large and has no mask, so that it is best taken whole.
     """
 
     keys: jax.Array
     seen: jax.Array
-    chunk: int = struct.field(pytree_node=False)
+    ends: tuple[int, ...] = struct.field(pytree_node=False)
+    dense: bool = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, rows: jax.Array, mask: jax.Array | None = None) -> Self:
-        """Exactly these `[series, n]` values, with no room for more."""
-        return cls(_finite_keys(rows, mask), jnp.uint32(rows.shape[1]), rows.shape[1])
-
-    @classmethod
-    def empty(cls, series: int, batch: int, masked: bool) -> Self:
-        """With room for at least one whole batch, so that a report of one update is exact."""
-        chunk = max(batch // 16 if masked else batch, _SMALL_CHUNK)
-        capacity = -(-max(batch, MIN_CAPACITY) // chunk) * chunk
-        return cls(keys_of(jnp.zeros((series, capacity), float)), jnp.uint32(0), chunk)
+    def of(cls, parts: Sequence[jax.Array], masked: bool) -> Self:
+        """Exactly these `[series, n]` keys, side by side, with no room for more."""
+        ends = tuple(accumulate(part.shape[1] for part in parts))
+        return cls(
+            jnp.concatenate(parts, 1), jnp.uint32(ends[-1]), ends, ends[-1] >= _SMALL_BATCH and not masked
+        )
 
     @property
-    def absent(self) -> np.ndarray:
-        """Above the key of every finite value."""
-        return neutral("min", self.keys.dtype)
+    def batch(self) -> int:
+        return self.ends[-1]
 
-    def add(self, rows: jax.Array, mask: jax.Array | None = None) -> Self:
-        """Offer `[series, n]` values. Columns that are masked in every series take no room."""
-        keys = _finite_keys(rows, mask)
-        if mask is None and keys.shape[1] == self.chunk:
-            return self._with_chunk(keys)
-        return self._with_columns(keys, None if mask is None else mask.any(axis=0))
+    def emptied(self, room: int) -> Self:
+        """With at least that much room, and enough for a whole batch."""
+        capacity = -(-room // self.batch) * self.batch if self.dense else max(self.batch, room)
+        return self.replace(
+            keys=jnp.zeros_like(self.keys, shape=(len(self.keys), capacity)), seen=jnp.zeros_like(self.seen)
+        )
 
-    def _with_chunk(self, keys: jax.Array) -> Self:
-        """Each position in a chunk is a reservoir of its own, so that nothing has to be scattered."""
-        series, capacity = self.keys.shape
-        slots = jnp.arange(capacity, dtype=jnp.uint32).reshape(-1, self.chunk)
-        # After batches of other sizes, the rest of a begun chunk is given up.
-        aligned = (self.seen + (self.chunk - 1)) // self.chunk * self.chunk
-        seen = jnp.where(self.seen < capacity, aligned, self.seen) + self.chunk
-        chosen = _slot(seen, capacity, luck=self.seen + slots[0]) - slots[:, :1] < self.chunk
-        kept = jnp.where(slots < self.seen, self.keys.reshape(series, *slots.shape), self.absent)
-        return self._holding(jnp.where(chosen, keys[:, None], kept).reshape(series, capacity), seen)
-
-    def _with_columns(self, keys: jax.Array, offered: jax.Array | None) -> Self:
-        capacity, batch = self.keys.shape[1], keys.shape[1]
-        if offered is None:
-            offered, order = jnp.ones(batch, bool), jnp.arange(1, batch + 1, dtype=jnp.uint32)
-        else:
-            order = jnp.cumsum(offered, dtype=jnp.uint32)
-        arrival = self.seen + order
-        slot = jnp.where(offered, jnp.minimum(_slot(arrival, capacity, luck=arrival), capacity), capacity)
-        return self._holding(self.keys.at[:, slot].set(keys, mode="drop"), arrival[-1])
-
-    def _holding(self, keys: jax.Array, seen: jax.Array) -> Self:
+    def merge(self, later: Self) -> Self:
+        """Offer the values that `later` holds."""
+        whole = self.dense and later.dense and later.keys.shape[1] == later.batch == self.batch
+        keys, seen = self._with_batch(later) if whole else self._with_columns(later.keys)
         return self.replace(keys=keys, seen=jnp.minimum(seen, _MAX_SEEN))
 
-    def emptied(self) -> Self:
-        return self.replace(seen=jnp.zeros_like(self.seen))
+    def _with_batch(self, later: Self) -> tuple[jax.Array, jax.Array]:
+        """Each position in a batch is a reservoir of its own, so that nothing has to be scattered."""
+        series, capacity = self.keys.shape
+        # After batches of other sizes, the rest of a begun row of slots is given up.
+        aligned = (self.seen + (self.batch - 1)) // self.batch * self.batch
+        seen = jnp.where(self.seen < capacity, aligned, self.seen) + self.batch
+        keys, offered, rows = self.keys, later.keys, np.arange(0, capacity, self.batch, np.uint32)[:, None]
+        if len(rows) > 1:
+            keys, offered = keys.reshape(series, -1, self.batch), offered[:, None]
+        for start, stop in pairwise((0, *later.ends)):  # in place, so that no parts are joined in memory
+            slots = _slot(seen, capacity, seeds=self.seen + jnp.arange(start, stop, dtype=jnp.uint32))
+            chosen = (slots - rows < self.batch) & (later.seen > 0)
+            part = jnp.where(chosen, offered[..., start:stop], keys[..., start:stop])
+            keys = jax.lax.dynamic_update_slice_in_dim(keys, part, start, axis=keys.ndim - 1)
+        return keys.reshape(series, capacity), jnp.where(later.seen > 0, seen, self.seen)
 
-    def fold(self, absorb: Callable[[Any, jax.Array], Any], start: Any) -> Any:
-        """`absorb(so_far, keys)` over the `[series, chunk]` blocks that are in use."""
-        capacity = self.keys.shape[1]
-        filled = jnp.minimum(self.seen, capacity).astype(jnp.int32)
-
-        def step(index: jax.Array | int, so_far: Any) -> Any:
-            first = index * self.chunk
-            keys = lax.dynamic_slice_in_dim(self.keys, first, self.chunk, axis=1)
-            in_use = jnp.arange(self.chunk, dtype=jnp.int32) < filled - jnp.int32(first)
-            return absorb(so_far, jnp.where(in_use, keys, self.absent))
-
-        if self.chunk == capacity:
-            return step(0, start)
-        return lax.fori_loop(0, _largest(-(-filled // self.chunk)), step, start)
+    def _with_columns(self, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A column in which no value counts takes no room."""
+        capacity, offered = self.keys.shape[1], keys.max(axis=0, initial=MASKED) > NONFINITE
+        arrival = self.seen + jnp.cumsum(offered, dtype=jnp.uint32)
+        slot = jnp.where(offered, jnp.minimum(_slot(arrival, capacity, seeds=arrival), capacity), capacity)
+        return self.keys.at[:, slot].set(keys, mode="drop"), arrival[-1]
 
 
-def _finite_keys(rows: jax.Array, mask: jax.Array | None) -> jax.Array:
-    keys = keys_of(rows.astype(float))
-    counts = jnp.isfinite(rows) if mask is None else jnp.isfinite(rows) & mask
-    return jnp.where(counts, keys, neutral("min", keys.dtype))
-
-
-def _slot(arrival: jax.Array, capacity: int, luck: jax.Array) -> jax.Array:
+def _slot(arrival: jax.Array, capacity: int, seeds: jax.Array) -> jax.Array:
     """Where the `arrival`-th entry goes, counting from one. At `capacity` or beyond, it is dropped."""
-    drawn = (_scramble(luck) * 2.0**-32 * arrival).astype(jnp.uint32)
+    drawn = (_scramble(seeds) * 2.0**-32 * arrival).astype(jnp.uint32)
     return jnp.where(arrival <= capacity, arrival - 1, drawn)
 
 
@@ -116,12 +94,3 @@ def _scramble(bits: jax.Array) -> jax.Array:
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
     return bits ^ (bits >> 16)
-
-
-@custom_vmap
-def _largest(count: jax.Array) -> jax.Array:
-    """One number for all seeds. A loop whose length differed among them would gather instead of slicing."""
-    return count
-
-
-_largest.def_vmap(lambda size, batched, counts: (_largest(counts.max(axis=0)), False))

@@ -1,13 +1,16 @@
 """How an array is asked to be summarised, and the summary that comes back."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Self, get_args
+from typing import Literal, Self, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from rollscope.reducers.histograms import bin_counts
 from rollscope.reducers.percentiles import percentile_name
-from rollscope.reducers.tree import join
+from rollscope.reducers.tree import Tree, join
 
 Field = Literal["mean", "std", "min", "max", "sum", "count"]
 
@@ -22,9 +25,9 @@ class Stats:
         only: Log this one field as `name`, with no percentiles or histogram.
     """
 
-    values: Any
+    values: Tree
     _: KW_ONLY
-    mask: Any = None
+    mask: Tree = None
     fields: tuple[Field, ...] = ("mean", "std")
     only: Field | None = None
 
@@ -34,16 +37,28 @@ class Stats:
                 raise ValueError(f"Unknown field {name!r}. Choose from: {', '.join(get_args(Field))}.")
 
 
+@dataclass(frozen=True, eq=False)
+class Rows(Stats):
+    """Many named series that already lie in one `[name, n]` array, which is then never taken apart."""
+
+    names: Sequence[str] = field(kw_only=True)
+
+
+class Pooled(Stats):
+    """All leaves of the tree as one series, with no copy of the large ones."""
+
+
 @dataclass(frozen=True)
 class Series:
-    """One array's static description: whose it is, and which keys it gives."""
+    """One array's static description: which keys it gives, whose it is, and where it is measured."""
 
-    owner: str
     name: str
     fields: tuple[Field, ...] = ("mean", "std")
     only: Field | None = None
     percentiles: tuple[float, ...] = ()
     histogram: bool = False
+    owner: str = ""
+    place: str = ""
 
     @cached_property
     def inner_percentiles(self) -> tuple[float, ...]:
@@ -54,12 +69,19 @@ class Series:
     def sampled(self) -> bool:
         return self.histogram or bool(self.inner_percentiles)
 
-    def keys(self) -> list[str]:
+    def logged_keys(self) -> list[str]:
         """Every key that the series can give."""
         if self.only:
             return [self.name, join(self.name, "nonfinite")]
         suffixes = [*self.fields, *map(percentile_name, self.percentiles), "nonfinite"]
         return [join(self.name, suffix) for suffix in suffixes] + [self.name] * self.histogram
+
+    def filtered(self, keeps: Callable[[str], bool]) -> Self | None:
+        """Without the percentiles and the histogram that nobody will see, or None if no key is left."""
+        if not any(map(keeps, self.logged_keys())):
+            return None
+        kept = tuple(level for level in self.percentiles if keeps(join(self.name, percentile_name(level))))
+        return replace(self, percentiles=kept, histogram=self.histogram and keeps(self.name))
 
 
 @dataclass(slots=True)
@@ -77,7 +99,7 @@ class Summary:
     bin_counts: list[int] | None = None
 
     @classmethod
-    def of(cls, series: Series, values: Any, bins: int) -> Self:
+    def of(cls, series: Series, values: ArrayLike) -> Self:
         """From values that are on the host already."""
         values = np.asarray(values, np.float64).ravel()
         finite = values[np.isfinite(values)]
@@ -88,8 +110,7 @@ class Summary:
         found = np.percentile(finite, series.percentiles).tolist()
         summary.percentiles = dict(zip(series.percentiles, found, strict=True))
         if series.histogram:
-            shares = (finite - low) / (high - low or 1)
-            summary.bin_counts = np.histogram(shares, bins, (0, 1))[0].tolist()
+            summary.bin_counts = bin_counts(finite, low, high)
         return summary
 
     @property

@@ -3,12 +3,15 @@
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+
+Tree: TypeAlias = Any
+"""An array, or mappings, sequences, dataclasses and other pytrees of them. No static type can say that."""
 
 
 def join(*names: str) -> str:
@@ -16,10 +19,10 @@ def join(*names: str) -> str:
 
 
 def named_leaves(
-    tree: Any, prefix: str = "", is_leaf: Callable[[Any], bool] = lambda _: False
-) -> dict[str, Any]:
+    tree: Tree, prefix: str = "", is_leaf: Callable[[object], bool] = lambda _: False
+) -> dict[str, Tree]:
     """Flatten mappings, sequences, dataclasses and any other pytree to `{"name/child": leaf}`."""
-    leaves: dict[str, Any] = {}
+    leaves: dict[str, Tree] = {}
     for name, leaf in _walk(tree, prefix, is_leaf):
         if name in leaves:
             raise ValueError(f"Two values are both named {name!r}. Rename one of them.")
@@ -27,14 +30,22 @@ def named_leaves(
     return leaves
 
 
-def named_arrays(tree: Any, prefix: str = "") -> dict[str, jax.Array]:
-    return {name: as_array(name, leaf) for name, leaf in named_leaves(tree, prefix).items()}
+def named_arrays(tree: Tree, prefix: str = "") -> dict[str, jax.Array]:
+    """The same with each leaf checked. Random keys hold nothing to measure, and are left out."""
+    leaves = named_leaves(tree, prefix).items()
+    return {name: as_array(name, leaf) for name, leaf in leaves if not is_random_key(leaf)}
 
 
-def as_pytree(tree: Any, name: str) -> Any:
+def is_random_key(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.issubdtype(
+        leaf.dtype, jax.dtypes.prng_key
+    )
+
+
+def as_pytree(tree: Tree, name: str) -> Tree:
     """The same tree in a form that `jit` takes: plain dataclasses and mappings become dicts."""
 
-    def convert(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+    def convert(path: jax.tree_util.KeyPath, leaf: Tree) -> Tree:
         if isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | float | int):
             return _without_overflow(leaf)
         here = join(name, jax.tree_util.keystr(path, simple=True, separator="/"))
@@ -44,7 +55,7 @@ def as_pytree(tree: Any, name: str) -> Any:
     return jax.tree.map_with_path(convert, tree)
 
 
-def as_array(name: str, leaf: Any) -> jax.Array:
+def as_array(name: str, leaf: Tree) -> jax.Array:
     try:
         array = jnp.asarray(_without_overflow(leaf))
     except (TypeError, ValueError, OverflowError):
@@ -54,14 +65,14 @@ def as_array(name: str, leaf: Any) -> jax.Array:
     return array
 
 
-def _without_overflow(leaf: Any) -> Any:
+def _without_overflow(leaf: Tree) -> Tree:
     """Host integers that would wrap in JAX's 32 bits become floats."""
     if isinstance(leaf, np.ndarray | np.generic | int) and np.asarray(leaf).dtype in (np.int64, np.uint64):
         return np.asarray(leaf, np.float64) if np.any(np.asarray(leaf).astype(np.int32) != leaf) else leaf
     return leaf
 
 
-def _walk(node: Any, name: str, is_leaf: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+def _walk(node: Tree, name: str, is_leaf: Callable[[object], bool]) -> Iterator[tuple[str, Tree]]:
     if isinstance(node, nnx.Variable) and not is_leaf(node):
         node = node.get_value()
     children = None if is_leaf(node) else _children(node)
@@ -72,7 +83,7 @@ def _walk(node: Any, name: str, is_leaf: Callable[[Any], bool]) -> Iterator[tupl
         yield from _walk(child, join(name, key), is_leaf)
 
 
-def _children(node: Any) -> list[tuple[str, Any]] | None:
+def _children(node: Tree) -> list[tuple[str, Tree]] | None:
     if isinstance(node, Mapping):
         items = [(str(key), child) for key, child in node.items()]
         # jit sorts plain dicts, so sorting here gives one order on both sides of it.
@@ -85,7 +96,7 @@ def _children(node: Any) -> list[tuple[str, Any]] | None:
     return [(jax.tree_util.keystr(path, simple=True), child) for path, child in pairs]
 
 
-def mask_for(name: str, values: jax.Array, mask: Any) -> jax.Array:
+def mask_for(name: str, shape: tuple[int, ...], mask: Tree) -> jax.Array:
     """The part of `mask` that applies to one leaf, in the leaf's shape.
 
     A mask lines up with the leading axes. Where it is finer than the leaf (one for each agent, say,
@@ -93,7 +104,7 @@ def mask_for(name: str, values: jax.Array, mask: Any) -> jax.Array:
     """
     parts = named_arrays(mask)
     own = [part for key, part in parts.items() if f"/{key}/" in f"/{name}/"]
-    fitted = [_fit(name, part.astype(bool), values.shape) for part in own or parts.values()]
+    fitted = [_fit(name, part.astype(bool), shape) for part in own or parts.values()]
     return jnp.stack(fitted).any(axis=0) if len(fitted) > 1 else fitted[0]
 
 

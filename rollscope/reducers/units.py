@@ -1,19 +1,19 @@
 """How much of a hidden layer is in use."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from threadpoolctl import ThreadpoolController
+import numpy as np
 
-from rollscope.reducers.stacking import by_stack
+from rollscope.reducers.columns import grouped
+from rollscope.reducers.kernels import LARGE
 
 DORMANT_BELOW = 0.025
 SATURATED_BELOW = 0.001
 
 
+@jax.jit
 def idle_shares(layers: Sequence[jax.Array]) -> jax.Array:
     """`[3, layer]`: the share of units that are dormant, that are saturated, and that are either.
 
@@ -29,7 +29,7 @@ def idle_shares(layers: Sequence[jax.Array]) -> jax.Array:
         flags = jnp.stack([dormant, saturated, dormant | saturated], axis=1)
         return jnp.where(jnp.isfinite(average), flags.mean(axis=2, dtype=float), jnp.nan)
 
-    return by_stack(shares, [layer.astype(float).reshape(-1, layer.shape[-1]) for layer in layers]).T
+    return _by_stack(shares, layers).T
 
 
 def _batch_mean(stack: jax.Array) -> jax.Array:
@@ -38,26 +38,21 @@ def _batch_mean(stack: jax.Array) -> jax.Array:
     return jnp.einsum("lb,lbu->lu", weights, stack, precision="highest")
 
 
-def effective_rank(features: jax.Array) -> jax.Array:
-    """exp(entropy of the singular values scaled to sum 1), of `[batch, units]` features."""
-    finite = jnp.isfinite(features).all()
-    singular = jnp.linalg.svd(jnp.where(finite, features, 0), compute_uv=False)
-    shares = singular / singular.sum()
-    rank = jnp.exp(-(shares * jnp.log(jnp.where(shares > 0, shares, 1))).sum())
-    return jnp.where(finite, jnp.where(singular.sum() > 0, rank, 0), jnp.nan)
+def effective_ranks(layers: Sequence[jax.Array]) -> jax.Array:
+    """For each layer, exp(entropy of the singular values scaled to sum 1)."""
+
+    def rank(features: jax.Array) -> jax.Array:
+        finite = jnp.isfinite(features).all()
+        singular = jnp.linalg.svd(jnp.where(finite, features, 0), compute_uv=False)
+        entropy = jax.scipy.special.entr(singular / singular.sum()).sum()
+        return jnp.where(finite, jnp.where(singular.sum() > 0, jnp.exp(entropy), 0), jnp.nan)
+
+    return _by_stack(jax.vmap(rank), layers)
 
 
-def single_threaded_lapack() -> AbstractContextManager[object]:
-    """Keep the LAPACK that JAX borrows from SciPy to one thread. NumPy's own copy is left alone.
-
-    After each SVD, OpenBLAS's threads would spin for tens of milliseconds on the cores that training needs.
-    """
-    if jax.default_backend() != "cpu":
-        return nullcontext()
-    import scipy.linalg  # noqa: F401  (loads the library)
-
-    pools = ThreadpoolController().select(internal_api="openblas")
-    paths = [
-        pool["filepath"] for pool in pools.info() if "numpy" not in Path(pool["filepath"]).parent.as_posix()
-    ]
-    return pools.select(filepath=paths).limit(limits=1)
+def _by_stack(reduce: Callable[[jax.Array], jax.Array], layers: Sequence[jax.Array]) -> jax.Array:
+    """A row for each layer, from a `reduce` of `[layer, batch, units]`. Small ones of one shape share it."""
+    flat = [layer.astype(float).reshape(-1, layer.shape[-1]) for layer in layers]
+    groups = grouped(range(len(flat)), lambda at: flat[at].shape if flat[at].size <= LARGE else at)
+    rows = [reduce(jnp.stack([flat[at] for at in group])) for group in groups]
+    return rows[0] if len(rows) == 1 else jnp.concatenate(rows)[np.argsort(np.concatenate(groups))]

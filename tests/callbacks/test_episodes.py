@@ -83,6 +83,17 @@ def test_counters_survive_a_restore():
     assert (record.step, record.scalars["episode/return/mean"]) == (150, 5)
 
 
+@pytest.mark.parametrize(("rollouts", "length"), [(1, 1_000_000), (1000, 1000), (20, 1_000_000)])
+def test_a_long_episode_does_not_gather_rounding(rollouts, length):
+    monitor, reward = Monitor([MetricsCallback("episodes")]), np.full(length, 0.1, "float32")
+    going_on, last = (one_env(reward, ends, env_metrics={"x": reward}) for ends in ([], [length - 1]))
+    found = reports(None, [going_on] * (rollouts - 1) + [last], monitor=monitor)[0].scalars
+    assert found["episode/length/mean"] == rollouts * length
+    assert (found["episode/return/mean"], found["episode/x/mean"]) == pytest.approx(
+        (rollouts * length / 10, 0.1)
+    )
+
+
 def test_a_faulty_episode_is_counted_apart_and_does_not_touch_the_next():
     found = scalars("episodes", one_env([1, np.nan, 1, 2, 3], [2, 4]))
     assert [found[f"episode/{key}"] for key in ("faulty", "count", "return/mean", "length/mean")] == [

@@ -93,9 +93,24 @@ def test_an_alarm_fires_once_until_it_clears():
     assert [index for index, record in enumerate(records) if record.alarms] == [1, 7]
 
 
+def test_a_nan_is_reported_again_as_soon_as_patience_has_run_out():
+    callback = MetricsCallback("health", health=HealthConfig(patience=2))
+    records = reports(callback, *(one_env([reward]) for reward in [np.nan, 0, 0] * 2 + [np.nan, 0, np.nan]))
+    assert [index for index, record in enumerate(records) if record.alarms] == [0, 3, 6]
+
+
 @pytest.mark.parametrize("settings", [{"max_kl": 10}, {"ignore": ["kl_spike"]}])
 def test_thresholds_are_configurable(settings):
     assert reports(MetricsCallback("health", health=HealthConfig(**settings)), moved(2))[0].alarms == []
+
+
+def test_alarms_come_out_of_decode_when_a_minibatch_is_observed_in_parts():
+    monitor = Monitor([MetricsCallback("health", health=HealthConfig(ignore=["nonfinite"]))])
+    state = monitor.init(minibatch=Minibatch(log_ratio=np.float32([0]), entropy=1.0))
+    for part in (Minibatch(entropy=1.0), Minibatch(log_ratio=np.float32([2]))):
+        state = monitor.observe(state, minibatch=part)
+    (record,) = monitor.decode(monitor.drain(state)[1])
+    assert [alarm.name for alarm in record.alarms] == ["kl_spike"]
 
 
 def report_a_spike(action, loggers):

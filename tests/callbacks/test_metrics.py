@@ -8,7 +8,7 @@ from flax import nnx
 
 from rollscope import ALL, NONE, Level, MetricsCallback, Minibatch, Monitor, Reporter, Rollout
 from rollscope.loggers import MemoryLogger
-from tests.helpers import one_env, scalars
+from tests.helpers import one_env, reports, scalars
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not logged")
 
@@ -83,10 +83,52 @@ def test_rates_and_the_unknown_truncation_rate():
     assert "rollout_batch/truncation_rate" not in scalars("rollout_stats", one_env([1], [0]))
 
 
-def test_images_are_thinned_in_whole_frames():
-    frames = np.random.default_rng(0).integers(0, 256, (8, 8, 64, 64, 3), np.uint8)
-    found = scalars("rollout_obs", Rollout(np.ones((8, 8)), np.zeros((8, 8), bool), obs=frames))
-    assert found["rollout_batch/obs/mean"] == pytest.approx(frames.mean(), rel=0.01)
+@pytest.mark.parametrize(
+    ("frame", "kept"), [((64, 64, 3), 21), ((300, 300), 2), ((70_000,), 3), ((9, 9), 64)]
+)
+def test_large_observations_are_thinned_in_whole_frames_from_first_to_last(frame, kept):
+    pixels = np.arange(np.prod(frame)).reshape(frame) % 2 * 100
+    frames = np.uint8(np.arange(64).reshape(8, 8, *[1] * len(frame)) + pixels)
+    callback = MetricsCallback("rollout_obs", percentiles=(0, 100), histograms=True)
+    rollout = Rollout(np.ones((8, 8)), np.zeros((8, 8), bool), obs=frames)
+    whole, masked = reports(callback, rollout) + reports(
+        callback, rollout.replace(valid=np.arange(64).reshape(8, 8) < 63)
+    )
+    assert sum(whole.histograms["rollout_batch/obs"].counts) == kept * pixels.size
+    assert [whole.scalars[f"rollout_batch/obs/{key}"] for key in ("p0", "p100")] == [0, 163]
+    assert whole.scalars["rollout_batch/obs/mean"] == pytest.approx(frames.mean(), abs=0.7)
+    assert sum(masked.histograms["rollout_batch/obs"].counts) == (kept - 1) * pixels.size
+
+
+def test_a_random_key_among_the_metrics_is_skipped():
+    metrics = {"key": jax.random.split(jax.random.key(0), (2, 1)), "x": np.ones((2, 1))}
+    rollout = one_env([1, 1], [1]).replace(env_metrics=metrics, net_metrics=metrics)
+    found = scalars(MetricsCallback(ALL), rollout)
+    assert (found["env/x/mean"], found["episode/x/mean"], found["net/x/mean"]) == (1, 1, 1)
+    assert not [key for key in found if "key" in key]
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e20, 2e38])
+@pytest.mark.parametrize("length", [3, 70_001])
+def test_norms_are_right_at_every_magnitude(size, length):
+    grad = np.float32([size, size / 2] + [size * 1e-20] * (length - 2))
+    (record,) = reports(
+        "grad_norm,layers,health", {"minibatch": Minibatch(grads={"w": grad}), "params": {"w": grad}}
+    )
+    for key in ("grad_norm/mean", "layers/w/grad_norm", "layers/w/weight_norm"):
+        assert record.scalars[key] == pytest.approx(size * 1.25**0.5, rel=1e-6, abs=0)
+    assert [alarm.name for alarm in record.alarms] == ["exploding_gradients"] * (size > 1)
+
+
+def test_complex_parameters_count_by_their_magnitude():
+    def record_of(value):
+        tree = {"a": np.ones(3, "float32"), "c": np.complex64([value])}
+        return reports("grad_norm,weights,health", {"minibatch": Minibatch(grads=tree), "params": tree})[0]
+
+    sound, broken = record_of(3 + 4j), record_of(np.nan + 100j)
+    assert (sound.scalars["grad_norm/mean"], sound.scalars["weights/mean"]) == pytest.approx((28**0.5, 2))
+    assert (sound.alarms, broken.scalars["grad_norm/nonfinite"]) == ([], 1)
+    assert "the gradient of c." in broken.alarms[0].message
 
 
 def test_weights_pool_trainable_arrays_only():
@@ -126,14 +168,15 @@ def test_norms_of_gradients_updates_and_layers():
     assert "layers/b/update_ratio" not in found
 
 
-def operations(callbacks, only=("rollout", "minibatch", "params")):
+def operations(callbacks, only=("rollout", "minibatch", "params", "activations")):
     monitor = Monitor(callbacks)
     vector = np.ones(4, "float32")
-    rollout = one_env(
-        vector, [1], **dict.fromkeys(("obs", "log_prob", "value", "env_metrics", "net_metrics"), vector)
-    )
-    minibatch = Minibatch({"actor": 1.0}, vector, grads={"w": vector})
+    fields = ("obs", "log_prob", "value", "value_target", "net_metrics")
+    metrics = {"a": vector, "b": vector}
+    rollout = one_env(vector, [1], task_id=[0] * 4, env_metrics=metrics, **dict.fromkeys(fields, vector))
+    minibatch = Minibatch({"actor": 1.0}, vector, grads={"w": vector}, learning_rate=0.1)
     signals = {"rollout": rollout, "minibatch": minibatch, "params": {"w": vector}}
+    signals = {**signals, "activations": {"trunk": np.ones((4, 3))}}
     signals = {place: signals[place] for place in only}
     state = jax.eval_shape(lambda: monitor.init(**signals))
     update = jax.jit(lambda state, signals: monitor.drain(monitor.observe(state, **signals)))
@@ -150,7 +193,7 @@ def test_a_flag_that_is_off_adds_no_operation():
     assert operations([rest]) == operations([rest], only=("rollout", "minibatch"))
 
 
-def test_a_key_filter_drops_keys_and_their_work():
+def test_a_key_filter_drops_keys():
     rollout = one_env([1, 2], [1], action=[0, 1])
     callback = MetricsCallback(
         ALL, percentiles=[50], include=["rollout_batch/*"], exclude=["*/std", "*/action/*"]
@@ -163,7 +206,47 @@ def test_a_key_filter_drops_keys_and_their_work():
     with Reporter(monitor, [memory]) as reporter:
         reporter.report(monitor.drain(monitor.init())[1])
     assert set(memory.records[0].scalars) == {"throughput/compile_seconds"}
-    assert operations([MetricsCallback("rollout_obs", exclude="*")]) == operations([])
+
+
+@pytest.mark.parametrize(
+    ("flag", "patterns"),
+    [
+        (Level.LAYERS, ["layers/*"]),
+        (Level.EPISODES, ["episode/*", "tasks/*"]),
+        (Level.LOSSES, ["losses/actor*", "learning_rate"]),
+        (Level.CRITIC_EXTRA, ["critic/*", "losses/predicted_value*"]),
+        (Level.WEIGHTS, ["weights*"]),
+        (Level.ROLLOUT_OBS, ["rollout_batch/obs*"]),
+    ],
+)
+def test_a_flag_whose_keys_are_all_filtered_out_costs_as_much_as_if_it_were_off(flag, patterns):
+    def cost(level, exclude=()):
+        return operations([MetricsCallback(level, percentiles=[50], histograms=True, exclude=exclude)])
+
+    assert cost(ALL, patterns) == cost(ALL & ~flag) < cost(ALL)
+
+
+def test_a_filtered_percentile_task_or_rank_costs_nothing():
+    assert operations([MetricsCallback(ALL, percentiles=[50], exclude="*/p50")]) == operations(
+        [MetricsCallback(ALL)]
+    )
+    for pattern in ("tasks/*", "*/effective_rank"):
+        assert operations([MetricsCallback(ALL, exclude=pattern)]) < operations([MetricsCallback(ALL)]) - 30
+
+
+def test_a_filter_changes_no_value_that_is_left():
+    rng = np.random.default_rng(0)
+    a, b, value, target = np.float32(rng.normal(size=(4, 6)))
+    rollout = one_env(a, [2, 5], env_metrics={"a": a, "b": b}, value=value, value_target=target)
+    signals = {
+        "rollout": rollout,
+        "minibatch": Minibatch(grads={"w": a}, updates={"w": b}),
+        "params": {"w": value},
+    }
+    whole = scalars(MetricsCallback(ALL, episode_window=4), signals)
+    kept = ["episode/b/mean", "episode/count", "critic/explained_variance", "layers/w/update_ratio"]
+    found = scalars(MetricsCallback(ALL, episode_window=4, include=kept), signals)
+    assert found == pytest.approx({key: whole[key] for key in kept})
 
 
 @pytest.mark.parametrize(
@@ -173,6 +256,7 @@ def test_a_key_filter_drops_keys_and_their_work():
         ({"level": 3}, "must be a Level"),
         ({"percentiles": [-1]}, "from 0 to 100"),
         ({"report_every": 0}, "report_every"),
+        ({"report_every": "often"}, 'a whole number or "auto"'),
         ({"episode_metrics": {"x": "median"}}, "sum, mean, max, min, last"),
     ],
 )

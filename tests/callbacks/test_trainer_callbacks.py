@@ -15,8 +15,8 @@ from rollscope.callbacks import (
     EvalCallback,
     VideoCallback,
 )
-from rollscope.callbacks.checkpoint_store import saved_steps
-from rollscope.callbacks.training import TrainerCallback
+from rollscope.callbacks.trainer.checkpoint_store import saved_steps
+from rollscope.callbacks.trainer.training import TrainerCallback
 from rollscope.envs import Discrete, Env, Step, make
 from rollscope.envs.batched import Batched
 from rollscope.loggers import MemoryLogger, TensorBoardLogger, WandbLogger

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rollscope.cli import main
-from rollscope.core.delivery import Delivery
+from rollscope.core.host.delivery import Delivery
 from rollscope.core.logger import RunInfo
 from rollscope.core.records import Record
 from rollscope.loggers.folder import loggers_in

@@ -34,7 +34,11 @@ def test_a_run_from_a_file_and_flags_and_its_resume(tmp_path, capsys):
     assert "already holds a run" in refusals
     assert "gamma was 0.99 and is now 0.5" in refusals
 
-    assert main(["train", "--logdir", str(logdir), "--resume", "--total-steps", "240"]) == 0
+    assert (
+        main(["train", "--logdir", str(logdir), "--resume", "--total-steps", "240", "--report-every", "auto"])
+        == 0
+    )
+    assert yaml.safe_load((logdir / "config.yaml").read_text())["report_every"] == "auto"
     steps = [48, 96, 144, 192, 240]
     assert [record.step for record in read_jsonl(logdir / "metrics.jsonl")] == steps
     assert read_tensorboard(logdir / "tensorboard").steps("losses/actor/p95") == steps

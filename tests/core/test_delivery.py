@@ -2,9 +2,9 @@ import threading
 
 import pytest
 
-from rollscope.core import delivery as delivery_module
-from rollscope.core.delivery import MAX_RECORDS, Delivery
 from rollscope.core.errors import InputError
+from rollscope.core.host import delivery as delivery_module
+from rollscope.core.host.delivery import MAX_RECORDS, Delivery
 from rollscope.core.records import Record
 from rollscope.loggers import Alarm, ConsoleLogger, JsonlLogger, MemoryLogger, RunInfo, Video
 
@@ -146,7 +146,7 @@ def test_a_failed_start_leaves_nothing_that_fails_the_retry(tmp_path):
 
 @pytest.mark.parametrize(
     ("loggers", "cause"),
-    [(MemoryLogger(), "list of loggers"), ([MemoryLogger], "not a logger"), ([MemoryLogger()] * 2, "twice")],
+    [("wandb", "Pass a list of"), ([MemoryLogger], "not a logger"), ([MemoryLogger()] * 2, "twice")],
 )
 def test_bad_loggers_are_named(loggers, cause):
     with pytest.raises(InputError, match=cause):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rollscope import ALL, BASIC, NONE, Callback, Level, MetricsCallback, Monitor, Rollout, Stats
+from rollscope import ALL, BASIC, NONE, Callback, Level, MetricsCallback, Minibatch, Monitor, Rollout, Stats
 from tests.helpers import one_env, reports, scalars
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not logged")
@@ -55,6 +55,22 @@ def test_seeds_are_never_blended(order):
     assert found == [(0, 12, 1), (1, 12, 3), (0, 24, 1), (1, 24, 3)]
 
 
+def test_seeds_may_each_have_a_state_of_their_own_under_shard_map():
+    monitor, rewards = Monitor([MetricsCallback(ALL, percentiles=[50])]), jnp.array([1.0, 3.0])
+
+    def loop(state, reward):
+        return jax.lax.scan(
+            lambda state, _: monitor.drain(monitor.observe(state, rollout=constant(reward))), state, length=2
+        )[1]
+
+    states = jax.vmap(lambda _: monitor.init(rollout=constant(0.0)))(rewards)
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:1], ("seeds",)), jax.P("seeds")
+    packets = jax.jit(jax.shard_map(jax.vmap(loop), mesh=mesh, in_specs=spec, out_specs=spec))(
+        states, rewards
+    )
+    assert [record.scalars["rollout_batch/reward/p50"] for record in monitor.decode(packets)] == [1, 3, 1, 3]
+
+
 def test_a_forced_drain_reports_the_last_updates_once():
     monitor = Monitor([MetricsCallback("rollout_stats", report_every=5)])
     state, packets = run(monitor, 1.0, 7)
@@ -87,6 +103,35 @@ def test_the_step_does_not_wrap():
     for _ in range(20):
         state, packet = update(state)
     assert monitor.decode(packet)[0].step == 6_200_000_000
+
+
+def test_a_loop_without_rollouts_counts_its_updates_or_gives_its_step():
+    monitor = Monitor([MetricsCallback("actor_extra,weights", report_every=2)])
+    minibatch, params = Minibatch(log_ratio=jnp.full(2, 0.1)), {"w": jnp.ones(2)}
+    state, records = monitor.init(minibatch=minibatch, params=params), []
+    for step in (None, None, None, None, 2**33, 2**33 + 64, None):
+        state = monitor.observe(monitor.observe(state, minibatch=minibatch, step=step), params=params)
+        state, packet = monitor.drain(state)
+        records += monitor.decode(packet)
+    records += monitor.decode(monitor.drain(state, force=True)[1])
+    assert [record.step for record in records] == [2, 4, 2**33 + 64, 2**33 + 65]
+    # A drain may follow any gradient step, so it does not make the next one a first.
+    assert ["policy/first_ratio_error" in record.scalars for record in records] == [True, False, False, False]
+
+
+def test_percentiles_over_an_updates_minibatches_are_exact_up_to_the_documented_size():
+    class Ratios(Callback):
+        needs, percentiles = ("minibatch.log_ratio",), (10,)
+
+        def measure(self, signals):
+            return {"ratio": signals.minibatch.log_ratio}
+
+    values = np.float32(np.random.default_rng(0).normal(size=(16, 4096)) + np.arange(16)[:, None])
+    half, whole = (
+        scalars(Ratios(), [{"minibatch": Minibatch(log_ratio=row)} for row in values[:n]]) for n in (8, 16)
+    )
+    assert half["ratio/p10"] == pytest.approx(np.percentile(values[:8], 10), rel=1e-6)
+    assert (values <= whole["ratio/p10"]).mean() == pytest.approx(0.1, abs=0.01)
 
 
 def test_a_report_empties_the_window():

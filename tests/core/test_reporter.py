@@ -7,8 +7,8 @@ import pytest
 from scipy.stats import trim_mean
 
 from rollscope import Callback, MetricsCallback, Monitor, Record, Reporter
-from rollscope.core.seeds import summarize_seeds
-from rollscope.core.stopwatch import Spans
+from rollscope.core.host.seeds import summarize_seeds
+from rollscope.core.host.stopwatch import Spans
 from rollscope.loggers import JsonlLogger, MemoryLogger, TensorBoardLogger, WandbLogger, read_jsonl
 from tests.core.test_monitor import constant, run
 from tests.helpers import one_env, output_of, python
@@ -110,6 +110,43 @@ def test_a_callback_that_raises_is_named_and_loses_nothing(hook):
     with pytest.raises(KeyError, match="callback Faulty"), Reporter(monitor, [memory]) as reporter:
         reporter.report(run(monitor, 1.0, 4)[1])
     assert [record.scalars[MEAN] for record in memory.records] == [1] * 4
+
+
+class Diary(Callback):
+    ended = False
+
+    def on_start(self, reporter):
+        reporter.log({"parameters": 7})
+
+    def on_end(self, reporter):
+        self.ended = True
+        reporter.log({"bye": 1})
+
+
+def test_what_is_logged_in_on_start_is_at_step_0_and_one_logger_needs_no_list():
+    memory = MemoryLogger()
+    Reporter(Monitor([Diary()]), memory).close()
+    assert [(record.step, record.scalars) for record in memory.records] == [
+        (0, {"parameters": 7}),
+        (0, {"bye": 1}),
+    ]
+    with pytest.raises(ValueError, match="'wandb' is not a logger"):
+        Reporter(Monitor([]), "wandb")
+
+
+@pytest.mark.parametrize("culprit", ["logger", "callback"])
+def test_every_callback_that_started_ends_when_the_start_fails(culprit):
+    def fail(*_):
+        raise KeyError("oops")
+
+    first, last = Diary(), Diary()
+    faulty = type("Faulty", (Callback,), {"on_start": fail} if culprit == "callback" else {})()
+    with pytest.raises(KeyError, match="oops"):
+        Reporter(
+            Monitor([first, faulty, last]),
+            [MemoryLogger(), type("Faulty", (MemoryLogger,), {"start": fail})()],
+        )
+    assert (first.ended, last.ended) == (True, culprit == "logger")
 
 
 def test_an_exception_in_the_loop_loses_nothing():

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ if not hasattr(jax, "device_put_replicated"):
     pytest.skip("brax's trainer needs jax below 0.10", allow_module_level=True)
 
 from brax import envs
+from brax.training import acting
 from brax.training.agents.ppo import networks
 from brax.training.agents.ppo import train as ppo
 from brax.training.agents.sac import train as sac
@@ -23,9 +25,10 @@ from brax.training.agents.sac import train as sac
 from rollscope import ALL, MetricsCallback
 from rollscope.callbacks import HealthConfig
 from rollscope.core.errors import InputError
-from rollscope.integrations._coverage import BRAX
 from rollscope.integrations.brax import watch
+from rollscope.integrations.shared.coverage import BRAX
 from tests.integrations.support import ROOT, Memory, assert_example_runs, assert_notice_is_true
+from tests.lowering import operations_for_cuda
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compiles"),
@@ -142,6 +145,24 @@ def test_training_is_as_without_rollscope(run):
     _, params, _ = train(Gamble(), 4 * STEPS, num_evals=3, run_evals=False)
     for watched, unwatched in zip(jax.tree.leaves(run.params), jax.tree.leaves(params), strict=True):
         np.testing.assert_allclose(watched, unwatched, atol=1e-7)
+
+
+def test_auto_takes_its_interval_from_the_length_and_no_env_step_holds_a_cond():
+    memory, unroll, seen = Memory(), acting.generate_unroll, []
+
+    def spy(env, state, *arguments, **options):
+        seen.append(operations_for_cuda(jax.jit(env.step), state, jnp.zeros((len(state.done), 1))))
+        return unroll(env, state, *arguments, **options)
+
+    with (
+        mock.patch.object(acting, "generate_unroll", spy),
+        pytest.warns(UserWarning, match="so it is 2 here"),
+    ):
+        watch(train, [memory], MetricsCallback("episodes", report_every="auto"))(
+            Gamble(), 102 * STEPS, run_evals=False
+        )
+    assert memory.steps("episode/count")[:51] == [2 * STEPS * report for report in range(1, 52)]
+    assert [{name for name, _ in found} - {"loop"} for found in seen] == [set()]
 
 
 def test_repeated_actions_and_forced_resets_on_every_device():

@@ -21,8 +21,8 @@ from nnx_ppo.networks.factories import make_mlp_actor_critic
 from rollscope import ALL, MetricsCallback
 from rollscope.callbacks import HealthConfig
 from rollscope.core.errors import InputError
-from rollscope.integrations._coverage import NNX_PPO
 from rollscope.integrations.nnx_ppo import watch
+from rollscope.integrations.shared.coverage import NNX_PPO
 from tests.integrations.support import Memory, assert_example_runs, assert_notice_is_true
 
 ENVS, LENGTH, UPDATES = 4, 5, 6
@@ -202,7 +202,7 @@ def test_the_loggers_are_closed_when_training_fails():
     ("arguments", "message"),
     [
         ((new_training_state, []), "takes nnx-ppo's train_ppo"),
-        ((train_ppo, Memory()), "must be a list of rollscope loggers"),
+        ((train_ppo, "wandb"), "is not a logger"),
         ((train_ppo, [], LoggingLevel.ALL), "`metrics` must be a Level"),
     ],
 )

@@ -88,3 +88,30 @@ def test_a_scan_in_chunks_keeps_its_step_and_its_open_episodes():
         records += monitor.decode(packets)
     assert [record.step for record in records] == [3, 6, 9, 12, 15, 18]
     assert [record.scalars.get("episode/return/mean") for record in records] == [None, 5, None, 5, 5, None]
+
+
+def one_episode(carry, _):
+    return carry, {"rollout": Rollout(jnp.ones((1, 1)), jnp.ones((1, 1), bool))}
+
+
+@pytest.mark.parametrize(
+    ("finals", "steps"),
+    [((False, False, True), [5, 10, 15, 20, 21]), ((True,) * 3, [5, 7, 10, 14, 15, 20, 21])],
+)
+def test_chunks_keep_the_cadence_of_one_long_scan(finals, steps):
+    monitor, state, records = Monitor([MetricsCallback("episodes", report_every=5)]), None, []
+    for final in finals:
+        _, state, packets = monitored_scan(monitor, one_episode, 0, length=7, state=state, final=final)
+        records += monitor.decode(packets)
+    assert [record.step for record in records] == steps
+    assert [record.scalars["episode/count"] for record in records] == np.diff([0, *steps]).tolist()
+
+
+def test_a_scan_stacks_only_the_packets_that_are_due():
+    monitor = Monitor([MetricsCallback("episodes", report_every=100)])
+    packets = jax.vmap(lambda seed: monitored_scan(monitor, one_episode, seed, length=20_000)[2])(
+        jnp.arange(2)
+    )
+    assert packets.words.shape[1] <= 202
+    found = [(record.step, record.run) for record in monitor.decode(packets)]
+    assert found == [(step, run) for step in range(100, 20_001, 100) for run in range(2)]

@@ -24,7 +24,7 @@ from rollscope import ALL, MetricsCallback
 from rollscope.callbacks import HealthConfig
 from rollscope.core.errors import InputError
 from rollscope.integrations import rllib as ours
-from rollscope.integrations._coverage import RLLIB
+from rollscope.integrations.shared.coverage import RLLIB
 from tests.integrations.support import Memory, assert_example_runs, assert_notice_is_true
 
 pytestmark = [

@@ -90,7 +90,7 @@ def test_learner_stats_of_one_policy_or_many():
 def test_nothing_heavy_is_imported():
     code = """
 import sys
-import rollscope.integrations._rllib_runner
+import rollscope.integrations.rllib.runner
 assert "jax" not in sys.modules
 from rollscope.integrations import brax, nnx_ppo, rllib, sb3
 assert not {"ray", "torch", "brax", "nnx_ppo"} & sys.modules.keys()

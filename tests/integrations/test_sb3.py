@@ -20,8 +20,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from rollscope import ALL, MetricsCallback
 from rollscope.callbacks import HealthConfig
 from rollscope.core.errors import InputError
-from rollscope.integrations._coverage import OFF_POLICY, SB3_ON_POLICY, SBX_ON_POLICY
 from rollscope.integrations.sb3 import watch
+from rollscope.integrations.shared.coverage import OFF_POLICY, SB3_ON_POLICY, SBX_ON_POLICY
 from tests.integrations.support import Memory, assert_example_runs, assert_notice_is_true
 
 pytestmark = [

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from rollscope.core.delivery import Delivery
+from rollscope.core.host.delivery import Delivery
 from rollscope.core.records import SUMMARY_RUN, Record
 from rollscope.loggers import Alarm, ConsoleLogger, RunInfo
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 OPENING = """
 import os, sys, time
-from rollscope.core.delivery import Delivery
+from rollscope.core.host.delivery import Delivery
 from rollscope.core.records import Record
 from rollscope.loggers import *
 from rollscope.loggers.folder import loggers_in

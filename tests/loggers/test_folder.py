@@ -1,6 +1,6 @@
 import shlex
 
-from rollscope.core.delivery import Delivery
+from rollscope.core.host.delivery import Delivery
 from rollscope.core.records import Record
 from rollscope.loggers import RunInfo
 from rollscope.loggers.folder import how_to_open, loggers_in

@@ -3,8 +3,8 @@ import math
 
 import pytest
 
-from rollscope.core.delivery import Delivery
 from rollscope.core.errors import InputError
+from rollscope.core.host.delivery import Delivery
 from rollscope.core.records import Record
 from rollscope.loggers import Alarm, Histogram, JsonlLogger, RunInfo, Table, Video, read_jsonl
 

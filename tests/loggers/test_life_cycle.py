@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rollscope.core.delivery import Delivery
 from rollscope.core.errors import InputError
+from rollscope.core.host.delivery import Delivery
 from rollscope.core.records import SUMMARY_RUN, Record
 from rollscope.loggers import (
     Alarm,

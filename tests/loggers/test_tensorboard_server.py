@@ -9,7 +9,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from rollscope.core.delivery import Delivery
+from rollscope.core.host.delivery import Delivery
 from rollscope.core.records import Record
 from rollscope.loggers import RunInfo, TensorBoardLogger
 

@@ -9,7 +9,8 @@ import optax
 import pytest
 
 from rollscope import ALL, Callback, MetricsCallback, Trainer
-from rollscope.callbacks import CheckpointCallback, EarlyStoppingCallback, EvalCallback, checkpoint_store
+from rollscope.callbacks import CheckpointCallback, EarlyStoppingCallback, EvalCallback
+from rollscope.callbacks.trainer import checkpoint_store
 from rollscope.envs import make
 from rollscope.loggers import JsonlLogger, TensorBoardLogger, WandbLogger, read_jsonl
 from tests.helpers import curves, output_of, python, tiny_config, train
@@ -111,6 +112,26 @@ def test_episodes_that_a_new_callback_joins_midway_are_not_counted(tmp_path):
             MetricsCallback("episodes"), env="pendulum", config=tiny_config(25), resume=tmp_path
         )
     assert [result.scalars[f"episode/{key}"] for key in ("faulty", "total", "length/min")] == [8, 8, 200]
+
+
+def test_every_stored_array_is_restored_or_named(unbroken, tmp_path):
+    stored = checkpoint_store.load(unbroken[1] / "checkpoints")
+
+    def resume(folder, rename):
+        arrays = {rename(name): array for name, array in stored.arrays.items()}
+        meta = {**stored.meta, "names": list(arrays)}
+        checkpoint_store.save(folder, UPDATES * 128, checkpoint_store.Checkpoint(arrays, meta), None, keep=1)
+        train(MetricsCallback("episodes", episode_window=8), config=tiny_config(UPDATES), resume=folder)
+
+    with pytest.raises(ValueError, match="monitor/clock/steps/low was absent"):
+        resume(tmp_path / "a", lambda name: name.replace("clock", "watch"))
+    with pytest.warns(
+        UserWarning, match="does not use: monitor/callbacks/Health/latch/updates, .*, stray/first"
+    ):
+        resume(
+            tmp_path / "b",
+            lambda name: name.replace("monitor/callbacks/Health/memory/entropy_collapse/f", "stray/f"),
+        )
 
 
 class Score(Callback):

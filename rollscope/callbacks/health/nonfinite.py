@@ -1,19 +1,22 @@
 """Where the first NaN or infinity came from."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from rollscope.callbacks.health.check import Check, Finding
-from rollscope.core.callback import PLACES, Signals
-from rollscope.core.records import Alarm
-from rollscope.core.signals import time_and_envs
-from rollscope.reducers.counter import Counter
-from rollscope.reducers.kernels import reduce_together
-from rollscope.reducers.stacking import norms_of
+from rollscope.callbacks.health.check import Check, Finding, Memory, Reading
+from rollscope.callbacks.health.config import HealthConfig
+from rollscope.core.callback import Signals
+from rollscope.core.signals.minibatch import Minibatch
+from rollscope.core.signals.rollout import Rollout, time_and_envs
+from rollscope.reducers.columns import grouped
+from rollscope.reducers.kernels import placed, reduce_together
+from rollscope.reducers.norms import norms_of
 from rollscope.reducers.tree import mask_for, named_arrays
 from rollscope.reducers.units import idle_shares
 
@@ -33,144 +36,153 @@ _ADVICE = {
     "params": "Look at the optimiser and at how the parameters were set.",
 }
 
-Flags = tuple[tuple[str, ...], dict[str, Any]]
+_NOWHERE = np.int32(2**31 - 1)
 
 
-class NonFinite(Check):
-    """Looks at every place, and blames the earliest in the order in which data flows.
-
-    The carry holds the updates at which the present streak of faults began and was last seen.
-    """
-
-    alarm, uses = "nonfinite", PLACES
-
-    def init(self, signals: Signals) -> dict[str, int]:
-        long_ago = -self.config.patience - 1
-        return {"began": long_ago, "seen": long_ago}
-
-    def observe(self, carry: dict[str, Any], signals: Signals) -> tuple[dict[str, Any], dict[str, Any]]:
-        (place,) = signals.given
-        names, details = _FINDERS[place](signals.given[place])
-        if not names:
-            return carry, {}
-        bad, update = details["flags"].any(), signals.clock.update
-        began = jnp.where(bad & (update - carry["seen"] > self.config.patience), update, carry["began"])
-        details = {**details, "update": update, "steps": signals.clock.steps}
-        if place in ("minibatch", "gradients"):
-            details["minibatch"] = signals.clock.minibatch - details.pop("minibatches_after", 0)
-        carry = {"began": began, "seen": jnp.where(bad, update, carry["seen"])}
-        return carry, {f"_{place}": Finding(details, bad & (began == update), names)}
-
-    def summarize(self, window: Mapping[str, Any]) -> dict[str, Any]:
-        findings = {place: window[f"_{place}"] for place in PLACES if window.get(f"_{place}")}
-        if not findings:
-            return {}
-        place = min(findings, key=lambda place: _moment(place, findings[place]))
-        found, step = findings[place], findings[place]["steps"].exact()
-        names = _flagged(found)
-        where, cause = names[0], place
-        if place == "rollout":
-            step -= found["steps_after"].exact()
-            field = where.split("/")[0]
-            cause = (
-                "network" if field in _NETWORK_OUTPUTS else "derived" if field in _DERIVED_FIELDS else "env"
-            )
-            where += f" of env {found['env']}"
-            if cause == "network" and "activations" in findings:
-                where += f", starting at the layer {_flagged(findings['activations'])[0]}"
-        elif place == "gradients":
-            cause = where.split()[0]
-            where = f"the {'gradient' if cause == 'grad' else cause} of " + _listed(
-                [name.removeprefix(f"{cause} ") for name in names if name.startswith(cause)]
-            )
-        elif place == "params":
-            where = f"the parameters {_listed(names)}"
-        message = f"At step {step:,}, the first non-finite value appeared in {where}. {_ADVICE[cause]}"
-        return {"_alarm": Alarm(self.alarm, message)}
+def _read(signals: Signals, config: HealthConfig, memory: Memory) -> Reading | None:
+    """The evidence says when it was, and then what the place's own reader found."""
+    (place,), clock = signals.given, signals.clock
+    if not (reading := _READERS[place](signals)):
+        return None
+    steps = (clock.steps.high, clock.steps.low >> 16, clock.steps.low & 0xFFFF)  # each exact as a float
+    return reading._replace(evidence=(clock.update, clock.minibatch, *steps, *reading.evidence))
 
 
-def _moment(place: str, found: Mapping[str, Any]) -> tuple[int, float]:
-    """One minibatch's gradients come before the next one's losses. Ties go by the order of `PLACES`."""
-    return int(found["update"]), float(found.get("minibatch", math.inf if place == "params" else -math.inf))
+def _in_rollout(signals: Signals) -> Reading | None:
+    """Each field's first fault in time. Derived fields are read from the end, as they are computed."""
+    length, envs = time_and_envs(signals.rollout)
+    orders = {}
+    for name, fault in _faults(signals.rollout, _STEP_FIELDS + _DERIVED_FIELDS).items():
+        if fault.shape[:2] == (length, envs):
+            time, env = (jax.lax.broadcasted_iota(jnp.int32, fault.shape, axis) for axis in (0, 1))
+            time = length - 1 - time if _is_derived(name) else time
+            orders[name] = jnp.where(fault, time * envs + env, _NOWHERE)
+    if not orders:
+        return None
+    first = _least_of_each(list(orders.values()))
+    found = first < _NOWHERE
+    return Reading(found.any(), (found, *jnp.divmod(first, envs), length, envs), tuple(orders))
 
 
-def _flagged(found: Mapping[str, Any]) -> list[str]:
-    return [name for name, flag in zip(found["names"], found["flags"], strict=True) if flag]
+def _in_minibatch(signals: Signals) -> Reading | None:
+    if not (faults := _faults(signals.minibatch, _MINIBATCH_FIELDS)):
+        return None
+    found = _least_of_each([jnp.where(fault, np.int32(0), _NOWHERE) for fault in faults.values()]) == 0
+    return Reading(found.any(), (found,), tuple(faults))
+
+
+def _in_gradients(signals: Signals) -> Reading:
+    gradients = signals.gradients
+    kinds = {"grad": gradients.grad, "update": gradients.update}
+    faults = ~jnp.isfinite(jnp.concatenate([norms for norms in kinds.values() if norms is not None]))
+    if gradients.fresh is not None:
+        faults &= gradients.fresh
+    names = tuple(f"{kind} {name}" for kind in kinds if kinds[kind] is not None for name in gradients.names)
+    step = faults.any(axis=0).argmax() if faults.shape[1] > 1 else 0
+    return Reading(faults.any(), (faults[:, step], faults.shape[1] - 1 - step), names)
+
+
+def _in_arrays(
+    arrays: Mapping[str, jax.Array], reduce: Callable[[list[jax.Array]], jax.Array]
+) -> Reading | None:
+    """Through a reduction that other flags take too, so that the compiler makes them one."""
+    if not arrays:
+        return None
+    found = ~jnp.isfinite(reduce(list(arrays.values())))
+    return Reading(found.any(), (found,), tuple(arrays))
+
+
+_READERS: dict[str, Callable[[Signals], Reading | None]] = {
+    "rollout": _in_rollout,
+    "activations": lambda signals: _in_arrays(
+        signals.activations.hidden, lambda layers: idle_shares(layers)[0]
+    ),
+    "minibatch": _in_minibatch,
+    "gradients": _in_gradients,
+    "params": lambda signals: _in_arrays(signals.params, norms_of),
+}
+
+
+def _faults(signal: Rollout | Minibatch, fields: tuple[str, ...]) -> dict[str, jax.Array]:
+    """Where each floating leaf of these fields is valid and not finite."""
+    faults = {}
+    for field in fields:
+        for name, leaf in named_arrays(getattr(signal, field), field).items():
+            if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size:
+                faults[name] = ~jnp.isfinite(leaf)
+                if signal.valid is not None and leaf.ndim and field != "losses":
+                    faults[name] &= mask_for(name, leaf.shape, signal.valid)
+    return faults
+
+
+def _least_of_each(arrays: Sequence[jax.Array]) -> jax.Array:
+    """Arrays of one size share a kernel, where `min` would take several for each."""
+    least: dict[int, jax.Array] = {}
+    for alike in grouped(range(len(arrays)), lambda index: arrays[index].size):
+        found = reduce_together(["min"] * len(alike), [arrays[index].ravel() for index in alike])
+        least.update(zip(alike, found, strict=True))
+    return placed(least, len(arrays), jnp.int32)
+
+
+def _is_derived(name: str) -> bool:
+    return name.split("/")[0] in _DERIVED_FIELDS
+
+
+@dataclass(frozen=True)
+class _Fault:
+    """A finding's evidence by name. `details` are what the place's reader gave after its flags."""
+
+    place: str
+    moment: tuple[float, float]
+    step: int
+    flagged: dict[int, str]
+    details: list[float]
+
+    @classmethod
+    def of(cls, finding: Finding) -> Self:
+        update, minibatch, high, middle, low, *rest = finding.evidence
+        flagged = {index: name for index, name in enumerate(finding.names) if rest[index]}
+        details = rest[len(finding.names) :]
+        # One minibatch's gradients come before the next one's losses. Ties go by the order of the places.
+        within = {"minibatch": minibatch, "params": math.inf}.get(finding.place, -math.inf)
+        within = minibatch - details[0] if finding.place == "gradients" else within
+        return cls(
+            finding.place, (update, within), int(high) << 32 | int(middle) << 16 | int(low), flagged, details
+        )
+
+
+def _explain(findings: Sequence[Finding], config: HealthConfig) -> str:
+    """Blames the earliest place in the order in which data flows."""
+    faults = {finding.place: _Fault.of(finding) for finding in findings}
+    fault = min(faults.values(), key=lambda each: each.moment)
+    step, names = fault.step, list(fault.flagged.values())
+    where, cause = names[0], fault.place
+    if fault.place == "rollout":
+        count = len(findings[0].names)
+        times, env_of, (length, envs, *_) = (
+            fault.details[:count],
+            fault.details[count:],
+            fault.details[2 * count :],
+        )
+        index, name = min(fault.flagged.items(), key=lambda item: (_is_derived(item[1]), times[item[0]]))
+        step -= int(times[index] if _is_derived(name) else length - 1 - times[index]) * int(envs)
+        cause = (
+            "derived" if _is_derived(name) else "network" if name.split("/")[0] in _NETWORK_OUTPUTS else "env"
+        )
+        where = f"{name} of env {env_of[index]:.0f}"
+        if cause == "network" and "activations" in faults:
+            where += f", starting at the layer {next(iter(faults['activations'].flagged.values()))}"
+    elif fault.place == "gradients":
+        cause = where.split()[0]
+        arrays = [name.removeprefix(f"{cause} ") for name in names if name.startswith(cause)]
+        where = f"the {'gradient' if cause == 'grad' else cause} of {_listed(arrays)}"
+    elif fault.place == "params":
+        where = f"the parameters {_listed(names)}"
+    return f"At step {step:,}, the first non-finite value appeared in {where}. {_ADVICE[cause]}"
 
 
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
-def _faults(signal: Any, fields: tuple[str, ...]) -> dict[str, jax.Array]:
-    """Where each floating leaf of these fields is valid and not finite."""
-    faults = {}
-    for field in fields:
-        for name, leaf in named_arrays(getattr(signal, field), field).items():
-            if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size:
-                masked = signal.valid is not None and leaf.ndim and field != "losses"
-                faults[name] = ~jnp.isfinite(leaf) & (mask_for(name, leaf, signal.valid) if masked else True)
-    return faults
-
-
-def _in_rollout(rollout: Any) -> Flags:
-    length, envs = time_and_envs(rollout)
-    faults = _faults(rollout, _STEP_FIELDS + _DERIVED_FIELDS)
-    faults = {name: fault for name, fault in faults.items() if fault.shape[:2] == (length, envs)}
-    if not faults:
-        return (), {}
-    # Rank each fault by (time, field), with derived fields after all steps and read from the end.
-    time = jnp.arange(length, dtype=float)[:, None]
-    ranks = jnp.full((length, envs), jnp.inf)
-    for index, (name, fault) in enumerate(faults.items()):
-        order = 2 * length - 1 - time if name.split("/")[0] in _DERIVED_FIELDS else time
-        faulty = fault.reshape(length, envs, -1).any(axis=2)
-        ranks = jnp.minimum(ranks, jnp.where(faulty, order * len(faults) + index, jnp.inf))
-    ranks = ranks.min(axis=0)
-    moment, field = jnp.divmod(jnp.minimum(ranks.min(), 2**30).astype(jnp.int32), len(faults))
-    moment = jnp.where(moment < length, moment, 2 * length - 1 - moment)
-    return tuple(faults), {
-        "flags": (jnp.arange(len(faults)) == field) & jnp.isfinite(ranks.min()),
-        "env": ranks.argmin(),
-        "steps_after": Counter.of((length - 1 - moment) * envs),
-    }
-
-
-def _any_of(faults: Mapping[str, jax.Array]) -> Flags:
-    """Faults of one size share a kernel, where `any` would take several for each."""
-    flags: dict[str, jax.Array] = {}
-    for size in dict.fromkeys(fault.size for fault in faults.values()):
-        alike = {
-            name: fault.ravel().astype(jnp.int32) for name, fault in faults.items() if fault.size == size
-        }
-        flags.update(zip(alike, reduce_together(["max"] * len(alike), list(alike.values())), strict=True))
-    return tuple(faults), {"flags": jnp.array([flags[name] for name in faults]) > 0}
-
-
-def _in_gradients(gradients: Any) -> Flags:
-    kinds = {"grad": gradients.grad, "update": gradients.update}
-    kinds = {kind: ~jnp.isfinite(norms) for kind, norms in kinds.items() if norms is not None}
-    faults = jnp.concatenate(list(kinds.values()))
-    if gradients.fresh is not None:
-        faults &= gradients.fresh
-    names = tuple(f"{kind} {name}" for kind in kinds for name in gradients.names)
-    step = faults.any(axis=0).argmax()
-    return names, {"flags": faults[:, step], "minibatches_after": faults.shape[1] - 1 - step}
-
-
-def _in_activations(activations: Any) -> Flags:
-    hidden = activations.hidden
-    return tuple(hidden), {"flags": jnp.isnan(idle_shares(list(hidden.values()))[0])} if hidden else {}
-
-
-def _in_params(params: Mapping[str, jax.Array]) -> Flags:
-    return tuple(params), {"flags": ~jnp.isfinite(norms_of(list(params.values())))} if params else {}
-
-
-_FINDERS = {
-    "rollout": _in_rollout,
-    "activations": _in_activations,
-    "minibatch": lambda minibatch: _any_of(_faults(minibatch, _MINIBATCH_FIELDS)),
-    "gradients": _in_gradients,
-    "params": _in_params,
-}
+NONFINITE = Check("nonfinite", (), _read, _explain)

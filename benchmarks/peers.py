@@ -1,0 +1,118 @@
+"""nnx-ppo and PureJaxRL on our workloads, with no logging."""
+
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, struct
+from nnx_ppo.algorithms import ppo
+from nnx_ppo.algorithms.types import LoggingLevel
+from nnx_ppo.networks.factories import make_mlp_actor_critic
+
+from benchmarks.measuring import seconds
+from rollscope.envs import Discrete
+
+
+class State(struct.PyTreeNode):
+    inner: jax.Array
+    obs: jax.Array
+    reward: jax.Array
+    done: jax.Array
+    info: dict
+    metrics: dict
+
+
+class Adapted:
+    """nnx-ppo's actions are continuous, so CartPole is pushed by the sign of one."""
+
+    def __init__(self, env):
+        self.env, self.discrete = env, isinstance(env.action_space, Discrete)
+
+    def reset(self, key):
+        inner, obs = self.env.reset(key)
+        info = {"truncated": jnp.bool_(False), "elapsed": jnp.int32(0)}
+        return State(inner, obs, jnp.float32(0), jnp.float32(0), info, {})
+
+    def step(self, state, action):
+        step = self.env.step(None, state.inner, (action[0] > 0).astype(int) if self.discrete else action)
+        elapsed = state.info["elapsed"] + 1
+        truncated = elapsed >= self.env.max_steps
+        done = (step.terminated | truncated).astype(jnp.float32)
+        return State(
+            step.state, step.obs, step.reward, done, {"truncated": truncated, "elapsed": elapsed}, {}
+        )
+
+
+class NnxPpo:
+    def __init__(self, workload):
+        config, env = workload.config, Adapted(workload.env)
+        observations = env.reset(jax.random.key(0)).obs.size
+        actions, sizes = 1 if env.discrete else workload.env.action_space.shape[0], list(config.hidden_sizes)
+        networks = make_mlp_actor_critic(
+            observations, actions, sizes, sizes, nnx.Rngs(0), activation=jnp.tanh
+        )
+        self._state = ppo.new_training_state(env, networks, config.num_envs, 0, gradient_clipping=0.5)
+        settings = (
+            config.num_envs,
+            config.rollout_length,
+            0.95,
+            0.99,
+            0.2,
+            True,
+            False,
+            4,
+            4,
+            1.0,
+            LoggingLevel.NONE,
+        )
+        self._step = nnx.jit(lambda state: ppo.ppo_step(env, state, *settings))
+        self.timed(3)
+
+    def timed(self, updates):
+        def work():
+            for _ in range(updates):
+                self._state, _ = self._step(self._state)
+            jax.block_until_ready(self._state.steps_taken)
+
+        return seconds(work) / updates
+
+
+class PureJaxRL:
+    """Its `ppo.py` on gymnax's CartPole, whose network has the small workload's layers."""
+
+    folder = os.environ.get("ROLLSCOPE_PUREJAXRL")
+
+    def __init__(self, workload, updates):
+        from gymnax.wrappers import purerl
+
+        sys.modules["wrappers"] = (
+            purerl  # the same two wrappers, where its own file also needs brax and navix
+        )
+        script, config = runpy.run_path(Path(self.folder, "purejaxrl/ppo.py")), workload.config
+        settings = {
+            "ENV_NAME": "CartPole-v1",
+            "TOTAL_TIMESTEPS": updates * config.steps_per_update,
+            "NUM_ENVS": config.num_envs,
+            "NUM_STEPS": config.rollout_length,
+            "UPDATE_EPOCHS": config.num_epochs,
+            "NUM_MINIBATCHES": config.num_minibatches,
+            "LR": config.learning_rate,
+            "ANNEAL_LR": True,
+            "GAMMA": config.gamma,
+            "GAE_LAMBDA": config.gae_lambda,
+            "CLIP_EPS": config.clip_range,
+            "ENT_COEF": config.entropy_weight,
+            "VF_COEF": config.critic_weight,
+            "MAX_GRAD_NORM": config.max_grad_norm,
+            "ACTIVATION": config.activation,
+        }
+        train = script["make_train"](settings)
+        self._train = jax.jit(lambda key: train(key)["runner_state"])
+        self.timed(updates)
+
+    def timed(self, updates):
+        """A whole run is one call, so `updates` must be the number that it was made for."""
+        return seconds(lambda: jax.block_until_ready(self._train(jax.random.PRNGKey(0)))) / updates

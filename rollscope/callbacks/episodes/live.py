@@ -1,0 +1,199 @@
+"""Returns, lengths and env metrics of whole episodes, however the rollouts cut them."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from rollscope.callbacks.episodes.tasks import TableHolder, Tasks
+from rollscope.callbacks.part import Part
+from rollscope.core.callback import Signals
+from rollscope.core.errors import InputError
+from rollscope.core.host.reporter import Reporter
+from rollscope.core.records import Record
+from rollscope.core.signals.rollout import WHOLE_ENV, Rollout, agent_flags, by_agent, time_and_envs
+from rollscope.reducers.counter import Counter
+from rollscope.reducers.episodes import OpenEpisodes, Recent, Reduction, advance
+from rollscope.reducers.reducer import Last
+from rollscope.reducers.stats import Field, Series, Stats, Summary
+from rollscope.reducers.tree import join, mask_for, named_arrays
+
+FIELDS: tuple[Field, ...] = ("mean", "std", "min", "max")
+_COUNTS = ("episode/count", "episode/total", "episode/faulty")
+_RESERVED = ("return", "length", "count", "total", "faulty", "truncated_rate")
+
+
+def metric_key(name: str) -> str:
+    """An env metric's key, kept apart from the built-in ones."""
+    return join("episode/env" if name.split("/")[0] in (*_RESERVED, "") else "episode", name)
+
+
+class Track(NamedTuple):
+    """A per-step value, `[time, env]`, and how an episode reduces it."""
+
+    values: jax.Array
+    reduction: Reduction = "sum"
+
+
+class EpisodeCarry(struct.PyTreeNode):
+    """`open` has a series for the length, then one for each term of the reward and each env metric."""
+
+    open: OpenEpisodes
+    total: Counter
+    recent: dict[str, Recent]
+
+
+class Episodes(Part):
+    """See `MetricsCallback` for the arguments."""
+
+    needs = ("rollout",)
+
+    def __init__(
+        self, metrics: Mapping[str, Reduction | None], policies: Mapping[str, str], window: int, tasks: Tasks
+    ) -> None:
+        self._metrics, self._policies, self._window, self._tasks = metrics, policies, window, tasks
+        for pattern, reduction in metrics.items():
+            if reduction not in (*get_args(Reduction), None):
+                choices = ", ".join(get_args(Reduction))
+                raise InputError(f"Unknown reduction {reduction!r} for {pattern!r}. Choose from: {choices}.")
+
+    def init(self, signals: Signals) -> EpisodeCarry | None:
+        rollout = signals.rollout
+        series = 1 + len(_reward_terms(rollout)) + len(self._metric_tracks(rollout))
+        episodes = OpenEpisodes.start(series, *agent_flags(rollout)[0].shape[1:])
+        _, values, _ = self._run(episodes, rollout)
+        if not (any(map(self._shows, values)) or any(map(self.keeps, _COUNTS)) or self._shows_tasks(rollout)):
+            return None
+        recent = {key: Recent.empty(value[0, 0].size, self._window) for key, value in values.items()}
+        return EpisodeCarry(episodes, Counter.of(0), recent if self._window else {})
+
+    def observe(
+        self, carry: EpisodeCarry | None, signals: Signals
+    ) -> tuple[EpisodeCarry | None, dict[str, object]]:
+        if carry is None:
+            return None, {}
+        rollout = signals.rollout
+        episodes, values, ended = self._run(carry.open, rollout)
+        returns = values["episode/return"]
+        sound = ended & jnp.isfinite(returns)
+        shown = {key: value for key, value in values.items() if self._shows(key)}
+        recent = {
+            key: ring.add(shown[key].astype(float).reshape(sound.size, -1).T, sound.ravel())
+            for key, ring in carry.recent.items()
+            if key in shown
+        }
+        total = carry.total + Counter.of(sound.sum())
+        return EpisodeCarry(episodes, total, jax.tree.map(jnp.zeros_like, carry.recent) | recent), {
+            **{key: Stats(value, mask=sound, fields=FIELDS) for key, value in shown.items()},
+            **(self._tasks.measure(rollout.task_id, returns, sound) if self._shows_tasks(rollout) else {}),
+            "_ended": Stats(returns, mask=ended),
+            "_latest": Last((total, recent)),
+        }
+
+    def summarize(self, window: Mapping[str, Any]) -> dict[str, object]:
+        if not window.get("_latest"):  # no rollout since the last report
+            return {}
+        (total, recent), ended = window["_latest"], window["_ended"]
+        values = {
+            **window,
+            **dict(zip(_COUNTS, (ended.count, total.exact(), ended.nonfinite or None), strict=True)),
+        }
+        if ended.count < self._window:
+            for key in recent.keys() & window.keys():
+                latest = np.asarray(recent[key].values)[:, self._window - recent[key].count :]
+                values[key] = Summary.of(window[key].series, latest)
+        return values | (self._tasks.summarize(window) if "_tasks" in window else {})
+
+    def on_start(self, reporter: Reporter) -> None:
+        self._tables = TableHolder()
+
+    def on_report(self, record: Record, reporter: Reporter) -> None:
+        self._tables.hold_back(record)
+
+    def on_end(self, reporter: Reporter) -> None:
+        self._tables.release(reporter)
+
+    def _shows(self, key: str) -> bool:
+        shapes = Series(key, FIELDS, None, self.percentiles, self.histograms), Series(key, only="mean")
+        return bool(shapes[key == "episode/truncated_rate"].filtered(self.keeps))
+
+    def _shows_tasks(self, rollout: Rollout) -> bool:
+        return rollout.task_id is not None and any(map(self.keeps, self._tasks.logged_keys()))
+
+    def _run(
+        self, episodes: OpenEpisodes, rollout: Rollout
+    ) -> tuple[OpenEpisodes, dict[str, jax.Array], jax.Array]:
+        """The episodes that stay open, each key's value at every step, and the steps that end an episode."""
+        done, truncated, valid = agent_flags(rollout)
+        if done.shape[1:] != episodes.finished.shape:
+            found, expected = done.shape[1:], episodes.finished.shape
+            raise InputError(f"The rollout has {found} envs and agents, but `init` was given {expected}.")
+        terms, metrics = _reward_terms(rollout), self._metric_tracks(rollout)
+        tracks = [Track(valid.any(axis=-1).astype(float)), *map(Track, terms.values()), *metrics.values()]
+        if len(tracks) != episodes.sums.shape[1]:
+            raise InputError("The rollout has other reward terms or env metrics than `init` was given.")
+        # A metric that is filtered out keeps its place in the carry, so that checkpoints fit any filter.
+        needed = np.flatnonzero([True] * (1 + len(terms)) + list(map(self._shows, metrics)))
+        steps = jnp.stack([tracks[row].values for row in needed])
+        counted = jnp.isfinite(steps) | (needed <= len(terms))[:, None, None]  # a NaN reward makes a fault
+        abandoned = by_agent(done & False if rollout.abandoned is None else rollout.abandoned).any(axis=-1)
+        reductions = tuple(tracks[row].reduction for row in needed)
+        whole = len(needed) == len(tracks)
+        part, ended, totals = advance(
+            episodes if whole else episodes.only(needed), steps, counted, reductions, done, valid, abandoned
+        )
+        by_row = dict(zip(needed.tolist(), totals, strict=True))
+        returns = {name: by_row[row] for row, name in enumerate(terms, 1)}
+        values = {"episode/return": totals[1 : 1 + len(terms)].sum(axis=0), "episode/length": by_row[0]}
+        values.update({f"episode/return/{name}": total for name, total in returns.items() if name})
+        values.update({key: by_row.get(row, by_row[0]) for row, key in enumerate(metrics, 1 + len(terms))})
+        if rollout.truncated is not None:
+            values["episode/truncated_rate"] = (truncated & valid).any(axis=-1)
+        return (
+            part if whole else episodes.continued_by(part, needed),
+            values | self._by_policy(returns),
+            ended,
+        )
+
+    def _by_policy(self, returns: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        by_policy = defaultdict(list)
+        for agent, policy in self._policies.items():
+            own = [total for name, total in returns.items() if f"{name}/".startswith(f"{agent}/")]
+            if not own:
+                raise InputError(f"`policies` names the agent {agent!r}, but the reward has {list(returns)}.")
+            by_policy[f"episode/return/policy/{policy}"].append(jnp.stack(own).sum(axis=0))
+        return {key: jnp.stack(agents, axis=-1) for key, agents in by_policy.items()}
+
+    def _metric_tracks(self, rollout: Rollout) -> dict[str, Track]:
+        """By key, with NaN on a step that does not count."""
+        shape, tracks = time_and_envs(rollout), {}
+        for name, metric in named_arrays(rollout.env_metrics).items():
+            matches = (chosen for pattern, chosen in self._metrics.items() if fnmatchcase(name, pattern))
+            reduction = self._metrics.get(name, next(matches, "mean"))
+            if reduction and metric.shape[:2] == shape and metric.size:
+                metric = metric.astype(float)
+                if rollout.valid is not None:
+                    metric = jnp.where(mask_for(name, metric.shape, rollout.valid), metric, jnp.nan)
+                if metric.ndim > 2:
+                    metric = metric.mean(axis=tuple(range(2, metric.ndim)), where=jnp.isfinite(metric))
+                tracks[metric_key(name)] = Track(metric, reduction)
+        return tracks
+
+
+def _reward_terms(rollout: Rollout) -> dict[str, jax.Array]:
+    """Each leaf of the reward, and each column of a leaf with more axes, with 0 where it does not count."""
+    terms = {}
+    for name, reward in named_arrays(rollout.reward).items():
+        if rollout.valid is not None:
+            reward = jnp.where(mask_for(name, reward.shape, rollout.valid), reward, 0)
+        reward = reward.astype(float).reshape(*reward.shape[:2], -1)
+        for column in range(reward.shape[2]):
+            terms[join(name, str(column)) if reward.shape[2] > 1 else name] = reward[..., column]
+    if len(terms) > 1:
+        terms.pop(WHOLE_ENV, None)  # it repeats the agents' rewards
+    return terms

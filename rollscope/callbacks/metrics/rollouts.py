@@ -1,0 +1,62 @@
+"""Statistics of what a rollout holds."""
+
+import jax
+import jax.numpy as jnp
+
+from rollscope.callbacks.part import Part
+from rollscope.core.callback import Signals
+from rollscope.core.signals.rollout import Rollout, agent_flags, time_and_envs
+from rollscope.reducers.stats import Stats
+from rollscope.reducers.tree import mask_for, named_leaves
+
+_THINNED_SIZE, _MOST_VALUES = 2**18, 2**22
+
+
+class RolloutField(Part):
+    """One field of the rollout, under one key."""
+
+    def __init__(self, field: str, key: str) -> None:
+        self.needs, self._field, self._key = (f"rollout.{field}",), field, key
+
+    def measure(self, signals: Signals) -> dict[str, Stats]:
+        rollout = signals.rollout
+        return {
+            key: _thinned(key, leaf, rollout)
+            if self._is_bulky(leaf, rollout)
+            else Stats(leaf, mask=rollout.valid)
+            for key, leaf in named_leaves(getattr(rollout, self._field), self._key).items()
+        }
+
+    def _is_bulky(self, leaf: jax.Array, rollout: Rollout) -> bool:
+        """Rewards may be sparse, so none of them is ever left out."""
+        is_image = self._field == "obs" and leaf.ndim >= 5
+        has_frames = self._field != "reward" and leaf.ndim > 2 and leaf.shape[:2] == time_and_envs(rollout)
+        return has_frames and leaf.size > (_THINNED_SIZE if is_image else _MOST_VALUES)
+
+
+def _thinned(key: str, values: jax.Array, rollout: Rollout) -> Stats:
+    """Whole frames, spread over time and envs. Only a frame that is too large by itself is thinned too."""
+    time, envs = values.shape[:2]
+    frames = max(1, _THINNED_SIZE * time * envs // values.size)
+    picked = jnp.unravel_index(jnp.linspace(0, time * envs - 1, frames).astype(int), (time, envs))
+    stride = values[0, 0].size // _MOST_VALUES * 30 + 1  # never a multiple of the usual numbers of channels
+
+    def thin(array: jax.Array) -> jax.Array:
+        return array[picked].reshape(frames, -1)[:, ::stride]
+
+    return Stats(
+        thin(values), mask=None if rollout.valid is None else thin(mask_for(key, values.shape, rollout.valid))
+    )
+
+
+class EndRates(Part):
+    """The share of steps that end an episode, and the share that a time limit ends."""
+
+    needs = ("rollout",)
+
+    def measure(self, signals: Signals) -> dict[str, Stats]:
+        rollout = signals.rollout
+        done, truncated, valid = agent_flags(rollout)
+        mask = None if rollout.valid is None else valid
+        rates = {"done_rate": done, "truncation_rate": None if rollout.truncated is None else truncated}
+        return {"rollout_batch": Stats(rates, mask=mask)}

@@ -1,0 +1,30 @@
+"""Speed, measured on the host between the arrivals of packets."""
+
+from rollscope.callbacks.part import Part
+from rollscope.core.host.reporter import Arrival, Reporter
+from rollscope.core.records import Record
+
+
+class Throughput(Part):
+    """The first packet gives no rate, since nobody knows when its work began."""
+
+    def on_start(self, reporter: Reporter) -> None:
+        self._latest: Arrival | None = None
+        self._rate: float | None = None
+
+    def on_report(self, record: Record, reporter: Reporter) -> None:
+        arrival, earlier = reporter.arrival, self._latest
+        if arrival is None:
+            return
+        if arrival is not earlier:
+            self._rate = None
+            if earlier and arrival.step > earlier.step and arrival.seconds > earlier.seconds:
+                self._rate = (arrival.step - earlier.step) / (arrival.seconds - earlier.seconds)
+            self._latest = arrival
+        values = {
+            "throughput/train_sps": self._rate,
+            "throughput/compile_seconds": reporter.stopwatch.compiling.seconds,
+            "throughput/logging_seconds": reporter.logging_seconds,
+            "throughput/dropped_records": reporter.delivery.dropped or None,
+        }
+        record.add({key: value for key, value in values.items() if self.keeps(key)})

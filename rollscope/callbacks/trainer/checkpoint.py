@@ -1,0 +1,84 @@
+"""Saves the whole run, so that it can resume."""
+
+import logging
+import tempfile
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+import jax
+import numpy as np
+
+from rollscope.callbacks.trainer import checkpoint_store
+from rollscope.callbacks.trainer.early_stopping import KeyWatcher
+from rollscope.callbacks.trainer.training import TrainerCallback, Training
+from rollscope.core.errors import InputError, checked_count
+from rollscope.core.host.reporter import Reporter
+from rollscope.core.records import Record
+
+_LOGGER_DEADLINE = 5.0
+
+
+class CheckpointCallback(TrainerCallback):
+    """Saves every `every_steps` env steps and at the end, also after a stop or a signal (not an exception).
+
+    Resume with `trainer.fit(resume=directory)`. A failed save is shown, and the run goes on.
+
+    Args:
+        every_steps: None saves only at the end.
+        keep_last: How many of the latest checkpoints stay.
+        best_key: The best checkpoint stays too, judged by this key's latest value since the one before.
+    """
+
+    def __init__(
+        self,
+        directory: str | PathLike[str],
+        every_steps: int | None = None,
+        *,
+        keep_last: int = 2,
+        best_key: str | None = "episode/return/mean",
+        mode: Literal["max", "min"] = "max",
+    ) -> None:
+        self.directory = Path(directory)
+        self._every = None if every_steps is None else checked_count("every_steps", every_steps)
+        self._keep = checked_count("keep_last", keep_last)
+        self._watcher = KeyWatcher(best_key, mode) if best_key else None
+        self._score: float | None = None
+
+    def on_fit(self, training: Training) -> None:
+        super().on_fit(training)
+        try:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.directory).close()
+        except OSError as error:
+            raise InputError(
+                f"Checkpoints cannot be written to {self.directory}: {error.strerror}."
+            ) from error
+        if any(step > training.step for step in checkpoint_store.saved_steps(self.directory)):
+            raise InputError(f"{self.directory} already holds a run. Resume it, or choose another folder.")
+
+    def on_report(self, record: Record, reporter: Reporter) -> None:
+        if self._watcher and (score := self._watcher.score(record)) is not None:
+            self._score = score
+
+    def after_report(self, training: Training) -> None:
+        if training.ending or (self._every and training.due(self._every)):
+            with training.reporter.paused():
+                self._save(training)
+
+    def _save(self, training: Training) -> None:
+        # A resume voids only later steps, so whatever the trackers lack up to here would stay missing.
+        training.reporter.delivery.flush(_LOGGER_DEADLINE)
+        log = logging.getLogger("rollscope")
+        by_seed = (
+            np.isfinite(leaf).reshape(len(training.seeds), -1)
+            for leaf in jax.tree.leaves(training.policy.params)
+        )
+        if not np.any(np.all([finite.all(axis=1) for finite in by_seed], axis=0)):  # while any seed is sound
+            log.warning("No checkpoint at step %d: the parameters are not finite.", training.step)
+            return
+        try:
+            checkpoint_store.save(self.directory, training.step, training.snapshot(), self._score, self._keep)
+        except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
+            log.error("The checkpoint at step %d failed: %s", training.step, error)
+        self._score = None

@@ -1,0 +1,129 @@
+"""Scores the policy on envs of its own."""
+
+import time
+from collections.abc import Iterable
+from contextlib import closing
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from rollscope.callbacks.metrics import MetricsCallback
+from rollscope.callbacks.trainer.training import TrainerCallback, Training
+from rollscope.core.errors import checked_count
+from rollscope.core.host.reporter import Reporter
+from rollscope.core.signals import Rollout
+from rollscope.core.traced.monitor import Monitor
+from rollscope.core.traced.packet import Packet
+from rollscope.reducers.percentiles import checked_percentiles
+
+_CHUNK = 25
+
+
+class EvalCallback(TrainerCallback):
+    """Plays one episode in each of `num_episodes` envs, so that short episodes are not favoured.
+
+    It logs the `episode/` keys under `eval/`, and uses neither the envs nor the random key of training.
+
+    Args:
+        every_steps: Env steps of training between evaluations. There is also one at `total_steps`.
+        deterministic: Take the policy's most likely action.
+        max_steps: An episode that is still running then counts as truncated.
+        env: By default, more of the training env.
+        prefix: For a second evaluation's keys.
+    """
+
+    def __init__(
+        self,
+        every_steps: int,
+        num_episodes: int = 32,
+        *,
+        deterministic: bool = True,
+        max_steps: int = 10_000,
+        percentiles: Iterable[float] = (),
+        histograms: bool = False,
+        env: Any = None,
+        prefix: str = "eval",
+        seed: int = 0,
+    ) -> None:
+        self._every = checked_count("every_steps", every_steps)
+        self._episodes = checked_count("num_episodes", num_episodes)
+        self._max_steps = checked_count("max_steps", max_steps)
+        self._deterministic, self._env, self._prefix, self._seed = deterministic, env, prefix, seed
+        self._options: dict[str, Any] = {
+            "percentiles": checked_percentiles(percentiles),
+            "histograms": histograms,
+        }
+        self._envs: Any = None
+
+    def on_fit(self, training: Training) -> None:
+        super().on_fit(training)
+        options = {**self._options, "exclude": ["episode/total", "tasks/*"]}
+        for callback in training.monitor.callbacks:
+            if isinstance(callback, MetricsCallback):  # so that a key means the same in training and here
+                options["episode_metrics"] = callback.episode_metrics
+                options["policies"] = None if self._env else callback.policies
+        self._monitor = Monitor([MetricsCallback("episodes", **options)])
+
+    def after_report(self, training: Training) -> None:
+        if training.due(self._every):
+            with training.reporter.paused():
+                self._evaluate(training)
+
+    def _evaluate(self, training: Training) -> None:
+        reporter = training.reporter
+        if self._envs is None:
+            self._envs = (self._env or training.env).vectorized(self._episodes, self._seed + 2**20)
+            self._play = training.over_seeds(self._played)
+        started, compiled = time.perf_counter(), reporter.stopwatch.compiling.seconds
+        records = self._monitor.decode(self._play(training.step % 2**31))
+        seconds = time.perf_counter() - started - (reporter.stopwatch.compiling.seconds - compiled)
+        speed_key = f"throughput/{self._prefix}_sps"
+        runs = []
+        for record in records:
+            values = {key: value for entries in record.entries() for key, value in entries.items()}
+            steps = values["episode/count"] * values.get("episode/length/mean", 0)
+            runs.append({self._prefix: values, speed_key: steps / seconds if seconds > 0 else None})
+        reporter.log(runs)
+
+    def on_end(self, reporter: Reporter) -> None:
+        if self._envs is not None:
+            with closing(self._envs):
+                self._envs = None
+
+    def _played(self, policy: Any, seed: jax.Array, step: jax.Array) -> Packet:
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self._seed), seed), step)
+        reset_key, play_key = jax.random.split(key)
+        envs = self._envs
+
+        def play_step(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], Rollout]:
+            state, obs, memory, playing, elapsed = carry
+            act_key, env_key = jax.random.split(jax.random.fold_in(play_key, elapsed))
+            action, memory = policy.act(obs, memory, None if self._deterministic else act_key)
+            state, outcome = envs.step(env_key, state, action)
+            outcome = outcome.cut_short(elapsed + 1 >= self._max_steps).only(playing)
+            return (state, outcome.obs, memory, playing & ~outcome.ended, elapsed + 1), envs.as_rollout(
+                outcome
+            )
+
+        def play_chunk(both: tuple[Any, Any]) -> tuple[Any, Any]:
+            carry, rollout = lax.scan(play_step, both[0], length=_CHUNK)
+            return carry, self._monitor.observe(both[1], rollout=rollout)
+
+        state, obs = envs.reset(reset_key)
+        carry = (
+            state,
+            obs,
+            policy.initial_memory(envs.batch_shape),
+            jnp.ones(self._episodes, bool),
+            jnp.int32(0),
+        )
+        example = jax.eval_shape(lambda: lax.scan(play_step, carry, length=_CHUNK)[1])
+
+        def unfinished(both: tuple[Any, Any]) -> jax.Array:
+            *_, playing, elapsed = both[0]
+            return playing.any() & (elapsed < self._max_steps)
+
+        _, metrics = lax.while_loop(unfinished, play_chunk, (carry, self._monitor.init(rollout=example)))
+        return self._monitor.drain(metrics)[1]

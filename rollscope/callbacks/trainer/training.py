@@ -1,0 +1,62 @@
+"""Callbacks that need the trainer itself: its env, its policy, or its whole state."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
+from rollscope.core.callback import Callback
+from rollscope.core.errors import InputError
+from rollscope.core.host.reporter import Reporter
+from rollscope.core.traced.monitor import Monitor
+
+
+class Training(Protocol):
+    """What such a callback sees of a run, between two updates."""
+
+    @property
+    def step(self) -> int:
+        """Env steps so far."""
+
+    @property
+    def env(self) -> Any: ...
+
+    @property
+    def policy(self) -> Any:
+        """With several seeds, its arrays have a leading axis: see `over_seeds`."""
+
+    @property
+    def monitor(self) -> Monitor: ...
+
+    @property
+    def reporter(self) -> Reporter: ...
+
+    @property
+    def seeds(self) -> tuple[int, ...]: ...
+
+    @property
+    def ending(self) -> bool:
+        """Whether no update follows, for any reason."""
+
+    def due(self, every_steps: int) -> bool:
+        """Whether a multiple of `every_steps` was passed since the last call, or training is complete."""
+
+    def over_seeds(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Compile `function(policy, seed, ...)` into one of `(...)` that runs it for each seed's policy."""
+
+    def snapshot(self) -> Checkpoint:
+        """All that a resume needs."""
+
+
+class TrainerCallback(Callback):
+    _in_trainer = False
+
+    def on_fit(self, training: Training) -> None:
+        """Before anything compiles: check the settings. An override calls this one too."""
+        self._in_trainer = True
+
+    def on_start(self, reporter: Reporter) -> None:
+        if not self._in_trainer:
+            raise InputError(f"{type(self).__name__} works only with rollscope's Trainer.")
+
+    def after_report(self, training: Training) -> None:
+        """The device may still be at work: do anything slow inside `training.reporter.paused()`."""

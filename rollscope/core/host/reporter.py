@@ -1,0 +1,299 @@
+"""Takes packets off the device, runs the host half of callbacks, and feeds the loggers."""
+
+import atexit
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Self
+
+import jax
+from jax.custom_batching import custom_vmap
+
+from rollscope.core.errors import InputError
+from rollscope.core.host.delivery import Delivery
+from rollscope.core.host.pace import Pace, interval_for, warn_of_fixed_interval
+from rollscope.core.host.seeds import summarize_seeds
+from rollscope.core.host.stopwatch import Stopwatch
+from rollscope.core.logger import Logger, RunInfo, checked_loggers
+from rollscope.core.records import Record
+from rollscope.core.signals.devices import on_first_device
+from rollscope.core.traced.members import Member
+from rollscope.core.traced.monitor import Monitor
+from rollscope.core.traced.packet import Packet
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """When a packet reached the host, in env steps and in seconds of training."""
+
+    step: int
+    seconds: float
+
+
+class Reporter:
+    """The host side of a run. Use it as a context manager, so that the last reports are written.
+
+    Among several hosts, only process 0 starts its loggers.
+
+    Args:
+        config: Hyperparameters for the trackers.
+        total_steps: For the progress bar, and for `report_every="auto"` to spread a short run's reports.
+        run_id: The trackers' identity of a run that is resumed: the earlier reporter's `run_id`.
+        resume_step: The step from which it continues. What was logged after it is void.
+
+    Attributes:
+        step: The step of the latest record.
+        stop_reason: Set when a callback asks the loop to stop.
+        pace: Says when a report is due, for a loop that drains only then.
+    """
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        loggers: Logger | Iterable[Logger],
+        *,
+        config: Mapping[str, object] | None = None,
+        total_steps: int | None = None,
+        run_id: str | None = None,
+        resume_step: int | None = None,
+    ) -> None:
+        self.monitor = monitor
+        self.run_id = run_id or RunInfo().id
+        self.step = resume_step or 0
+        self.stop_reason: str | None = None
+        self.arrival: Arrival | None = None
+        self._unread: Packet | None = None
+        self._merged: Packet | None = None
+        self._early: list[list[Record]] | None = []
+        self._streamed = self._closed = False
+        self._errors: list[Exception] = []
+        self._host_seconds = 0.0
+        self._lock = threading.RLock()  # streamed packets arrive in the runtime's threads
+        self._started: list[Member] = []
+
+        loggers, info = checked_loggers(loggers), RunInfo(config or {}, total_steps, self.run_id, resume_step)
+        self.stopwatch = Stopwatch()
+        self.pace = Pace(monitor.report_every, total_steps, self.step, self.stopwatch.training_seconds)
+        try:
+            # Callbacks go first, so that one which refuses to run leaves no run in the trackers.
+            for member in monitor.members.values():
+                with member.blamed():
+                    member.callback.on_start(self)
+                self._started.append(member)
+            self.delivery = Delivery(loggers if jax.process_index() == 0 else [], info)
+        except BaseException:
+            self._end()
+            raise
+        atexit.register(self.close)  # the last packet may still be waiting to be read
+        early, self._early = self._early, None
+        for records in early:
+            self._send(records)
+
+    def report(self, packet: Packet) -> None:
+        """Hand over a packet without waiting for it: one that is still being computed is read next time."""
+        self._check_open()
+        if isinstance(packet.words, jax.core.Tracer):
+            raise InputError("`report` runs on the host. Inside a compiled loop, call `stream`.")
+        packet = jax.tree.map(_on_this_host, packet)
+        if packet.window:
+            self._merge(packet)
+        else:
+            earlier, self._unread = self._unread, packet
+            if earlier:
+                self._read(earlier)
+            self._read_merged()
+            if getattr(packet.words, "is_ready", lambda: True)():
+                self._read_unread()
+            else:
+                packet.words.copy_to_host_async()
+        self._raise_first_error()
+
+    def stream(self, packet: Packet) -> None:
+        """Report from inside `jit`, `scan` or `vmap`, while the loop runs.
+
+        Such a loop cannot be stopped from here: a callback's exception is raised by `flush` or `close`.
+        """
+        self._streamed = True
+        if packet.window:
+            warn_of_fixed_interval(1, 2, "Give a number, or let monitored_scan choose one from the length.")
+            packet = packet.sealed()
+
+        @custom_vmap
+        def send(words: jax.Array) -> tuple[()]:
+            jax.debug.callback(lambda words: self._read(packet.replace(words=words)), words)
+            return ()
+
+        # Without this rule each seed would arrive alone, with no way to tell which it is.
+        send.def_vmap(lambda size, batched, words: (send(words), ()))
+        send(packet.only_if(on_first_device(self.monitor.axis_name)).words)  # every device has a copy
+
+    def log(
+        self, values: Mapping[str, object] | Sequence[Mapping[str, object]], step: int | None = None
+    ) -> None:
+        """Log finished values as they are: numbers, text, or a `Histogram`, `Table` or `Video`.
+
+        Args:
+            values: One mapping, or one for each seed.
+            step: By default, that of the latest packet.
+        """
+        self._check_open()
+        self._read_unread()
+        if step is None and self._merged:
+            step = self._merged.latest_step()
+        runs = [values] if isinstance(values, Mapping) else values
+        at = self.step if step is None else int(step)
+        with self._lock:
+            self.arrival = None
+            self._send([Record(at, run=run, num_runs=len(runs)).add(own) for run, own in enumerate(runs)])
+        self._raise_first_error()
+
+    def stop(self, reason: str) -> None:
+        """Ask the loop to stop. The trainer obeys; a loop of your own checks `stop_reason`."""
+        self.stop_reason = self.stop_reason or reason
+
+    @property
+    def logging_seconds(self) -> float:
+        """Host time that went into decoding, callbacks and the loggers' workers."""
+        return self._host_seconds + self.delivery.busy_seconds
+
+    def wait(self) -> None:
+        """Wait for the device, and read every packet that was handed over."""
+        if self._streamed:
+            jax.effects_barrier()
+        self._read_merged()
+        self._read_unread()
+        self._raise_first_error()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Wait for the device, then keep the time of this block, such as an evaluation, out of the rate."""
+        self.wait()
+        with self.stopwatch.paused():
+            yield
+
+    def flush(self) -> None:
+        """Also wait, with a deadline, until the loggers have written everything."""
+        try:
+            self.wait()
+        finally:
+            self.delivery.flush()
+
+    def close(self) -> None:
+        """Write what is left, within a deadline, and close the loggers. A second call does nothing."""
+        if self._closed:
+            return
+        try:
+            self.wait()
+        finally:
+            self._end()
+            atexit.unregister(self.close)
+            self.delivery.close()
+        self._raise_first_error()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.close()
+        except Exception as later:
+            if error is None:
+                raise
+            error.add_note(f"Closing the reporter then raised {later!r}.")
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("This reporter is closed.")
+
+    def _end(self) -> None:
+        for member in self._started:
+            with self._keeping_error_of(member):
+                member.callback.on_end(self)
+        self._closed = True
+        self.stopwatch.stop()
+
+    def _merge(self, packet: Packet) -> None:
+        """Under `"auto"`, add an update to those since the last report, and report them if that is due."""
+        self._read_unread()
+        if self._merged and self._merged.words.shape == packet.words.shape:
+            # Waiting for the update before keeps the host's clock in step with the device.
+            self._merged = jax.block_until_ready(self._merged).followed_by(packet)
+        elif packet.words.ndim > 1 and len(updates := list(packet.by_time())) != 1:
+            self._read_stacked(updates)
+            return
+        else:
+            self._read_merged()
+            self._merged = packet.lengthened()
+        if self.pace.due():
+            self._read_merged()
+
+    def _read_stacked(self, updates: Sequence[Packet]) -> None:
+        every = interval_for(len(updates))
+        warn_of_fixed_interval(
+            every, 4, "monitored_scan would merge these updates as it goes, in less memory."
+        )
+        self._read_merged()
+        for start in range(0, len(updates), every):
+            first, *rest = updates[start : start + every]
+            self._read(reduce(Packet.followed_by, rest, first.lengthened()))
+
+    def _read_unread(self) -> None:
+        packet, self._unread = self._unread, None
+        if packet:
+            self._read(packet)
+
+    def _read_merged(self) -> None:
+        packet, self._merged = self._merged, None
+        if packet:
+            self._read(jax.block_until_ready(packet).sealed())
+
+    def _read(self, packet: Packet) -> None:
+        asked = time.perf_counter()
+        packet = jax.device_get(packet)
+        with self._lock:
+            started, seconds = time.perf_counter(), self.stopwatch.training_seconds()
+            if records := self.monitor.decode(packet, self._errors):
+                self.arrival = Arrival(records[-1].step, seconds)
+                self._send(records)
+                writing = self.delivery.seconds_per_record * (len(records) + (records[-1].num_runs > 1))
+                self.pace.note(records, time.perf_counter() - asked + writing)
+            self._host_seconds += time.perf_counter() - started
+
+    def _send(self, records: list[Record]) -> None:
+        if self._early is not None:  # from `on_start`, before there is a logger
+            self._early.append(records)
+            return
+        for position, record in enumerate(records):
+            self.step = max(self.step, record.step)
+            for member in self._started:
+                if member.overrides("on_report"):
+                    with self._keeping_error_of(member):
+                        member.callback.on_report(record, self)
+            self.delivery.send(record)
+            if record.run == record.num_runs - 1 > 0:
+                self.delivery.send(summarize_seeds(records[position - record.run : position + 1]))
+
+    @contextmanager
+    def _keeping_error_of(self, member: Member) -> Iterator[None]:
+        """Keep a callback's exception until the records at hand are with the loggers."""
+        try:
+            with member.blamed():
+                yield
+        except Exception as error:
+            self._errors.append(error)
+        del self._errors[1:]
+
+    def _raise_first_error(self) -> None:
+        if self._errors:
+            error = self._errors[0]
+            self._errors.clear()
+            raise error
+
+
+def _on_this_host(leaf: jax.Array) -> jax.Array:
+    """Every host has a whole copy of a packet, and may then merge and seal its own at its own pace."""
+    is_shared = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable and leaf.is_fully_replicated
+    return leaf.addressable_data(0) if is_shared else leaf

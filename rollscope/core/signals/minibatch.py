@@ -1,0 +1,89 @@
+"""One gradient step, and the means that both metrics and alarms take of it."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from rollscope.core.errors import InputError
+from rollscope.reducers.kernels import mean_of
+from rollscope.reducers.norms import largest_size
+from rollscope.reducers.tree import Tree, join, mask_for, named_arrays
+
+
+class Minibatch(struct.PyTreeNode):
+    """One gradient step. Give what the loop has.
+
+    Attributes:
+        losses: Loss terms by name; `actor`, `critic` and `regularization` are the usual ones.
+        log_ratio: New minus old log-probability, for each sample.
+        clip_range: PPO's epsilon.
+        entropy: Of the policy: for each sample, or their mean.
+        value: The critic's present prediction, for each sample.
+        valid: False for the samples that do not count.
+        grads: Before any clipping.
+        updates: What the optimiser adds to the parameters.
+    """
+
+    losses: Tree = None
+    log_ratio: Tree = None
+    clip_range: Tree = None
+    entropy: Tree = None
+    value: Tree = None
+    value_target: Tree = None
+    valid: Tree = None
+    grads: Tree = None
+    updates: Tree = None
+    learning_rate: Tree = None
+
+
+def masked_mean(name: str, values: jax.Array, valid: Tree) -> jax.Array:
+    """Over the samples that count. A single number is a mean already."""
+    values = values.astype(float)
+    if values.ndim == 0 or values.size == 0:
+        return values.mean()
+    return mean_of(values.ravel(), None if valid is None else mask_for(name, values.shape, valid).ravel())
+
+
+def log_ratios(minibatch: Minibatch) -> dict[str, jax.Array]:
+    return {name: leaf.astype(float) for name, leaf in named_arrays(minibatch.log_ratio).items()}
+
+
+def approx_kl(minibatch: Minibatch) -> dict[str, jax.Array]:
+    """mean(expm1(l) - l), by its series near zero, where the subtraction would cancel."""
+
+    def divergence(x: jax.Array) -> jax.Array:
+        return jnp.where(abs(x) < 0.03, x * x * (1 / 2 + x * (1 / 6 + x / 24)), jnp.expm1(x) - x)
+
+    return {
+        name: masked_mean(name, divergence(x), minibatch.valid) for name, x in log_ratios(minibatch).items()
+    }
+
+
+def ratio_error(minibatch: Minibatch) -> jax.Array:
+    """The largest abs(r - 1)."""
+    errors = []
+    for name, x in log_ratios(minibatch).items():
+        counted = True if minibatch.valid is None else mask_for(name, x.shape, minibatch.valid)
+        errors.append(largest_size(jnp.where(counted, jnp.expm1(x), 0).ravel()))
+    return jnp.stack(errors).max()
+
+
+def mean_entropy(minibatch: Minibatch) -> dict[str, jax.Array]:
+    return {
+        name: masked_mean(name, x, minibatch.valid) for name, x in named_arrays(minibatch.entropy).items()
+    }
+
+
+def values_and_targets(values: Tree, targets: Tree) -> dict[str, tuple[jax.Array, jax.Array]]:
+    """Matching leaves in one shape, so that `(4,)` against `(4, 1)` cannot broadcast to `(4, 4)`."""
+    firsts, seconds = named_arrays(values), named_arrays(targets)
+    shapes = [{name: leaf.squeeze().shape for name, leaf in tree.items()} for tree in (firsts, seconds)]
+    if shapes[0] != shapes[1]:
+        found = [{join("value", name): shape for name, shape in each.items()} for each in shapes]
+        raise InputError(
+            f"`value` and `value_target` must match in structure and shape: {found[0]}, {found[1]}."
+        )
+    return {
+        name: (leaf.astype(float), seconds[name].astype(float).reshape(leaf.shape))
+        for name, leaf in firsts.items()
+    }

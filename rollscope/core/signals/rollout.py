@@ -1,0 +1,100 @@
+"""A batch of experience, and where its episodes end."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from rollscope.core.errors import InputError
+from rollscope.reducers.tree import Tree, named_arrays
+
+WHOLE_ENV = "__all__"
+"""Among per-agent flags, the one that speaks for the env."""
+
+
+class Rollout(struct.PyTreeNode):
+    """A batch of experience. Every field is an array shaped `[time, env, ...]`, or a pytree of them.
+
+    Attributes:
+        reward: Several leaves, or a third axis, are reward terms or agents: they add up to the return.
+        terminated: The episode ended on this step. By agent, it ends when all are done, or with `__all__`.
+        truncated: A time limit ended it. When both flags are set, it counts as terminated.
+        valid: False on a dummy step or for a dead agent: nothing there is counted.
+        abandoned: `[time, env]`: the open episode was lost here, say with its worker, and is never counted.
+        obs: What the policy saw before it acted.
+        value: The critic's prediction.
+        value_target: What the critic is trained towards.
+        advantage: Before any normalising.
+        task_id: An integer from 0, such as a level or a goal.
+    """
+
+    reward: Tree
+    terminated: Tree
+    truncated: Tree = None
+    valid: Tree = None
+    obs: Tree = None
+    action: Tree = None
+    log_prob: Tree = None
+    value: Tree = None
+    value_target: Tree = None
+    advantage: Tree = None
+    env_metrics: Tree = None
+    net_metrics: Tree = None
+    task_id: Tree = None
+    abandoned: Tree = None
+
+
+def time_and_envs(rollout: Rollout) -> tuple[int, int]:
+    """The rollout's leading shape, which the fields that define episodes must share."""
+    shapes = {
+        name: array.shape
+        for field in ("reward", "terminated", "truncated", "valid", "task_id", "abandoned")
+        for name, array in named_arrays(getattr(rollout, field), field).items()
+    }
+    leading = {shape[:2] for shape in shapes.values()}
+    if not (named_arrays(rollout.reward) and named_arrays(rollout.terminated)):
+        raise InputError("A Rollout needs `reward` and `terminated`.")
+    if len(leading) != 1 or len(shape := leading.pop()) != 2:
+        raise InputError(f"A Rollout's fields must all be shaped [time, env, ...], but they are {shapes}.")
+    return shape[0], shape[1]
+
+
+def by_agent(flags: Tree) -> jax.Array:
+    """Flags as booleans shaped `[time, env, agent]`, with one agent where they speak for the env."""
+    leaves = named_arrays(flags)
+    chosen = [leaves[WHOLE_ENV]] if WHOLE_ENV in leaves else leaves.values()
+    return jnp.concatenate([leaf.astype(bool).reshape(*leaf.shape[:2], -1) for leaf in chosen], axis=-1)
+
+
+def agent_flags(rollout: Rollout) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Done, cut short by a time limit, and valid: each `[time, env, agent]`."""
+    terminated = by_agent(rollout.terminated)
+    truncated = jnp.zeros_like(terminated) if rollout.truncated is None else by_agent(rollout.truncated)
+    if 1 not in (agents := {terminated.shape[-1], truncated.shape[-1]}) and len(agents) > 1:
+        raise InputError(f"`terminated` and `truncated` have different numbers of agents: {sorted(agents)}.")
+    done = terminated | truncated
+    valid = jnp.ones_like(done) if rollout.valid is None else by_agent(rollout.valid)
+    if valid.shape != done.shape:
+        valid = jnp.broadcast_to(valid.any(axis=-1, keepdims=True), done.shape)
+    return done, truncated & ~terminated, valid
+
+
+def without_dummy_steps(rollout: Rollout, finished: jax.Array | None) -> tuple[Rollout, jax.Array]:
+    """Mask the step after each episode's end. `finished` is `[env, agent]`: those that are done so far."""
+    done, _, valid = agent_flags(rollout)
+
+    def step(finished: jax.Array, flags: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        done, valid = flags[0] & flags[1], flags[1]
+        dummy = finished.all(axis=-1, keepdims=True)
+        ended = done.any(axis=-1, keepdims=True) & (finished | done | ~valid).all(axis=-1, keepdims=True)
+        return (finished | done | ended) & ~dummy, ~dummy[:, 0]
+
+    finished, real = jax.lax.scan(
+        step, jnp.zeros_like(done[0]) if finished is None else finished, (done, valid)
+    )
+
+    def masked(valid: jax.Array) -> jax.Array:
+        return valid.astype(bool) & real.reshape(real.shape + (1,) * (valid.ndim - 2))
+
+    return rollout.replace(
+        valid=real if rollout.valid is None else jax.tree.map(masked, rollout.valid)
+    ), finished

@@ -1,0 +1,173 @@
+"""brax: `watch` for its `ppo.train`, which MuJoCo Playground trains with too."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any, cast
+
+import jax
+
+from rollscope.core.callback import Callback
+from rollscope.core.errors import InputError, require
+from rollscope.core.host.pace import warn_of_fixed_interval
+from rollscope.core.host.reporter import Reporter
+from rollscope.core.levels import BASIC, Level
+from rollscope.core.logger import Logger
+from rollscope.core.records import Record
+from rollscope.core.signals.parameters import named_parameters
+from rollscope.integrations.brax.env import READS_ROLLOUTS, ObservedEnv, Schedule, observing_unrolls
+from rollscope.integrations.shared.calls import Arguments, Result, check_parameters, resolved
+from rollscope.integrations.shared.coverage import BRAX
+from rollscope.integrations.shared.relay import READS_PARAMS, Metrics, Relay
+
+__all__ = ["watch"]
+
+_KEYS = {
+    "training/policy_loss": "losses/actor/mean",
+    "training/v_loss": "losses/critic/mean",
+    "training/entropy_loss": "losses/regularization/mean",
+    "training/learning_rate": "learning_rate",
+    "eval/episode_reward": "eval/episode/return/mean",
+    "eval/episode_reward_std": "eval/episode/return/std",
+    "eval/avg_episode_length": "eval/episode/length/mean",
+    "eval/std_episode_length": "eval/episode/length/std",
+    "eval/sps": "throughput/eval_sps",
+}
+
+
+def watch(
+    train: Callable[Arguments, Result], loggers: Iterable[Logger], metrics: Metrics = BASIC
+) -> Callable[Arguments, Result]:
+    """The same `ppo.train`, which also logs: `watch(ppo.train, loggers, ALL)(env, num_timesteps=...)`.
+
+    Episodes and rollouts are reduced inside brax's compiled loop and stream out after each update. Losses
+    and weights come at each of the `num_evals`. Your own `progress_fn` and other hooks are still called.
+
+    Args:
+        metrics: A `Level`, text such as `"losses,weights"`, or a `MetricsCallback`.
+    """
+    wrap_for_training = require("brax.envs.wrappers.training", extra="brax").wrap
+    check_parameters(train, ("environment", "policy_params_fn", "num_minibatches"), "brax's ppo.train")
+    relay = Relay(loggers, metrics, BRAX)
+
+    @functools.wraps(train)
+    def watched(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        function, given = resolved(train, args, kwargs)
+        schedule = Schedule.of(given, relay.metrics.report_every)
+        if relay.metrics.report_every == "auto" and relay.wants(READS_ROLLOUTS):
+            warn_of_fixed_interval(schedule.report_every, stacklevel=2)
+        settings = {key: value for key, value in given.items() if isinstance(value, str | int | float)}
+        running = relay.running(
+            settings,
+            total_steps=schedule.total_steps,
+            callbacks=[_LengthsInEnvSteps(schedule.action_repeat)],
+            axis_name=schedule.axis_name,
+        )
+        with running, observing_unrolls(), closing(_Hooks(relay, given)) as hooks:
+            changed = {"progress_fn": hooks.on_progress, "policy_params_fn": hooks.on_params}
+            if relay.wants(READS_ROLLOUTS):
+                changed |= _with_observed_env(given, wrap_for_training, relay, schedule)
+            try:
+                return function(**given | changed)
+            except _Stop:
+                return cast(Result, hooks.result)
+            except AttributeError as error:
+                if "device_put_replicated" not in str(error):
+                    raise
+                raise InputError(
+                    f'This brax cannot train on jax {jax.__version__}. Run pip install "jax<0.10".'
+                ) from error
+
+    return watched
+
+
+def _with_observed_env(
+    given: Mapping[str, Any], default_wrap: Callable[..., Any], relay: Relay, schedule: Schedule
+) -> dict[str, Any]:
+    """The arguments that put an `ObservedEnv` around the training env, and not around that of evaluation."""
+    env, wrap = given["environment"], given["wrap_env_fn"] or default_wrap
+    if not given["wrap_env"]:
+        return {"environment": ObservedEnv(env, relay, schedule), "eval_env": given["eval_env"] or env}
+    observed: list[ObservedEnv] = []
+
+    def wrap_and_observe(env: Any, **options: Any) -> Any:
+        if observed:  # brax wraps the training env first
+            return wrap(env, **options)
+        observed.append(ObservedEnv(wrap(env, **options), relay, schedule))
+        return observed[0]
+
+    return {"wrap_env_fn": wrap_and_observe}
+
+
+class _Stop(Exception):
+    """Leaves brax's loop, which has no other way out."""
+
+
+class _Hooks:
+    """After each stretch of training, brax calls `on_params`, evaluates, and calls `on_progress`."""
+
+    def __init__(self, relay: Relay, given: Mapping[str, Any]) -> None:
+        self._relay, self._given = relay, given
+        self._evaluating = ExitStack()
+        self._weights: dict[str, Any] | None = None
+        self._step, self._evaluated = 0, False
+        self.result: tuple[Any, ...] = ()
+
+    def close(self) -> None:
+        self._evaluating.close()
+        if self._weights is not None:  # `on_progress` is never called with `num_evals=0`
+            self._update({})
+
+    def on_params(self, step: int, make_policy: Any, params: tuple[Any, ...]) -> None:
+        self.result = (make_policy, params)
+        if step:
+            self._evaluating.enter_context(self._relay.reporter.paused())
+            actor, critic = map(named_parameters, params[1:])
+            self._step, self._weights = step, {"actor": actor, "critic": critic}
+        self._given["policy_params_fn"](step, make_policy, params)
+
+    def on_progress(self, step: int, metrics: Mapping[str, Any]) -> None:
+        # `log_training_metrics` adds calls from inside the compiled loop, on another clock.
+        if any(key.startswith("episode/") for key in metrics):
+            self._given["progress_fn"](step, metrics)
+            return
+        relay = self._relay
+        values = {_KEYS.get(key, key): float(value) for key, value in metrics.items()}
+        evaluation = {key: values.pop(key) for key in list(values) if key.startswith("eval/")}
+        eval_rate = values.pop("throughput/eval_sps", None)
+        if eval_rate and self._evaluated and relay.wants(Level.THROUGHPUT):  # the first includes compiling
+            evaluation["throughput/eval_sps"] = eval_rate
+        self._evaluated = True
+        with self._evaluating:
+            self._given["progress_fn"](step, metrics)
+        if step:
+            self._update(values)
+        relay.log(evaluation, step)
+        if relay.reporter.stop_reason and jax.process_count() == 1:  # other hosts would wait for ever
+            self.result += (metrics,)
+            raise _Stop
+
+    def _update(self, losses: Mapping[str, float]) -> None:
+        relay, cost = self._relay, self._given["entropy_cost"]
+        weights, self._weights = self._weights, None
+        bonus = losses.get("losses/regularization/mean")
+        entropy = {"policy/entropy/mean": -bonus / cost} if cost and bonus is not None else {}
+        params = weights if relay.wants(READS_PARAMS) else None
+        relay.update(self._step, {Level.LOSSES: losses, Level.ACTOR_EXTRA: entropy}, params=params)
+        relay.report()  # `report_every` counts updates, of which this covers many
+
+
+class _LengthsInEnvSteps(Callback):
+    """The monitor sees one step for each action, and brax counts each repeat of it."""
+
+    def __init__(self, action_repeat: int) -> None:
+        self._repeat = action_repeat
+
+    def on_report(self, record: Record, reporter: Reporter) -> None:
+        for key in record.scalars:
+            if key.startswith("episode/length/"):
+                record.scalars[key] *= self._repeat
+        if histogram := record.histograms.get("episode/length"):
+            edges = tuple(edge * self._repeat for edge in histogram.edges)
+            record.histograms["episode/length"] = replace(histogram, edges=edges)

@@ -1,0 +1,96 @@
+"""Rollouts, episodes and env metrics from the steps of a `VecEnv`. Importing this imports PyTorch."""
+
+import numbers
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
+
+from rollscope.callbacks.episodes.finished import Episode
+from rollscope.core.signals import Rollout
+
+_TRUNCATED = "TimeLimit.truncated"
+_BOOKKEEPING = (_TRUNCATED, "episode", "terminal_observation")
+
+
+class EpisodeCounter:
+    """Trusts the library's `Monitor` where there is one.
+
+    That sits inside the wrappers which clip rewards or end an episode with each life, so it alone sees the
+    real score. Without one, rewards are summed here.
+
+    Args:
+        under_way: The envs are in mid-episode, so the first sum of each has lost its start.
+    """
+
+    def __init__(self, env: Any, *, under_way: bool) -> None:
+        self._monitored = is_vecenv_wrapped(env, VecMonitor) or all(env.env_is_wrapped(Monitor))
+        self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
+        self._whole = np.full(env.num_envs, not under_way)
+
+    def step(
+        self, rewards: np.ndarray, dones: np.ndarray, infos: Sequence[Mapping[str, Any]]
+    ) -> list[Episode]:
+        self._returns += rewards
+        self._lengths += 1
+        episodes = []
+        for env in np.flatnonzero(dones).tolist():
+            info = infos[env]
+            summed = {"r": self._returns[env], "l": self._lengths[env]} if self._whole[env] else None
+            if totals := info.get("episode") if self._monitored else summed:
+                extras = {key: value for key, value in totals.items() if key not in ("r", "l", "t")}
+                episode = Episode(
+                    reward=float(totals["r"]),
+                    length=int(totals["l"]),
+                    truncated=bool(info.get(_TRUNCATED)),
+                    metrics=numbers_in({"is_success": info.get("is_success"), **extras}),
+                )
+                episodes.append(episode)
+            self._returns[env], self._lengths[env], self._whole[env] = 0, 0, True
+        return episodes
+
+
+class Steps:
+    """What the envs did since the last update, up to the env step `end`."""
+
+    def __init__(self) -> None:
+        self.end = 0
+        self.episodes: list[Episode] = []
+        self.env_metrics: defaultdict[str, list[Any]] = defaultdict(list)
+        self._fields: list[dict[str, Any]] = []
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def add(self, dones: np.ndarray, infos: Sequence[Mapping[str, Any]], **fields: Any) -> None:
+        truncated = dones & np.array([bool(info.get(_TRUNCATED)) for info in infos])
+        # Copies, since the algorithm adds bootstrap values to the rewards in place.
+        copies = jax.tree.map(np.array, fields)
+        self._fields.append({"terminated": dones & ~truncated, "truncated": truncated, **copies})
+
+    def add_env_metrics(self, infos: Sequence[Mapping[str, Any]]) -> None:
+        for info in infos:
+            for key, value in numbers_in(info, "env/").items():
+                self.env_metrics[key].append(value)
+
+    def rollout(self, **more: Any) -> Rollout:
+        return Rollout(**jax.tree.map(lambda *leaves: np.stack(leaves), *self._fields), **more)
+
+
+def numbers_in(info: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The entries that are single numbers, of a mapping that may be nested and hold anything."""
+    found = {}
+    for key, value in info.items():
+        if key in _BOOKKEEPING:
+            continue
+        if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+            value = value.item()
+        if isinstance(value, Mapping):
+            found.update(numbers_in(value, f"{prefix}{key}/"))
+        elif isinstance(value, numbers.Real):
+            found[f"{prefix}{key}"] = value
+    return found
