@@ -86,7 +86,8 @@ class Program:
                 self._examples.update(jax.eval_shape(lambda: signals))
 
             jax.eval_shape(lambda state: self._ppo.update(state, None, note_shapes), state)
-        return state, self._monitor.init(**self._examples).for_forced_drains()
+        minibatches = self._ppo.config.num_epochs * self._ppo.config.num_minibatches
+        return state, self._monitor.init(**self._examples).for_forced_drains(minibatches)
 
     def _update(self, state: TrainState, metrics: MonitorState) -> tuple[TrainState, MonitorState, jax.Array]:
         """Also gives an array for the host to wait on, since the next update takes over the states' own."""

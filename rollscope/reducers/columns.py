@@ -74,16 +74,16 @@ def _pooled(series: Series, arrays: Sequence[jax.Array]) -> Iterator[Columns]:
 
 def as_keys(columns: Iterable[Columns]) -> list[Columns]:
     """Those of one shape and mask are stacked first, so that one kernel makes all their keys."""
+
+    def kind(each: Columns) -> Hashable:
+        return each.shape, each.sizes, id(each.mask), each.series[0].sampled
+
     stacks = []
-    for alike in grouped(
-        columns, lambda each: (each.shape, each.sizes, id(each.mask), each.series[0].sampled)
-    ):
+    for alike in grouped(columns, kind):
         stack, mask = joined(alike, jnp.concatenate), None
         if stack.mask is not None:
             owners = alike if len(named_leaves(stack.mask)) > 1 else alike[:1]  # a mask may go by agent
-            mask = jnp.stack(
-                [mask_for(each.series[0].name, each.shape, each.mask).ravel() for each in owners]
-            )
+            mask = jnp.stack([mask_for(one.series[0].name, one.shape, one.mask).ravel() for one in owners])
         parts = jax.lax.stop_gradient(stack.parts)
         if max(stack.sizes) > _SHORT:  # fused with a change of shape, they would not be read in vector code
             parts = jax.lax.optimization_barrier(parts)

@@ -29,9 +29,8 @@ def keys_of(values: jax.Array, mask: jax.Array | None = None) -> jax.Array:
     """Unsigned integers that sort as the floats do."""
     values = values.astype(float)
     bits = values.view(f"uint{8 * values.dtype.itemsize}")
-    keys = jnp.where(
-        jnp.isfinite(values), jnp.where(bits < _sign(bits), bits | _sign(bits), ~bits), NONFINITE
-    )
+    ordered = jnp.where(bits < _sign(bits), bits | _sign(bits), ~bits)
+    keys = jnp.where(jnp.isfinite(values), ordered, NONFINITE)
     return keys if mask is None else jnp.where(mask, keys, MASKED)
 
 
@@ -47,7 +46,7 @@ def _sign(bits: jax.Array) -> np.ndarray:
 def neutral(kind: Kind, dtype: np.dtype) -> np.ndarray:
     """The value that changes no result. Extremes are taken of integers only."""
     return np.array(
-        0 if kind == "sum" else np.iinfo(dtype).max if kind == "min" else np.iinfo(dtype).min, dtype
+        0 if kind == "sum" else getattr(np.iinfo(dtype), "max" if kind == "min" else "min"), dtype
     )
 
 
@@ -107,9 +106,8 @@ def written_together(arrays: Sequence[jax.Array], axis: int) -> jax.Array:
     if len(arrays) == 1 or sum(array.size for array in arrays) <= _ONE_PASS:
         return jnp.concatenate(arrays, axis)
     starts = np.cumsum([0, *(array.shape[axis] for array in arrays)]).tolist()
-    whole = jnp.zeros_like(
-        arrays[0], shape=(*arrays[0].shape[:axis], starts[-1], *arrays[0].shape[axis + 1 :])
-    )
+    shape = (*arrays[0].shape[:axis], starts[-1], *arrays[0].shape[axis + 1 :])
+    whole = jnp.zeros_like(arrays[0], shape=shape)
     for start, array in zip(starts, arrays, strict=False):
         whole = lax.dynamic_update_slice_in_dim(whole, array, start, axis)
     return whole

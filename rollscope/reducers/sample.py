@@ -25,7 +25,7 @@ class Sample(Reducer):
     Attributes:
         keys: `[series, capacity]`: the `keys_of` the values. A slot that is not in use is `MASKED`.
         seen: How many entries were offered.
-        ends: Where each part ends of a batch such as the store was made for.
+        ends: The store was made for batches whose parts end at these columns.
         dense: Whether such a batch is large and has no mask, so that it is best taken whole.
     """
 
@@ -65,7 +65,8 @@ class Sample(Reducer):
         # After batches of other sizes, the rest of a begun row of slots is given up.
         aligned = (self.seen + (self.batch - 1)) // self.batch * self.batch
         seen = jnp.where(self.seen < capacity, aligned, self.seen) + self.batch
-        keys, offered, rows = self.keys, later.keys, np.arange(0, capacity, self.batch, np.uint32)[:, None]
+        keys, offered = self.keys, later.keys
+        rows = np.arange(0, capacity, self.batch, dtype=np.uint32)[:, None]
         if len(rows) > 1:
             keys, offered = keys.reshape(series, -1, self.batch), offered[:, None]
         for start, stop in pairwise((0, *later.ends)):  # in place, so that no parts are joined in memory

@@ -99,10 +99,8 @@ class Episodes(Part):
         if not window.get("_latest"):  # no rollout since the last report
             return {}
         (total, recent), ended = window["_latest"], window["_ended"]
-        values = {
-            **window,
-            **dict(zip(_COUNTS, (ended.count, total.exact(), ended.nonfinite or None), strict=True)),
-        }
+        values = dict(window)
+        values.update(zip(_COUNTS, (ended.count, total.exact(), ended.nonfinite or None), strict=True))
         if ended.count < self._window:
             for key in recent.keys() & window.keys():
                 latest = np.asarray(recent[key].values)[:, self._window - recent[key].count :]
@@ -119,8 +117,10 @@ class Episodes(Part):
         self._tables.release(reporter)
 
     def _shows(self, key: str) -> bool:
-        shapes = Series(key, FIELDS, None, self.percentiles, self.histograms), Series(key, only="mean")
-        return bool(shapes[key == "episode/truncated_rate"].filtered(self.keeps))
+        only: Field | None = "mean" if key == "episode/truncated_rate" else None
+        return any(
+            map(self.keeps, Series(key, FIELDS, only, self.percentiles, self.histograms).logged_keys())
+        )
 
     def _shows_tasks(self, rollout: Rollout) -> bool:
         return rollout.task_id is not None and any(map(self.keeps, self._tasks.logged_keys()))
@@ -143,22 +143,21 @@ class Episodes(Part):
         counted = jnp.isfinite(steps) | (needed <= len(terms))[:, None, None]  # a NaN reward makes a fault
         abandoned = by_agent(done & False if rollout.abandoned is None else rollout.abandoned).any(axis=-1)
         reductions = tuple(tracks[row].reduction for row in needed)
-        whole = len(needed) == len(tracks)
-        part, ended, totals = advance(
-            episodes if whole else episodes.only(needed), steps, counted, reductions, done, valid, abandoned
-        )
-        by_row = dict(zip(needed.tolist(), totals, strict=True))
-        returns = {name: by_row[row] for row, name in enumerate(terms, 1)}
-        values = {"episode/return": totals[1 : 1 + len(terms)].sum(axis=0), "episode/length": by_row[0]}
-        values.update({f"episode/return/{name}": total for name, total in returns.items() if name})
-        values.update({key: by_row.get(row, by_row[0]) for row, key in enumerate(metrics, 1 + len(terms))})
+        if len(needed) == len(tracks):
+            episodes, ended, totals = advance(episodes, steps, counted, reductions, done, valid, abandoned)
+        else:
+            part, ended, totals = advance(
+                episodes.only(needed), steps, counted, reductions, done, valid, abandoned
+            )
+            episodes = episodes.continued_by(part, needed)
+        length, *rest = totals
+        returns, reduced = dict(zip(terms, rest, strict=False)), iter(rest[len(terms) :])
+        values = {"episode/return": totals[1 : 1 + len(terms)].sum(axis=0), "episode/length": length}
+        values |= {f"episode/return/{name}": total for name, total in returns.items() if name}
+        values |= {key: next(reduced) if self._shows(key) else jnp.zeros_like(length) for key in metrics}
         if rollout.truncated is not None:
             values["episode/truncated_rate"] = (truncated & valid).any(axis=-1)
-        return (
-            part if whole else episodes.continued_by(part, needed),
-            values | self._by_policy(returns),
-            ended,
-        )
+        return episodes, values | self._by_policy(returns), ended
 
     def _by_policy(self, returns: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         by_policy = defaultdict(list)

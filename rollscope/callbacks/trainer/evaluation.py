@@ -3,7 +3,8 @@
 import time
 from collections.abc import Iterable
 from contextlib import closing
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,24 @@ from rollscope.core.host.reporter import Reporter
 from rollscope.core.signals import Rollout
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.packet import Packet
+from rollscope.core.traced.state import MonitorState
 from rollscope.reducers.percentiles import checked_percentiles
+from rollscope.reducers.tree import Tree
+
+if TYPE_CHECKING:
+    from rollscope.envs.env import BaseEnv
+    from rollscope.envs.vector import VectorEnv
+    from rollscope.ppo.policy import Policy
 
 _CHUNK = 25
+
+
+class _Game(NamedTuple):
+    envs: Tree
+    obs: Tree
+    memory: Tree
+    playing: jax.Array
+    elapsed: jax.Array
 
 
 class EvalCallback(TrainerCallback):
@@ -43,7 +59,7 @@ class EvalCallback(TrainerCallback):
         max_steps: int = 10_000,
         percentiles: Iterable[float] = (),
         histograms: bool = False,
-        env: Any = None,
+        env: "BaseEnv | None" = None,
         prefix: str = "eval",
         seed: int = 0,
     ) -> None:
@@ -55,7 +71,7 @@ class EvalCallback(TrainerCallback):
             "percentiles": checked_percentiles(percentiles),
             "histograms": histograms,
         }
-        self._envs: Any = None
+        self._envs: VectorEnv | None = None
 
     def on_fit(self, training: Training) -> None:
         super().on_fit(training)
@@ -75,7 +91,7 @@ class EvalCallback(TrainerCallback):
         reporter = training.reporter
         if self._envs is None:
             self._envs = (self._env or training.env).vectorized(self._episodes, self._seed + 2**20)
-            self._play = training.over_seeds(self._played)
+            self._play = training.over_seeds(partial(self._play_episodes, self._envs))
         started, compiled = time.perf_counter(), reporter.stopwatch.compiling.seconds
         records = self._monitor.decode(self._play(training.step % 2**31))
         seconds = time.perf_counter() - started - (reporter.stopwatch.compiling.seconds - compiled)
@@ -92,38 +108,27 @@ class EvalCallback(TrainerCallback):
             with closing(self._envs):
                 self._envs = None
 
-    def _played(self, policy: Any, seed: jax.Array, step: jax.Array) -> Packet:
+    def _play_episodes(self, envs: "VectorEnv", policy: "Policy", seed: jax.Array, step: jax.Array) -> Packet:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self._seed), seed), step)
         reset_key, play_key = jax.random.split(key)
-        envs = self._envs
 
-        def play_step(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], Rollout]:
-            state, obs, memory, playing, elapsed = carry
-            act_key, env_key = jax.random.split(jax.random.fold_in(play_key, elapsed))
-            action, memory = policy.act(obs, memory, None if self._deterministic else act_key)
-            state, outcome = envs.step(env_key, state, action)
-            outcome = outcome.cut_short(elapsed + 1 >= self._max_steps).only(playing)
-            return (state, outcome.obs, memory, playing & ~outcome.ended, elapsed + 1), envs.as_rollout(
-                outcome
-            )
+        def play_step(game: _Game, _: None) -> tuple[_Game, Rollout]:
+            act_key, env_key = jax.random.split(jax.random.fold_in(play_key, game.elapsed))
+            action, memory = policy.act(game.obs, game.memory, None if self._deterministic else act_key)
+            state, outcome = envs.step(env_key, game.envs, action)
+            outcome = outcome.cut_short(game.elapsed + 1 >= self._max_steps).only(game.playing)
+            game = _Game(state, outcome.obs, memory, game.playing & ~outcome.ended, game.elapsed + 1)
+            return game, envs.as_rollout(outcome)
 
-        def play_chunk(both: tuple[Any, Any]) -> tuple[Any, Any]:
-            carry, rollout = lax.scan(play_step, both[0], length=_CHUNK)
-            return carry, self._monitor.observe(both[1], rollout=rollout)
+        def play_chunk(both: tuple[_Game, MonitorState]) -> tuple[_Game, MonitorState]:
+            game, rollout = lax.scan(play_step, both[0], length=_CHUNK)
+            return game, self._monitor.observe(both[1], rollout=rollout)
 
-        state, obs = envs.reset(reset_key)
-        carry = (
-            state,
-            obs,
-            policy.initial_memory(envs.batch_shape),
-            jnp.ones(self._episodes, bool),
-            jnp.int32(0),
-        )
-        example = jax.eval_shape(lambda: lax.scan(play_step, carry, length=_CHUNK)[1])
+        def unfinished(both: tuple[_Game, MonitorState]) -> jax.Array:
+            return both[0].playing.any() & (both[0].elapsed < self._max_steps)
 
-        def unfinished(both: tuple[Any, Any]) -> jax.Array:
-            *_, playing, elapsed = both[0]
-            return playing.any() & (elapsed < self._max_steps)
-
-        _, metrics = lax.while_loop(unfinished, play_chunk, (carry, self._monitor.init(rollout=example)))
+        memory, playing = policy.initial_memory(envs.batch_shape), jnp.ones(self._episodes, bool)
+        game = _Game(*envs.reset(reset_key), memory, playing, jnp.int32(0))
+        example = jax.eval_shape(lambda: lax.scan(play_step, game, length=_CHUNK)[1])
+        _, metrics = lax.while_loop(unfinished, play_chunk, (game, self._monitor.init(rollout=example)))
         return self._monitor.drain(metrics)[1]

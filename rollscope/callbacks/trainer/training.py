@@ -1,13 +1,18 @@
 """Callbacks that need the trainer itself: its env, its policy, or its whole state."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.core.callback import Callback
 from rollscope.core.errors import InputError
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.traced.monitor import Monitor
+from rollscope.reducers.tree import Tree
+
+if TYPE_CHECKING:
+    from rollscope.envs.env import BaseEnv
+    from rollscope.ppo.policy import Policy
 
 
 class Training(Protocol):
@@ -18,10 +23,10 @@ class Training(Protocol):
         """Env steps so far."""
 
     @property
-    def env(self) -> Any: ...
+    def env(self) -> "BaseEnv": ...
 
     @property
-    def policy(self) -> Any:
+    def policy(self) -> "Policy":
         """With several seeds, its arrays have a leading axis: see `over_seeds`."""
 
     @property
@@ -40,7 +45,7 @@ class Training(Protocol):
     def due(self, every_steps: int) -> bool:
         """Whether a multiple of `every_steps` was passed since the last call, or training is complete."""
 
-    def over_seeds(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def over_seeds(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
         """Compile `function(policy, seed, ...)` into one of `(...)` that runs it for each seed's policy."""
 
     def snapshot(self) -> Checkpoint:

@@ -1,7 +1,7 @@
 """A GIF of the policy at play."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -9,6 +9,11 @@ from rollscope.callbacks.trainer.training import TrainerCallback, Training
 from rollscope.core.errors import InputError, checked_count
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Video
+from rollscope.reducers.tree import Tree
+
+if TYPE_CHECKING:
+    from rollscope.envs.vector import VectorEnv
+    from rollscope.ppo.policy import Policy
 
 
 class VideoCallback(TrainerCallback):
@@ -26,7 +31,7 @@ class VideoCallback(TrainerCallback):
         self._every = checked_count("every_steps", every_steps)
         self._max_steps = checked_count("max_steps", max_steps)
         self._frame_skip, self._fps = checked_count("frame_skip", frame_skip), fps
-        self._envs: Any = None
+        self._envs: VectorEnv | None = None
 
     def on_fit(self, training: Training) -> None:
         super().on_fit(training)
@@ -56,11 +61,13 @@ class VideoCallback(TrainerCallback):
             self._envs.close()
             self._envs = None
 
-    def _film(self, training: Training, policy: Any) -> Video:
+    def _film(self, training: Training, policy: "Policy") -> Video:
         if self._envs is None:
             self._envs = envs = training.env.vectorized(1, 2**21, render=True)
 
-            def advance(policy: Any, key: jax.Array, state: Any, obs: Any, memory: Any) -> tuple[Any, ...]:
+            def advance(
+                policy: "Policy", key: jax.Array, state: Tree, obs: Tree, memory: Tree
+            ) -> tuple[Tree, ...]:
                 action, memory = policy.act(obs, memory)
                 key, step_key = jax.random.split(key)
                 state, outcome = envs.step(step_key, state, action)

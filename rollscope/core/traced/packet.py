@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise
-from typing import Self, TypeVar
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from jax.tree_util import PyTreeDef
 
 from rollscope.core.traced.window import ROOM_UNDER_AUTO, Window
 from rollscope.reducers.counter import Counter
-
-T = TypeVar("T")
 
 _INDEX, _DUE, _STEP_LOW, _STEP_HIGH = range(_HEADER := 4)
 
@@ -51,15 +49,15 @@ class Packet(struct.PyTreeNode):
 
     def followed_by(self, later: "Packet") -> "Packet":
         """Two open packets as one."""
-        return self._for_each(_merged)(self, later)
+        return _compiled(_merged, self.words.ndim - 1)(self, later)
 
     def lengthened(self) -> "Packet":
         """An open packet with room to be followed by many more."""
-        return self._for_each(_lengthened)(self)
+        return _compiled(_lengthened, self.words.ndim - 1)(self)
 
     def sealed(self) -> "Packet":
         """Percentiles, histograms and singular values are computed here, and nowhere else."""
-        return self._for_each(_sealed)(self) if self.window else self
+        return _compiled(_sealed, self.words.ndim - 1)(self) if self.window else self
 
     def only_if(self, condition: jax.Array | bool) -> Self:
         """Otherwise, a packet that decodes to no record."""
@@ -96,12 +94,9 @@ class Packet(struct.PyTreeNode):
     def latest_step(self) -> int:
         return max(map(_step, np.asarray(self.words).reshape(-1, self.words.shape[-1])))
 
-    def _for_each(self, function: Callable[..., T]) -> Callable[..., T]:
-        return _compiled(function, self.words.ndim - 1)
-
 
 @cache
-def _compiled(function: Callable[..., T], leading_axes: int) -> Callable[..., T]:
+def _compiled(function: Callable[..., Packet], leading_axes: int) -> Callable[..., Packet]:
     for _ in range(leading_axes):
         function = jax.vmap(function)
     return jax.jit(function)

@@ -62,10 +62,10 @@ class MonitorState(struct.PyTreeNode):
         room = ROOM_FOR_ONE_UPDATE if updates in (1, "auto") else CAPACITY
         return self.replace(report_every=updates, room=room, window=self.window.resized(room))
 
-    def for_forced_drains(self) -> Self:
-        """A new state, for a loop that drains only when the reporter's pace says so."""
+    def for_forced_drains(self, minibatches: int = 0) -> Self:
+        """A new state, for a loop with that many `minibatches` that drains only when the pace says so."""
         room = {1: ROOM_FOR_ONE_UPDATE, "auto": ROOM_UNDER_AUTO}.get(self.report_every, CAPACITY)
-        return self.replace(room=room).emptied()
+        return self.replace(room=max(room, minibatches)).emptied()
 
     def after_reset(self) -> Self:
         """All envs were reset, so their open episodes are gone."""
