@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -88,9 +89,14 @@ class PureJaxRL:
     def __init__(self, workload, updates):
         from gymnax.wrappers import purerl
 
-        sys.modules["wrappers"] = (
-            purerl  # the same two wrappers, where its own file also needs brax and navix
-        )
+        class LogWrapper(purerl.LogWrapper):
+            def step(self, *arguments):
+                obs, state, reward, terminated, truncated, info = super().step(*arguments)
+                return obs, state, reward, terminated | truncated, info
+
+        # Its own two wrappers are these, for an older gymnax and in a file that also needs brax and navix.
+        wrappers = {"LogWrapper": LogWrapper, "FlattenObservationWrapper": purerl.FlattenObservationWrapper}
+        sys.modules["wrappers"] = SimpleNamespace(**wrappers)
         script, config = runpy.run_path(Path(self.folder, "purejaxrl/ppo.py")), workload.config
         settings = {
             "ENV_NAME": "CartPole-v1",
