@@ -31,7 +31,7 @@ if __name__ == "__main__":
         "Everything": everything,
     }
     timed(SMALL, levels["NONE"])  # what only the first compilation of a process pays
-    for workload, names, rounds in ((SMALL, ["ALL", "Everything"], 5), (DEEP, ["ALL"], 1)):
+    for workload, names, rounds in ((SMALL, ["ALL", "Everything"], 3), (DEEP, ["ALL"], 1)):
         if workload.name in (sys.argv[1:] or [workload.name]):
             times = interleaved(
                 {name: partial(timed, workload, levels[name]) for name in ["NONE", *names]}, rounds

@@ -65,7 +65,7 @@ def one_dispatch_against_many():
 
     ways = {way: partial(seconds, partial(advance, way)) for way in (together, one_by_one)}
     interleaved(ways, 1)
-    times = interleaved(ways, 25)
+    times = interleaved(ways, 15)
     row(
         f"{IN_ONE_DISPATCH} updates in one dispatch ÷ one by one",
         spread(ratios(times[together], times[one_by_one]), 3),

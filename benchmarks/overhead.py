@@ -40,6 +40,6 @@ def measure(workload, updates, rounds):
 
 
 if __name__ == "__main__":
-    for workload, updates, rounds in ((SMALL, 10, 60), (MEDIUM, 3, 32)):
+    for workload, updates, rounds in ((SMALL, 10, 40), (MEDIUM, 3, 20)):
         if workload.name in (sys.argv[1:] or [workload.name]):
             measure(workload, updates, rounds)
