@@ -43,7 +43,7 @@ class TrainOptions(PPOConfig):
     histograms: bool = False
     """Log a histogram of every array."""
     report_every: PositiveInt | Literal["auto"] = 1
-    """Updates for each report, or auto for as many as keep logging within about 2% of the time."""
+    """Updates for each report, or auto for as many as keep reports to about 1% of the time."""
     episode_window: NonNegativeInt = 0
     """Top a report up to this many episodes with the latest earlier ones."""
     on_alarm: Literal["warn", "stop", "raise"] = "warn"

@@ -31,7 +31,7 @@ class MetricsCallback(Preset):
         level: A `Level`, or text such as `"losses,weights"`.
         percentiles: From 0 to 100, for every array.
         histograms: Whether every array also gives a histogram.
-        report_every: Updates for each report, or `"auto"` for as many as keep logging within about 2% of the
+        report_every: Updates for each report, or `"auto"` for as many as keep reports to about 1% of the
             run's time and under wandb's advised rate. Statistics cover all of them.
         include: Glob patterns. Only keys that match one are logged.
         exclude: Glob patterns of keys that are not logged.

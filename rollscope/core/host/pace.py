@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from rollscope.core.callback import Interval
 from rollscope.core.records import Record
 
-_SHARE_OF_TIME = 0.01  # measuring at every update takes about as much again
+_SHARE_OF_TIME = 0.01  # half of a budget of 2%, since measuring at every update takes time too
 # wandb advises under 1,000 rows and 100,000 values a minute for a run. Half is left for `_POINTS`.
 _ROWS_A_MINUTE, _VALUES_A_MINUTE = 500, 50_000
 _POINTS, _VALUES_OF_POINTS = 50, 40_000
