@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -91,6 +91,20 @@ class Alarm:
     message: str
 
 
+@dataclass(frozen=True)
+class CheckState:
+    """How the check behind an alarm stands.
+
+    Attributes:
+        detail: What it inferred if it passed, why it is undecided, or the signals for want of which it is
+            not run.
+    """
+
+    alarm: str
+    status: Literal["passed", "failed", "undecided", "not run"]
+    detail: str = ""
+
+
 @dataclass
 class Record:
     """One report of one run.
@@ -99,6 +113,7 @@ class Record:
         step: Env steps so far.
         run: The seed's index, or `SUMMARY_RUN`.
         num_runs: How many seeds train side by side.
+        checks: In a few of a run's records, the state of each check. The latest of each stands.
     """
 
     step: int
@@ -109,6 +124,7 @@ class Record:
     alarms: list[Alarm] = field(default_factory=list)
     run: int = 0
     num_runs: int = 1
+    checks: list[CheckState] = field(default_factory=list)
 
     def add(self, values: Mapping[str, object]) -> Self:
         """File each value by its type. Nested mappings become `name/child`, and None is left out."""
@@ -124,6 +140,8 @@ class Record:
                     self.histograms[key] = value
                 case Alarm():
                     self.alarms.append(value)
+                case CheckState():
+                    self.checks.append(value)
                 case Table():
                     self.tables[key] = value
                 case Video() | str():

@@ -12,7 +12,7 @@ import msgspec
 
 from rollscope.core.errors import InputError
 from rollscope.core.logger import Logger, RunInfo
-from rollscope.core.records import Alarm, Cell, Histogram, Record, Table, Video
+from rollscope.core.records import Alarm, Cell, CheckState, Histogram, Record, Table, Video
 from rollscope.loggers.config import plain
 from rollscope.loggers.files import AppendFile, Claim, already_holds_a_run, local_path, make_writable
 
@@ -118,6 +118,7 @@ def _line_of(record: Record) -> dict[str, object]:
             for key, media in record.media.items()
         },
         "alarms": record.alarms,
+        "checks": record.checks,
     }
     line = {"format": FORMAT, "step": record.step, "run": record.run, "num_runs": record.num_runs}
     return {**line, "scalars": scalars, **{name: part for name, part in optional.items() if part}}
@@ -138,6 +139,7 @@ def _record_of(line: dict[str, Any]) -> Record:
             for key, media in line.get("media", {}).items()
         },
         alarms=msgspec.convert(line.get("alarms", []), list[Alarm]),
+        checks=msgspec.convert(line.get("checks", []), list[CheckState]),
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from rollscope.core.callback import Callback, Preset, Signals
 from rollscope.core.errors import InputError
-from rollscope.core.records import Alarm, Histogram, Record
+from rollscope.core.records import Alarm, CheckState, Histogram, Record
 from rollscope.reducers.columns import Columns, columns_of
 from rollscope.reducers.percentiles import checked_percentiles
 from rollscope.reducers.reducer import Reducer
@@ -75,7 +75,7 @@ def record_of(values: Mapping[str, object]) -> Record:
     """Named values as a record, with each summary spread over its keys."""
     record = Record(step=0)
     for key, value in values.items():
-        if _is_private(key) and not isinstance(value, Alarm):
+        if _is_private(key) and not isinstance(value, Alarm | CheckState):
             continue
         if isinstance(value, Summary):
             record.scalars.update(value.scalars(key))

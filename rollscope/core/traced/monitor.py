@@ -249,6 +249,7 @@ def _absorb(record: Record, part: Record, owner: str) -> None:
             new[f"{owner}/{key}"] = new.pop(key)
         entries.update(new)
     record.alarms += part.alarms
+    record.checks += part.checks
 
 
 @cache
