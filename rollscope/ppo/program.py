@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from jax.custom_batching import sequential_vmap
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -79,7 +80,8 @@ class Program:
         return jax.jit(for_each, out_shardings=self._sharding())
 
     def _first_state(self, seed: jax.Array) -> tuple[TrainState, MonitorState]:
-        state = self._ppo.init(seed)
+        # Orthogonal weights come from LAPACK, and two batched calls of it can deadlock XLA's CPU threads.
+        state = (sequential_vmap(self._ppo.init) if len(self.seeds) > 1 else self._ppo.init)(seed)
         if not self._examples:
 
             def note_shapes(metrics: None, **signals: Tree) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import sequential_vmap
 
 from rollscope.reducers.columns import grouped
 from rollscope.reducers.kernels import LARGE
@@ -41,6 +42,7 @@ def _batch_mean(stack: jax.Array) -> jax.Array:
 def effective_ranks(layers: Sequence[jax.Array]) -> jax.Array:
     """For each layer, exp(entropy of the singular values scaled to sum 1)."""
 
+    @sequential_vmap  # two batched LAPACK calls at once can deadlock XLA's CPU threads
     def rank(features: jax.Array) -> jax.Array:
         finite = jnp.isfinite(features).all()
         singular = jnp.linalg.svd(jnp.where(finite, features, 0), compute_uv=False)
