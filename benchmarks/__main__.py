@@ -11,6 +11,7 @@ NAMES = (
     "startup",
     "growth",
     "profile_speed",
+    "diagnosis",
 )
 
 for name in sys.argv[1:] or NAMES:

@@ -25,9 +25,9 @@ def assert_same_records(found, expected, rel, words):
     assert [(each.step, each.run) for each in found] == [(each.step, each.run) for each in expected]
     for ours, theirs in zip(found, expected, strict=True):
         assert curves([ours]) == pytest.approx(curves([theirs]), rel=rel, abs=rel / 10)
-        assert [each if words else each.name for each in ours.alarms] == [
-            each if words else each.name for each in theirs.alarms
-        ]
+        assert sorted(each.name for each in ours.alarms) == sorted(each.name for each in theirs.alarms)
+        messages = {each.name: each.message for each in ours.alarms}
+        assert not words or all(messages[each.name].startswith(each.message) for each in theirs.alarms)
         assert ours.histograms.keys() == theirs.histograms.keys()
         for key, histogram in theirs.histograms.items():
             assert ours.histograms[key].edges == pytest.approx(histogram.edges, rel=rel, abs=rel), key

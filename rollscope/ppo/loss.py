@@ -76,4 +76,5 @@ def ppo_loss(
         value=value,
         value_target=batch.value_target,
         valid=batch.valid,
+        advantage=advantage,
     )

@@ -4,7 +4,7 @@ import warnings
 
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.core.errors import InputError
-from rollscope.core.traced.state import MonitorState
+from rollscope.core.traced.state import Growing, MonitorState
 from rollscope.ppo.algorithm import TrainState
 from rollscope.ppo.config import PPOConfig
 from rollscope.reducers.episodes import OpenEpisodes, with_open_episodes
@@ -45,7 +45,14 @@ def restored(
     unused = checkpoint.without("train").arrays.keys() - named_leaves(carry, "monitor")
     for name, template in metrics.carry.callbacks.items():
         prefix = f"monitor/callbacks/{name}"
-        if checkpoint.misfits(template, prefix):
+        stored = {
+            path.removeprefix(f"{prefix}/"): checkpoint.arrays[path]
+            for path in checkpoint.names_under(prefix)
+        }
+        if isinstance(template, Growing) and (fitting := template.fitting(stored)):
+            own[name] = Growing(template | checkpoint.filled({key: template[key] for key in fitting}, prefix))
+            unused -= {f"{prefix}/{key}" for key in fitting}
+        elif checkpoint.misfits(template, prefix):
             warnings.warn(
                 f"The checkpoint has no fitting state for {name}, which starts afresh.", stacklevel=1
             )

@@ -12,22 +12,29 @@ from rollscope.reducers.kernels import LARGE
 
 DORMANT_BELOW = 0.025
 SATURATED_BELOW = 0.001
+MASK_BELOW = -1e7
+"""A value below this, such as -1e9 or -inf, is taken for the mask of a forbidden action."""
+
+
+def without_masks(values: jax.Array) -> jax.Array:
+    return jnp.where(values < MASK_BELOW, 0, values)
 
 
 @jax.jit
 def idle_shares(layers: Sequence[jax.Array]) -> jax.Array:
     """`[3, layer]`: the share of units that are dormant, that are saturated, and that are either.
 
-    A dormant unit is nearly silent beside the others, and a saturated one nearly constant. A layer with a
-    non-finite activation gives NaN.
+    A dormant unit is nearly silent beside the others, and a saturated one nearly constant. One that holds
+    an action mask is neither. A layer with any other non-finite activation gives NaN.
     """
 
     def shares(stack: jax.Array) -> jax.Array:
+        unmasked, stack = _batch_mean((stack < MASK_BELOW).astype(stack.dtype)) == 0, without_masks(stack)
         loudness = _batch_mean(abs(stack))
         variance = _batch_mean(jnp.square(stack - _batch_mean(stack)[:, None]))
         average = loudness.mean(axis=1, keepdims=True)
         dormant, saturated = loudness <= DORMANT_BELOW * average, variance < SATURATED_BELOW**2
-        flags = jnp.stack([dormant, saturated, dormant | saturated], axis=1)
+        flags = jnp.stack([dormant, saturated, dormant | saturated], axis=1) & unmasked[:, None]
         return jnp.where(jnp.isfinite(average), flags.mean(axis=2, dtype=float), jnp.nan)
 
     return _by_stack(shares, layers).T

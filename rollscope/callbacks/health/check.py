@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from rollscope.callbacks.health.config import AlarmName, HealthConfig
 from rollscope.core.callback import Signals
 
 Memory = Mapping[str, jax.Array]
+"""What the checks keep from one signal to the next. They share it, so that one can heed another."""
 
 
 class Reading(NamedTuple):
@@ -19,13 +21,11 @@ class Reading(NamedTuple):
     Attributes:
         evidence: The scalars and vectors that the message needs. They reach the host as floats.
         names: Those to which the evidence refers by index.
-        memory: Kept for the next look.
     """
 
     bad: jax.Array
     evidence: Sequence[ArrayLike]
     names: tuple[str, ...] = ()
-    memory: Memory | None = None
 
 
 class Finding(NamedTuple):
@@ -42,13 +42,27 @@ class Check:
 
     Attributes:
         needs: Paths of signals. It reads when the first is observed, or if there is none, at every signal.
-        patient: Whether the fault must last for `patience` updates.
-        remember: Makes the memory at `init`, from an empty one, and brings it up to date at each signal.
+        wait: For how many updates in a row the fault must be found.
     """
 
     alarm: AlarmName
     needs: tuple[str, ...]
     read: Callable[[Signals, HealthConfig, Memory], Reading | None]
     explain: Callable[[Sequence[Finding], HealthConfig], str]
-    patient: bool = False
-    remember: Callable[[Signals, Memory], Memory] | None = None
+    wait: int | Literal["patience"] = 0
+
+
+def reading_of(bad: jax.Array, value: jax.Array) -> Reading:
+    """Of one number. NaN has an alarm of its own, which names the cause."""
+    return Reading(bad & jnp.isfinite(value), (value,))
+
+
+def saying(message: str) -> Callable[[Sequence[Finding], HealthConfig], str]:
+    """For evidence that is a `value`, and perhaps scores, of which the highest picks the `name`."""
+
+    def explain(findings: Sequence[Finding], config: HealthConfig) -> str:
+        ((_, (value, *scores), names),) = findings
+        name = max(zip(names, scores, strict=False), key=lambda pair: pair[1], default=("",))[0]
+        return message.format(value=value, name=name, patience=config.patience)
+
+    return explain

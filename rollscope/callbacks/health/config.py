@@ -13,6 +13,21 @@ AlarmName = Literal[
     "exploding_gradients",
     "vanishing_gradients",
     "dormant_units",
+    "advantage_mismatch",
+    "time_limit_as_terminal",
+    "value_target_mismatch",
+    "actor_loss_mismatch",
+    "entropy_sign",
+    "critic_loss_mismatch",
+    "random_key_reused",
+    "log_prob_mismatch",
+    "env_never_resets",
+    "action_ignored",
+    "observation_constant",
+    "observation_scale",
+    "reward_constant",
+    "params_not_updated",
+    "learning_rate",
 ]
 
 
@@ -22,10 +37,11 @@ class HealthConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     action: Literal["warn", "stop", "raise"] = "warn"
-    """What follows an alarm, once it is logged."""
+    """What follows an alarm, once it is logged. A remark, which may be no fault, only ever warns."""
     ignore: tuple[AlarmName, ...] = ()
     """Alarms that are off."""
     max_first_ratio_error: float = Field(0.01, gt=0)
+    """Unless it is set, a network that computes in 16 bits is allowed 25 times as much."""
     max_kl: float = Field(0.25, gt=0)
     """Of any one minibatch."""
     min_entropy_share: float = Field(0.02, gt=0, lt=1)

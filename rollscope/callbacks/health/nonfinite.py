@@ -51,8 +51,8 @@ def _read(signals: Signals, config: HealthConfig, memory: Memory) -> Reading | N
 def _in_rollout(signals: Signals) -> Reading | None:
     """Each field's first fault in time. Derived fields are read from the end, as they are computed."""
     length, envs = time_and_envs(signals.rollout)
-    orders = {}
-    for name, fault in _faults(signals.rollout, _STEP_FIELDS + _DERIVED_FIELDS).items():
+    faults, orders = _faults(signals.rollout, _STEP_FIELDS + _DERIVED_FIELDS), {}
+    for name, fault in _without_masks(faults, signals.rollout).items():
         if fault.shape[:2] == (length, envs):
             time, env = (jax.lax.broadcasted_iota(jnp.int32, fault.shape, axis) for axis in (0, 1))
             time = length - 1 - time if _is_derived(name) else time
@@ -62,6 +62,20 @@ def _in_rollout(signals: Signals) -> Reading | None:
     first = _least_of_each(list(orders.values()))
     found = first < _NOWHERE
     return Reading(found.any(), (found, *jnp.divmod(first, envs), length, envs), tuple(orders))
+
+
+def _without_masks(faults: dict[str, jax.Array], rollout: Rollout) -> dict[str, jax.Array]:
+    """-inf in an observation is an action mask, unless the network's outputs at that step are broken too."""
+    shape = time_and_envs(rollout)
+    broken = jnp.zeros(shape, bool)
+    for name, fault in faults.items():
+        if name.split("/")[0] in ("value", "log_prob") and fault.shape[:2] == shape:
+            broken |= fault.reshape(*shape, -1).any(axis=-1)
+    return faults | {
+        name: faults[name] & ((obs != -jnp.inf) | mask_for(name, obs.shape, broken))
+        for name, obs in named_arrays(rollout.obs, "obs").items()
+        if name in faults and obs.shape[:2] == shape
+    }
 
 
 def _in_minibatch(signals: Signals) -> Reading | None:

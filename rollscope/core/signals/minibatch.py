@@ -22,6 +22,7 @@ class Minibatch(struct.PyTreeNode):
         valid: False for the samples that do not count.
         grads: Before any clipping.
         updates: What the optimiser adds to the parameters.
+        advantage: For each sample, as the loss used it.
     """
 
     losses: Tree = None
@@ -34,6 +35,7 @@ class Minibatch(struct.PyTreeNode):
     grads: Tree = None
     updates: Tree = None
     learning_rate: Tree = None
+    advantage: Tree = None
 
 
 def masked_mean(name: str, values: jax.Array, valid: Tree) -> jax.Array:

@@ -1,9 +1,11 @@
 """A monitor's state: the carry, which outlives a report, and the window, which a report empties."""
 
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import serialization, struct, traverse_util
 
 from rollscope.core.callback import Interval
@@ -33,6 +35,24 @@ class Carry(struct.PyTreeNode):
     drains: jax.Array
     gradient_steps: jax.Array
     resetting: jax.Array | None
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Growing(dict[str, jax.Array]):
+    """A callback's carry that later releases may add to. An entry that a checkpoint lacks starts afresh."""
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, jax.Array]], tuple[str, ...]]:
+        return [(jax.tree_util.DictKey(name), self[name]) for name in sorted(self)], tuple(sorted(self))
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], arrays: Iterable[jax.Array]) -> Self:
+        return cls(zip(names, arrays, strict=True))
+
+    def fitting(self, saved: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Those of the saved entries that can stand in for its own."""
+        return {
+            name: saved[name] for name in self.keys() & saved.keys() if saved[name].shape == self[name].shape
+        }
 
 
 class MonitorState(struct.PyTreeNode):
@@ -88,3 +108,6 @@ def _carry_from_dict(template: Carry, saved: dict[str, Tree]) -> Carry:
 
 
 serialization.register_serialization_state(Carry, _carry_as_dict, _carry_from_dict, override=True)
+serialization.register_serialization_state(
+    Growing, dict, lambda template, saved: Growing(template | template.fitting(saved)), override=True
+)

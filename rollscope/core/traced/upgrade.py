@@ -1,7 +1,7 @@
 """Reads the carry of format 1. Both layouts are spelt out, so that neither follows later changes."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -46,23 +46,16 @@ def carry_from_format_1(arrays: Mapping[Path, np.ndarray]) -> Arrays:
                 take(name, *path)
         elif kind in _CHECKS and own.keys() & {("began",), ("reported",)}:
             health = ("callbacks", f"Health{mark}{number}")
-            for path, array in _blank_health(next(iter(own.values())).shape):
-                upgraded.setdefault((*health, *path), array)
+            seeds = next(iter(own.values())).shape
+            latch = upgraded.setdefault((*health, "latch"), np.full((*seeds, 3, _SLOTS), -1, np.int32))
             if kind == "NonFinite":
                 fired, last_bad = (np.maximum(take(name, field), -1) for field in ("began", "seen"))
                 last_good = last_bad
             else:
                 last_good, last_bad = take(name, "last_good"), take(name, "last_bad")
                 fired = np.where(take(name, "reported"), last_bad, -1)
-            latch = upgraded[*health, "latch", "updates"]
             latch[..., _CHECKS.index(kind)] = np.stack([last_good, last_bad, fired], axis=-1)
             if kind == "EntropyCollapse":
-                for field in ("first", "dimensions"):
-                    upgraded[*health, "memory", "entropy_collapse", field] = take(name, "memory", field)
+                upgraded[*health, "first_entropy"] = take(name, "memory", "first")
+                upgraded[*health, "action_dimensions"] = take(name, "memory", "dimensions")
     return upgraded
-
-
-def _blank_health(seeds: tuple[int, ...]) -> Iterator[tuple[Path, np.ndarray]]:
-    yield ("latch", "updates"), np.full((*seeds, 3, _SLOTS), -1, np.int32)
-    yield ("memory", "entropy_collapse", "first"), np.full(seeds, np.nan, np.float32)
-    yield ("memory", "entropy_collapse", "dimensions"), np.full(seeds, -1, np.int32)

@@ -1,0 +1,146 @@
+"""Checks of the critic, the gradients and the hidden units."""
+
+import re
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rollscope.callbacks.health.check import Check, Memory, Reading, reading_of, saying
+from rollscope.callbacks.health.config import HealthConfig
+from rollscope.core.callback import Signals
+from rollscope.core.signals.minibatch import masked_mean, values_and_targets
+from rollscope.reducers.units import idle_shares
+
+_ACTOR, _CRITIC = "actor|policy", "critic|value"
+
+
+def first_memory(signals: Signals) -> Memory:
+    return {
+        "first_value": jnp.full((), jnp.nan, float),
+        "critic_moves": jnp.bool_(False),
+        "explained_variance": jnp.ones((), float),
+        "critic_is_cut": jnp.bool_(False),
+    }
+
+
+def _ranking(bad: jax.Array, value: jax.Array, scores: jax.Array, names: Iterable[str]) -> Reading:
+    """Of one number, and of which name scores highest."""
+    return reading_of(bad, value)._replace(evidence=(value, scores), names=tuple(names))
+
+
+def note_critic(signals: Signals, memory: Memory) -> Memory:
+    """The worst agent's explained variance, and whether the values are on their way to their targets."""
+    rollout, worst, level, bias = signals.rollout, jnp.ones((), float), jnp.zeros(()), jnp.zeros(())
+    for name, (value, target) in values_and_targets(rollout.value, rollout.value_target).items():
+
+        def mean(values: jax.Array, name: str = name) -> jax.Array:
+            return masked_mean(name, values, rollout.valid)
+
+        spread, unexplained = (mean(jnp.square(x - mean(x))) for x in (target, target - value))
+        # Once a task is solved, targets may be nearly constant and leave nothing to explain.
+        varied = spread > jnp.square(0.05 * mean(target))
+        worst = jnp.minimum(worst, jnp.where(varied, 1 - unexplained / spread, 1))
+        level, bias = level + mean(target) - mean(target - value), bias + mean(target - value)
+    first = jnp.where(jnp.isnan(memory["first_value"]), level, memory["first_value"])
+    return {
+        "first_value": first,
+        "critic_moves": abs(level - first) > 0.02 * abs(bias),
+        "explained_variance": worst,
+    }
+
+
+def _explained_variance(signals: Signals, config: HealthConfig, memory: Memory) -> Reading:
+    # A critic that learns may lag behind a rising return, or have too few rewards to go by.
+    is_excused = (memory["improved"] | memory["sparse"]) & memory["critic_moves"] & ~memory["critic_is_cut"]
+    explained = memory["explained_variance"]
+    return reading_of((explained < config.min_explained_variance) & ~is_excused, explained)
+
+
+def fresh_norms(norms: jax.Array, fresh: jax.Array | None) -> jax.Array:
+    """Each array's largest norm among the new steps, or -1 if there is none."""
+    return (norms if fresh is None else jnp.where(fresh, norms, -1)).max(axis=1)
+
+
+def _gradient_norms(signals: Signals) -> jax.Array:
+    return fresh_norms(signals.gradients.grad, signals.gradients.fresh)
+
+
+def _named(signals: Signals, words: str) -> np.ndarray:
+    return np.array([bool(re.search(words, name, re.IGNORECASE)) for name in signals.gradients.names])
+
+
+def note_cut_gradients(signals: Signals, memory: Memory) -> Memory:
+    """Whether the critic gets no gradient. Where names do not say which arrays are its own, any may be."""
+    is_zero, own = _gradient_norms(signals) == 0, _named(signals, _CRITIC)
+    return {"critic_is_cut": (is_zero | ~own).all() if own.any() else is_zero.any()}
+
+
+def _largest_gradient(signals: Signals, config: HealthConfig, memory: Memory) -> Reading:
+    norms = _gradient_norms(signals)
+    return _ranking(norms.max() > config.max_grad_norm, norms.max(), norms, signals.gradients.names)
+
+
+def _vanished_gradients(signals: Signals, config: HealthConfig, memory: Memory) -> Reading:
+    """A gradient of exactly zero is that of a frozen layer, as long as the actor and the critic learn."""
+    norms = _gradient_norms(signals)
+    is_stuck = memory["policy_is_still"] | (memory["explained_variance"] < config.min_explained_variance)
+    for words in ("", _ACTOR, _CRITIC):
+        if (own := _named(signals, words)).any():
+            is_stuck |= jnp.where(own, norms, 0).max() == 0
+    vanished = (norms < config.min_grad_norm) & ((norms > 0) | ((norms == 0) & is_stuck))
+    return _ranking(vanished.mean() >= 0.33, vanished.mean(), vanished, signals.gradients.names)
+
+
+def _idle_units(signals: Signals, config: HealthConfig, memory: Memory) -> Reading | None:
+    if not (hidden := signals.activations.hidden):
+        return None
+    dormant, _, idle = idle_shares(list(hidden.values()))
+    shares = jnp.where(memory["improved"], dormant, idle)  # a solved task's large values saturate a critic
+    return _ranking(shares.max() >= config.max_idle_share, shares.max(), shares, hidden)
+
+
+CRITIC_EXPLAINS_NOTHING = Check(
+    "critic_explains_nothing",
+    ("rollout.value", "rollout.value_target"),
+    _explained_variance,
+    saying(
+        "The critic has explained next to none of the variance of its targets for {patience} updates "
+        "({value:.3g} now), so advantages are mostly noise. Check that it gets gradients and sees enough "
+        "of the state, and try scaling the rewards."
+    ),
+    wait="patience",
+)
+EXPLODING_GRADIENTS = Check(
+    "exploding_gradients",
+    ("gradients",),
+    _largest_gradient,
+    saying(
+        "The gradient of {name} had a norm of {value:.3g}, which swamps the optimiser's statistics or, "
+        "once clipped, every other gradient. Try scaling the rewards and observations, or a lower "
+        "learning rate."
+    ),
+)
+VANISHING_GRADIENTS = Check(
+    "vanishing_gradients",
+    ("gradients",),
+    _vanished_gradients,
+    saying(
+        "{value:.0%} of the parameter arrays, {name} among them, have had next to no gradient for "
+        "{patience} updates, so they do not learn. Look for a stop_gradient, saturated units or a loss "
+        "weight of zero."
+    ),
+    wait="patience",
+)
+DORMANT_UNITS = Check(
+    "dormant_units",
+    ("activations",),
+    _idle_units,
+    saying(
+        "{value:.0%} of the units of {name} were dormant or saturated, after {patience} updates like it, "
+        "so the network has lost most of that layer. Try a lower learning rate, layer normalisation or "
+        "scaled inputs."
+    ),
+    wait="patience",
+)
