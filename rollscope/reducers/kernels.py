@@ -122,3 +122,12 @@ def placed(parts: Mapping[int, ArrayLike], size: int, dtype: type = float) -> ja
         spread = jnp.pad(part, (start, size - stop)) if part.ndim else part
         vector = jnp.where((start <= places) & (places < stop), spread, vector)
     return vector
+
+
+def stacked(arrays: Sequence[ArrayLike]) -> jax.Array:
+    """`jnp.stack` with broadcasting, in one kernel with whatever cheap work makes the arrays."""
+    axes = max(map(jnp.ndim, arrays))
+    rows, stack = np.arange(len(arrays)).reshape(-1, *[1] * axes), jnp.asarray(arrays[0])[None]
+    for row, array in enumerate(arrays[1:], start=1):
+        stack = jnp.where(rows == row, array, stack)
+    return stack

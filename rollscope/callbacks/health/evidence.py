@@ -67,4 +67,4 @@ class Outlook(Reducer):
     flags: jax.Array | None
 
     def merge(self, later: Self) -> Self:
-        return self if self.flags is None else self.replace(flags=self.flags | later.flags)
+        return self.replace(flags=jax.tree.map(jnp.logical_or, self.flags, later.flags))

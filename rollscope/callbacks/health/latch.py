@@ -9,7 +9,7 @@ SLOTS = 64
 
 
 def open_latch() -> jax.Array:
-    """`[3, slot]`: the update at which each check last found no fault, last found one, and fired. -1 is never."""
+    """`[3, slot]`: when each check last found no fault, last found one, and fired. -1 is never."""
     return jnp.full((3, SLOTS), -1, jnp.int32)
 
 

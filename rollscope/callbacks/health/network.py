@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rollscope.callbacks.health.audits.products import sums_of
 from rollscope.callbacks.health.check import Check, Memory, Reading, reading_of, saying
 from rollscope.callbacks.health.config import HealthConfig
 from rollscope.core.callback import Signals
 from rollscope.core.signals.minibatch import masked_mean, values_and_targets
 from rollscope.reducers.units import idle_shares
 
-_ACTOR, _CRITIC = "actor|policy", "critic|value"
+_NETWORKS = {"all": "", "actor": "actor|policy", "critic": "critic|value"}
 
 
 def first_memory(signals: Signals) -> Memory:
@@ -58,23 +59,28 @@ def _explained_variance(signals: Signals, config: HealthConfig, memory: Memory) 
     return reading_of((explained < config.min_explained_variance) & ~is_excused, explained)
 
 
-def fresh_norms(norms: jax.Array, fresh: jax.Array | None) -> jax.Array:
-    """Each array's largest norm among the new steps, or -1 if there is none."""
-    return (norms if fresh is None else jnp.where(fresh, norms, -1)).max(axis=1)
-
-
 def _gradient_norms(signals: Signals) -> jax.Array:
-    return fresh_norms(signals.gradients.grad, signals.gradients.fresh)
+    """Each array's largest among the new steps, or -1 if there is none."""
+    grad, fresh = signals.gradients.grad, signals.gradients.fresh
+    return (grad if fresh is None else jnp.where(fresh, grad, -1)).max(axis=1)
 
 
-def _named(signals: Signals, words: str) -> np.ndarray:
-    return np.array([bool(re.search(words, name, re.IGNORECASE)) for name in signals.gradients.names])
+def _wholly_cut(signals: Signals) -> dict[str, jax.Array]:
+    """Whether each network that the arrays' names show gets no gradient at all, and whether `any` array."""
+    is_zero, names = _gradient_norms(signals) == 0, signals.gradients.names
+    networks = {
+        network: np.array([bool(re.search(words, name, re.IGNORECASE)) for name in names])
+        for network, words in _NETWORKS.items()
+    }
+    zeros = sums_of(**{network: is_zero & own for network, own in networks.items()})
+    cut = {network: zeros[network] == own.sum() for network, own in networks.items() if own.any()}
+    return {**cut, "any": zeros["all"] > 0}
 
 
 def note_cut_gradients(signals: Signals, memory: Memory) -> Memory:
-    """Whether the critic gets no gradient. Where names do not say which arrays are its own, any may be."""
-    is_zero, own = _gradient_norms(signals) == 0, _named(signals, _CRITIC)
-    return {"critic_is_cut": (is_zero | ~own).all() if own.any() else is_zero.any()}
+    """Where names do not say which arrays are the critic's, any may be."""
+    cut = _wholly_cut(signals)
+    return {"critic_is_cut": cut.get("critic", cut["any"])}
 
 
 def _largest_gradient(signals: Signals, config: HealthConfig, memory: Memory) -> Reading:
@@ -86,9 +92,8 @@ def _vanished_gradients(signals: Signals, config: HealthConfig, memory: Memory) 
     """A gradient of exactly zero is that of a frozen layer, as long as the actor and the critic learn."""
     norms = _gradient_norms(signals)
     is_stuck = memory["policy_is_still"] | (memory["explained_variance"] < config.min_explained_variance)
-    for words in ("", _ACTOR, _CRITIC):
-        if (own := _named(signals, words)).any():
-            is_stuck |= jnp.where(own, norms, 0).max() == 0
+    for network, is_cut in _wholly_cut(signals).items():
+        is_stuck |= is_cut & (network != "any")
     vanished = (norms < config.min_grad_norm) & ((norms > 0) | ((norms == 0) & is_stuck))
     return _ranking(vanished.mean() >= 0.33, vanished.mean(), vanished, signals.gradients.names)
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from rollscope.callbacks.health.audits.products import sums_of
 from rollscope.callbacks.health.check import Check, Finding, Memory, Reading, reading_of, saying
 from rollscope.callbacks.health.config import HealthConfig
-from rollscope.callbacks.health.network import fresh_norms
 from rollscope.core.callback import Signals
 from rollscope.core.signals.parameters import named_parameters
-from rollscope.reducers.kernels import placed
+from rollscope.reducers.kernels import placed, stacked
 from rollscope.reducers.norms import norms_of
 from rollscope.reducers.tree import Tree, named_arrays
 
@@ -47,13 +47,17 @@ def note_steps(signals: Signals, memory: Memory) -> Memory:
     return {"steps": jnp.array([[1], [0]]) * memory["steps"] + _probes_in(signals.minibatch.updates)}
 
 
-def _largest_norm(signals: Signals, kind: str) -> jax.Array:
-    return fresh_norms(getattr(signals.gradients, kind), signals.gradients.fresh).max()
+def _total_norms(signals: Signals) -> dict[str, jax.Array]:
+    gradients = signals.gradients
+    kinds = {"grad": gradients.grad} | ({} if gradients.update is None else {"update": gradients.update})
+    fresh = True if gradients.fresh is None else gradients.fresh
+    return sums_of(**{kind: jnp.where(fresh, norms, 0) for kind, norms in kinds.items()})
 
 
 def note_push(signals: Signals, memory: Memory) -> Memory:
-    """The size of the latest update, or if the loop gives none, of the gradient."""
-    return {"push": _largest_norm(signals, "grad" if signals.gradients.update is None else "update")}
+    """The size of the latest updates, or if the loop gives none, of the gradients."""
+    norms = _total_norms(signals)
+    return {"push": norms.get("update", norms["grad"])}
 
 
 def note_params(signals: Signals, memory: Memory) -> Memory:
@@ -65,7 +69,7 @@ def note_params(signals: Signals, memory: Memory) -> Memory:
         "fingerprint": fingerprint.astype(jnp.uint32),
         "lost_push": jnp.where(fingerprint == memory["fingerprint"], memory["push"], 0),
         "push": jnp.zeros_like(memory["push"]),
-        "probes": jnp.stack([values, values - earlier[0], *memory["steps"], earlier[2]]),
+        "probes": stacked([values, values - earlier[0], *memory["steps"], earlier[2]]),
         "steps": jnp.zeros_like(memory["steps"]),
     }
 
@@ -76,8 +80,9 @@ def _unchanged(signals: Signals, config: HealthConfig, memory: Memory) -> Readin
 
 def _misapplied(signals: Signals, config: HealthConfig, memory: Memory) -> Reading:
     _, change, total, last, total_before = memory["probes"]
-    right, *wrong = abs(change - jnp.stack([total, -total, total - total_before, last])).sum(axis=1)
-    fits = (100 * jnp.stack(wrong) < right) & (change != 0).any()
+    errors = abs(change - stacked([total, -total, total - total_before, last])).sum(axis=1)
+    right = errors[0]
+    fits = (100 * errors[1:] < right) & (change != 0).any()
     return Reading(fits.any(), (fits, abs(change).sum(), right))
 
 
@@ -107,7 +112,7 @@ def _zero_rate(signals: Signals, config: HealthConfig, memory: Memory) -> Readin
 def _zero_updates(signals: Signals, config: HealthConfig, memory: Memory) -> Reading | None:
     if signals.gradients.update is None:
         return None
-    gradient = _largest_norm(signals, "grad")
+    gradient = _total_norms(signals)["grad"]
     return reading_of((memory["push"] == 0) & (gradient > 0) & ~memory["rate_is_given"], gradient)
 
 
@@ -118,8 +123,9 @@ PARAMS_UNCHANGED = Check(
     ("params", "gradients"),
     _unchanged,
     saying(
-        "The parameters have not changed for several updates, although their gradients or updates have a "
-        "norm of {value:.3g}. Keep what apply_updates returns, and carry it into the next update."
+        "The parameters have not changed for several updates, although their gradients or updates have "
+        "norms that add up to {value:.3g}. Keep what apply_updates returns, and carry it into the next "
+        "update."
     ),
     wait=5,
 )
@@ -148,8 +154,8 @@ ZERO_UPDATES = Check(
     ("gradients",),
     _zero_updates,
     saying(
-        "The optimiser's updates have all been zero for {patience} updates, although the gradients have a "
-        f"norm of {{value:.3g}}. The learning rate has probably reached zero early. {_SCHEDULES}"
+        "The optimiser's updates have all been zero for {patience} updates, although the gradients have "
+        f"norms that add up to {{value:.3g}}. The learning rate has probably reached zero early. {_SCHEDULES}"
     ),
     wait="patience",
 )

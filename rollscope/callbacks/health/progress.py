@@ -11,6 +11,7 @@ from rollscope.callbacks.health.audits.products import sums_of
 from rollscope.callbacks.health.check import Memory
 from rollscope.core.callback import Signals
 from rollscope.core.signals.rollout import agent_flags
+from rollscope.reducers.kernels import stacked
 from rollscope.reducers.tree import mask_for, named_arrays
 
 _EARLY_UPDATES = 3
@@ -42,7 +43,7 @@ def note_progress(signals: Signals, memory: Memory) -> Memory:
         ends=valid.any(axis=-1) & (done | ~valid).all(axis=-1),
     )
     progress = memory["progress"]
-    added = jnp.array([[1], [_KEPT]]) * progress + jnp.stack([jnp.ones(()), *sums.values()])
+    added = jnp.array([[1], [_KEPT]]) * progress + stacked([1.0, *sums.values()])
     is_fixed = jnp.array([[True], [False]]) & (progress[0, 0] >= _EARLY_UPDATES)
     progress = jnp.where(is_fixed, progress, added)
     return {"progress": progress, "improved": _has_improved(progress), "sparse": _rewarded(progress) < 0.02}

@@ -80,4 +80,4 @@ def _states(
         lacking[each.alarm].append([path for path in each.needs if path not in given])
     for alarm, ways in lacking.items():
         if all(ways) and alarm not in config.ignore:
-            yield CheckState(alarm, "not run", ", ".join(min(ways, key=len)))
+            yield CheckState(alarm, "not run", ", ".join(ways[0]))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rollscope.callbacks.health.audits.agents import Steps, for_each_agent, shifted
+from rollscope.callbacks.health.audits.agents import Steps, first_envs, for_each_agent, shifted
 from rollscope.callbacks.health.audits.audit import PASSED, Audit, Measure, Sums, Verdict, failed, undecided
 from rollscope.callbacks.health.audits.products import Products, Term
 from rollscope.callbacks.health.audits.targets import raw_advantage
@@ -25,8 +25,8 @@ def _take(steps: Steps) -> Sums | None:
     length = len(steps.valid)
     if steps.value is None or length < 3 or (whole := raw_advantage(steps)) is None:
         return None
-    steps = steps.replace(advantage=whole).at_most(4096)
-    value, advantage, reward, valid = steps.value, steps.advantage, steps.reward, steps.valid
+    value, advantage, steps = first_envs((steps.value, whole, steps), 2048)
+    reward, valid = steps.reward, steps.valid
 
     def following(array: jax.Array, axis: int = 0) -> jax.Array:
         return shifted(array, 1, axis)
@@ -73,8 +73,8 @@ class _Terms(NamedTuple):
     @classmethod
     def of(cls, products: Products) -> "_Terms":
         advantage, value, reward = products.terms("advantage", "value", "reward")
-        next_value, next_advantage = (value, advantage) + products.terms("next_value", "next_advantage")
-        return cls(advantage, value, reward, next_value, next_advantage)
+        value_step, advantage_step = products.terms("next_value", "next_advantage")
+        return cls(advantage, value, reward, value + value_step, advantage + advantage_step)
 
 
 class _Recursion(NamedTuple):
@@ -246,9 +246,9 @@ def _judge_time_limits(sums: Sums) -> Verdict:
         return undecided("too few steps were truncated")
     if evidence := _Edge(sums["truncated"], sums["inside"]).fits("nothing", "final"):
         return failed(
-            f"The advantages of truncated steps have no bootstrap, as if the episode had terminated. {evidence} "
-            "Many good baselines do this, but it biases values unless the policy can see the time. To mend "
-            "it, bootstrap there from the final observation's value."
+            f"The advantages of truncated steps have no bootstrap, as if the episode had terminated. "
+            f"{evidence} Many good baselines do this, but it biases values unless the policy can see the "
+            "time. To mend it, bootstrap there from the final observation's value."
         )
     return PASSED
 

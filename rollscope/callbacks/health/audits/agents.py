@@ -4,7 +4,7 @@ A field whose shape leaves its meaning in doubt is left out, so that the audits 
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Self
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from rollscope.core.callback import Signals
 from rollscope.core.signals.minibatch import Minibatch, mean_entropy
 from rollscope.core.signals.rollout import WHOLE_ENV, Rollout, by_agent, time_and_envs
 from rollscope.reducers.tree import Tree, mask_for, named_arrays
+
+T = TypeVar("T")
 
 MOST_AGENTS = 4
 """Agents share the code that is audited, so a few speak for all."""
@@ -49,10 +51,10 @@ class Steps(struct.PyTreeNode):
     value_target: jax.Array | None
     advantage: jax.Array | None
 
-    def at_most(self, samples: int) -> Self:
-        """The first envs, as many as have that many steps together."""
-        envs = max(2, samples // len(self.valid))
-        return jax.tree.map(lambda leaf: leaf[:, :envs], self)
+
+def first_envs(tree: T, steps: int) -> T:
+    """As many as have that many steps together."""
+    return jax.tree.map(lambda leaf: leaf[:, : max(2, steps // len(leaf))], tree)
 
 
 def shifted(array: jax.Array, by: int, axis: int = 0) -> jax.Array:
@@ -62,7 +64,7 @@ def shifted(array: jax.Array, by: int, axis: int = 0) -> jax.Array:
 
 
 def steps_by_agent(rollout: Rollout) -> dict[str, Steps]:
-    """The agents are those of the values, or else of the log-probabilities or flags: by name or third axis."""
+    """The agents are those of the values, or else of log-probabilities or flags, by name or third axis."""
     shape = time_and_envs(rollout)
     if 0 in shape:
         return {}

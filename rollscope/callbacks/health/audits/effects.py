@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rollscope.callbacks.health.audits.agents import Steps, for_each_agent
+from rollscope.callbacks.health.audits.agents import Steps, first_envs, for_each_agent
 from rollscope.callbacks.health.audits.audit import PASSED, Audit, Measure, Sums, Verdict, failed, undecided
+from rollscope.callbacks.health.audits.products import sums_of
+from rollscope.reducers.kernels import reduce_together, stacked
 from rollscope.reducers.units import without_masks
 
 _MOST_DIMENSIONS = 64
@@ -21,57 +23,57 @@ _NOTHING = 0.05
 """The most that the shares of variance that actions explain may add up to, over all effects."""
 
 
-def _take(steps: Steps) -> Sums | None:
-    if steps.obs is None or steps.action is None or len(steps.valid) <= _LAGS:
+def _take(whole: Steps) -> Sums | None:
+    steps = first_envs(whole, 1024)
+    if steps.obs is None or steps.action is None or steps.obs.shape[-1] > _MOST_DIMENSIONS:
         return None
-    if steps.obs.shape[-1] > _MOST_DIMENSIONS:
+    if steps.valid[_LAGS - 1 :].size < _LEAST_STEPS:
         return None
-    steps = steps.at_most(1024)
     obs, reward, length = without_masks(steps.obs), steps.reward[..., None], len(steps.valid)
 
     def lagged(array: jax.Array) -> list[jax.Array]:
         return [array[_LAGS - 1 - lag : length - lag] for lag in range(_LAGS)]
 
-    after, now, before, _ = lagged(obs)
-    bend, surprise = after - 2 * now + before, lagged(reward)[1] - lagged(reward)[2]
-    # The products show effects whose direction depends on the state, such as a turn or a right answer.
-    effects = [
-        bend,
-        bend * jnp.roll(now, 1, axis=-1),
-        surprise * now,
-        surprise,
-        surprise**2,
-        abs(after - now),
-    ]
-    mixed = (steps.action / np.arange(1, steps.action.shape[-1] + 1)).sum(axis=-1, keepdims=True)
-    even = mixed % 2 if steps.discrete else jnp.square(steps.action).sum(axis=-1, keepdims=True)
     going = lagged(steps.valid & ~steps.terminated & ~steps.truncated)
-    counted = (lagged(steps.valid)[0] & going[1] & going[2] & going[3]).reshape(-1, 1)
+    counted = lagged(steps.valid)[0] & going[1] & going[2] & going[3]
+    count, (after, now, before, _) = counted.sum(), lagged(obs)
+    bend, surprise = after - 2 * now + before, lagged(reward)[1] - lagged(reward)[2]
+    dimension = np.arange(obs.shape[-1])
+    # The products show effects whose direction depends on the state, such as a turn or a right answer.
+    turns, answers = bend * now[..., (dimension + 1) % len(dimension)], surprise * now
+    rewards = jnp.where(dimension == 0, surprise, (dimension == 1) * surprise**2)
+    effects = stacked([bend, turns, answers, rewards, abs(after - now), now])
 
-    table = jnp.concatenate([*lagged(mixed), *lagged(even), *effects, now], axis=-1)
-    table = jnp.where(counted, table.reshape(len(counted), -1), 0)
-    count = counted.sum()
-    mean = jnp.ones(len(table)) @ table / jnp.maximum(count, 1)
-    table = jnp.where(counted, table - mean, 0)
-    squares = jnp.ones(len(table)) @ table**2
-    varies = squares > 1e-8 * count * mean**2
-    scales = jnp.where(varies, jax.lax.rsqrt(squares), 0)
-    width, actions = obs.shape[-1], 2 * _LAGS
-    links = (
-        (table[:, :actions].T @ table[:, actions:-width]) * scales[:actions, None] * scales[actions:-width]
-    )
-    links = links.reshape(2, _LAGS, -1)
+    odd = steps.action @ (1 / np.arange(1, steps.action.shape[-1] + 1))
+    even = odd % 2 if steps.discrete else jnp.square(steps.action).sum(axis=-1)
+    actions = stacked([*lagged(odd), *lagged(even)])
+
+    effects, sizes = _standardised(jnp.moveaxis(effects, -1, 1).reshape(-1, counted.size), counted.ravel())
+    actions, _ = _standardised(actions.reshape(-1, counted.size), counted.ravel())
+    sizes, links = sizes.reshape(-1, len(dimension)), actions @ effects[: -len(dimension)].T
     # Observations that are drawn afresh at each step owe nothing to any action, and bend by 6 variances.
-    evolves = (varies[-width:] & (squares[actions : actions + width] < 3 * squares[-width:])).any()
-    is_noisy = jnp.square(table[:, 0] - table[:, 1]).sum() > squares[0]  # or all four lags are alike
-    weight = (count >= _LEAST_STEPS) & evolves & (after != now).any() & is_noisy
-    chance = varies[actions:-width].sum() / jnp.maximum(count, 1)
+    live = sums_of(evolving=(sizes[0] < 3 * sizes[-1]), effects=(sizes[:-1] > 0).sum(axis=0))
+    is_noisy = jnp.square(actions[0] - actions[1]).sum() > 1  # or all four lags are alike
+    weight = (count >= _LEAST_STEPS) & (live["evolving"] > 0) & (after != now).any() & is_noisy
+    share, links = weight / jnp.maximum(count, 1), links.reshape(2, _LAGS, -1)
     return {
         "updates": weight,
         "links": weight * jnp.einsum("kie,kje->kij", links, links),
-        "chance": weight * chance,
-        "doubt": weight * chance / jnp.maximum(count, 1),
+        "chance": share * live["effects"],
+        "doubt": share**2 * live["effects"],
     }
+
+
+def _standardised(rows: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row centred and of length 1, or zeros if it is constant; and its sum of squares."""
+    rows = jnp.where(counted, rows - rows[:, counted.argmax(), None], 0)  # so a constant leaves no rounding
+    count, total, squares = reduce_together(
+        ["sum"] * 3, [jnp.broadcast_to(counted, rows.shape) * 1.0, rows, rows**2]
+    )
+    mean = total / jnp.maximum(count, 1)
+    squares -= mean * total
+    scales = jnp.where(squares > 0, jax.lax.rsqrt(squares), 0)
+    return jnp.where(counted, (rows - mean[:, None]) * scales[:, None], 0), squares
 
 
 def _judge(sums: Sums) -> Verdict:
@@ -82,9 +84,9 @@ def _judge(sums: Sums) -> Verdict:
     # A force that shows only in positions leaves its mark on one step. A late action does on two.
     if late > 0.5 + 10 * chance and own < late / 20 and later > 0.3 * late:
         return failed(
-            f"The action of the step before explains {late / max(own, chance):.0f} times as much of the change "
-            "in observation and reward as the step's own. Unless the env has that delay on purpose, step it "
-            "with the action that was just sampled."
+            f"The action of the step before explains {late / max(own, chance):.0f} times as much of the "
+            "change in observation and reward as the step's own. Unless the env has that delay on purpose, "
+            "step it with the action that was just sampled."
         )
     contrast = np.eye(_LAGS) - 1 / _LAGS
     odd, even = np.trace(contrast @ links, axis1=1, axis2=2) - (_LAGS - 1) * chance

@@ -51,8 +51,9 @@ def _judge_resets(sums: Sums) -> Verdict:
         return PASSED
     if sums["repeats"] >= _LEAST_REPEATS and not sums["restarts"]:
         return failed(
-            f"Each episode's end was followed by another, {sums['repeats']:,.0f} times, so finished envs are "
-            "never reset. Reset an env when it is done. If those steps are padding, say so with Rollout.valid."
+            f"Each episode's end was followed by another, {sums['repeats']:,.0f} times, so finished envs "
+            "are never reset. Reset an env when it is done. If those steps are padding, say so with "
+            "Rollout.valid."
         )
     if sums["repeated_limits"] >= _LEAST_REPEATS:
         return failed(

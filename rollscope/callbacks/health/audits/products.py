@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from rollscope.reducers.kernels import reduce_together
+from rollscope.reducers.kernels import reduce_together, stacked
 
 Term = np.ndarray
 """A linear combination of columns, as its weights. Terms add and scale as the columns would."""
@@ -40,9 +40,10 @@ class Products(struct.PyTreeNode):
 
     @classmethod
     def by_group(cls, groups: Mapping[str, jax.Array], **columns: jax.Array) -> dict[str, Self]:
-        masks = jnp.stack([mask.ravel() for mask in groups.values()])
-        stack = jnp.stack([jnp.ones(masks.shape[1]), *(column.ravel() for column in columns.values())])
-        kept = jnp.where(masks[:, None], stack, 0)
+        stack = stacked([1.0, *columns.values()])
+        kept = jnp.where(stacked(list(groups.values()))[:, None], stack, 0).reshape(
+            len(groups), len(stack), -1
+        )
         squares = jnp.einsum("gin,gjn->gij", kept, kept, precision="highest")
         upper = np.ravel_multi_index(np.triu_indices(len(stack)), (len(stack),) * 2)
         triangles = squares.reshape(len(groups), -1).at[:, upper].get(mode="promise_in_bounds")

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rollscope.callbacks.health.audits.agents import MOST_AGENTS, Steps, shifted, steps_by_agent
+from rollscope.callbacks.health.audits.agents import MOST_AGENTS, Steps, first_envs, shifted, steps_by_agent
 from rollscope.callbacks.health.audits.audit import (
     PASSED,
     Audit,
@@ -17,9 +17,10 @@ from rollscope.callbacks.health.audits.audit import (
     failed,
     undecided,
 )
-from rollscope.callbacks.health.audits.losses import VOTES
 from rollscope.callbacks.health.audits.products import sums_of
+from rollscope.callbacks.health.audits.votes import VOTES
 from rollscope.core.callback import Signals
+from rollscope.reducers.kernels import reduce_together, stacked
 
 _PAIRS, _ENVS = 512, 16
 _LARGEST_WEIGHT = 20.0
@@ -41,7 +42,7 @@ def _corner(array: jax.Array) -> jax.Array:
 def _compare(
     steps: Steps, action: jax.Array, log_prob: jax.Array, earlier: jax.Array
 ) -> tuple[Sums, jax.Array]:
-    """How alike each draw is to its partners. A draw is marked by its action, or if continuous by its noise."""
+    """How alike draws are to their partners. Each is marked by its action, or if continuous by its noise."""
     envs, dimensions = action.shape[1:]
     mark = (action * np.sqrt(np.arange(dimensions) + np.pi)).sum(axis=-1) if steps.discrete else log_prob
     mark = jnp.where(steps.valid & jnp.isfinite(mark), mark, jnp.inf)
@@ -55,14 +56,14 @@ def _compare(
 
     own, half = draws(mark), envs // 2
     far = draws(jnp.roll(mark, half, axis=1)) if envs > 2 else jnp.zeros(_PAIRS)
-    partners = jnp.stack([beside(1, axis=1), beside(1, axis=0), earlier, far])
+    partners = stacked([beside(1, axis=1), beside(1, axis=0), earlier, far])
     paired = (own != 0) & (partners != 0)
     if steps.discrete:  # for independent draws, 1(a = a′) ÷ π(a) has a mean of at most 1
         likeness = (own == partners) * jnp.minimum(jnp.exp(-_corner(log_prob)), _LARGEST_WEIGHT)
     else:
         likeness = jnp.square(own - partners)
     likeness = jnp.where(paired, likeness, 0)
-    return {"pairs": jnp.stack([paired, likeness, likeness**2], axis=1).sum(axis=-1)}, own
+    return {"pairs": stacked(reduce_together(["sum"] * 3, [1.0 * paired, likeness, likeness**2])).T}, own
 
 
 def _take(signals: Signals, memory: jax.Array) -> Taken:
@@ -72,11 +73,9 @@ def _take(signals: Signals, memory: jax.Array) -> Taken:
             continue
         sums, marks = _compare(steps, steps.action, steps.log_prob, memory[row])
         memory = memory.at[row].set(marks)
-        few = steps.at_most(2048)
-        size = abs(few.action)
-        at_bound = (size == size.max()).mean(axis=-1) * few.valid
-        powers = {"log_prob": few.log_prob, "square": few.log_prob**2, "cube": few.log_prob**3}
-        moments = sums_of(count=few.valid, at_bound=at_bound, **powers)
+        valid, size, log_prob = first_envs((steps.valid, abs(steps.action), steps.log_prob), 2048)
+        bound = {} if steps.discrete else {"at_bound": (size == size.max()).mean(axis=-1) * valid}
+        moments = sums_of(count=valid, log_prob=log_prob, square=log_prob**2, cube=log_prob**3, **bound)
         found[agent] = {
             **sums,
             **moments,
@@ -109,8 +108,8 @@ def _judge_keys(draws: Sums) -> Verdict:
         limit = 1e-4 * variance if kind == "steps" else min(0.4 * variance, dimensions / 4)
         if dimensions and variance > 0.05 and mean < limit:
             return failed(
-                f"The log-probabilities of {partners} have a correlation of {1 - mean / variance / 2:.3f}, so "
-                f"their actions have the same noise, from the same random key. {fix}"
+                f"The log-probabilities of {partners} have a correlation of {1 - mean / variance / 2:.3f}, "
+                f"so their actions have the same noise, from the same random key. {fix}"
             )
     return PASSED
 
@@ -153,7 +152,7 @@ def _judge_log_probs(draws: Sums, votes: Sums) -> Verdict:
             f"{seen} That is the share of one of the action's {dimensions} dimensions, so the "
             "log-probability is not summed over them. Sum it over the last axis."
         )
-    at_bound = draws["at_bound"] / draws["count"]
+    at_bound = draws.get("at_bound", 0) / draws["count"]
     if at_bound > 0.01 and 0 < gap < dimensions / 2 and variance < 0.85 * dimensions / 2:
         return failed(
             f"{seen} {at_bound:.0%} of the actions sit exactly at a bound, so the log-probability is that of "

@@ -7,7 +7,7 @@ its layers are calm, and its value is no function of that dimension alone.
 import jax
 import jax.numpy as jnp
 
-from rollscope.callbacks.health.audits.agents import steps_by_agent
+from rollscope.callbacks.health.audits.agents import first_envs, steps_by_agent
 from rollscope.callbacks.health.audits.audit import (
     PASSED,
     Audit,
@@ -18,8 +18,9 @@ from rollscope.callbacks.health.audits.audit import (
     failed,
     undecided,
 )
-from rollscope.callbacks.health.audits.products import Products
+from rollscope.callbacks.health.audits.products import Products, sums_of
 from rollscope.core.callback import Signals
+from rollscope.reducers.kernels import stacked
 from rollscope.reducers.units import without_masks
 
 _LARGE, _TIMES = 10, 30
@@ -29,26 +30,30 @@ _LAYERS, _VALUES = 4, 1024
 def _take_sizes(signals: Signals, memory: jax.Array) -> Taken:
     found = {}
     for agent, whole in steps_by_agent(signals.rollout).items():
-        if whole.obs is None or whole.obs.shape[-1] < 2 or not whole.floating_obs:
+        steps = first_envs(whole, 512)
+        if steps.obs is None or steps.obs.shape[-1] < 2 or not steps.floating_obs:
             continue
-        steps = whole.at_most(512)
         obs = without_masks(steps.obs).reshape(steps.valid.size, -1)
         sizes = jnp.sqrt(jnp.ones(len(obs)) @ obs**2 / jnp.maximum(steps.valid.sum(), 1))
         largest = sizes.argmax()
         others = (sizes > 1e-3) & (jnp.arange(len(sizes)) != largest)
-        usual = jnp.exp(jnp.where(others, jnp.log(sizes), 0).sum() / others.sum())
-        dwarfs = (sizes.max() > _LARGE) & (sizes.max() > _TIMES * usual)
+        sums = sums_of(count=others, logs=jnp.where(others, jnp.log(sizes), 0))
+        usual, size = jnp.exp(sums["logs"] / sums["count"]), sizes[largest]
+        dwarfs = (size > _LARGE) & (size > _TIMES * usual)
         seen = {
             "dimension": largest,
             "dimension²": largest**2,
-            "size": sizes.max(),
+            "size": size,
             "usual": usual,
-            "dwarfs": 1,
+            "dwarfs": dwarfs,
         }
         found[agent] = {"updates": 1.0, **{name: jnp.where(dwarfs, x, 0) for name, x in seen.items()}}
         if steps.value is not None:
-            x = obs[:, largest]
-            shapes = {f"tanh {width}": jnp.tanh(x / width) for width in (1, 5, 25)} | {"x": x, "size": abs(x)}
+            x = obs[:, largest].reshape(steps.valid.shape)
+            shapes = {f"within {width}": jnp.clip(x, -width, width) for width in (2, 6, 20, 60)} | {
+                "x": x,
+                "size": abs(x),
+            }
             is_first = steps.valid & (signals.clock.update == 0)
             found[agent]["first_values"] = Products.of(is_first, value=steps.value, **shapes)
     return Taken(found)
@@ -61,7 +66,7 @@ def _take_strain(signals: Signals, memory: jax.Array) -> Taken:
     ]
     if not layers:
         return Taken({})
-    sizes = abs(without_masks(jnp.stack([jnp.resize(layer.astype(float), _VALUES) for layer in layers])))
+    sizes = abs(without_masks(stacked([jnp.resize(layer.astype(float), (_VALUES,)) for layer in layers])))
     strained = (sizes.mean(axis=1) > jnp.minimum(2, 0.8 * sizes.max(axis=1))).any()
     is_first = signals.clock.update == 0
     return Taken({"": {"firsts": is_first, "strained": is_first & strained}})

@@ -3,43 +3,46 @@
 import jax
 import jax.numpy as jnp
 
-from rollscope.callbacks.health.audits.agents import Steps, for_each_agent
+from rollscope.callbacks.health.audits.agents import Steps, first_envs, for_each_agent
 from rollscope.callbacks.health.audits.audit import PASSED, Audit, Measure, Sums, Verdict, failed
 from rollscope.callbacks.health.audits.products import Products, sums_of
 
 _STANDARDISED = 2e-3
 
 
-def distances_from_unit_variance(valid: jax.Array, **arrays: jax.Array) -> dict[str, jax.Array]:
-    """By whichever of the two usual definitions of the variance is nearer."""
-    sums = sums_of(count=valid, **arrays, **{f"{name}²": array**2 for name, array in arrays.items()})
-    count = sums["count"]
-    squares = {name: sums[f"{name}²"] - sums[name] ** 2 / count for name in arrays}
-    return {name: jnp.minimum(abs(x / count - 1), abs(x / (count - 1) - 1)) for name, x in squares.items()}
+def _distances(steps: Steps, value: jax.Array, target: jax.Array) -> dict[str, jax.Array]:
+    """How far the variances are from 1, by whichever of the two usual definitions is nearer."""
+    arrays = {"gap": target - value, "target": target}
+    arrays |= {} if steps.advantage is None else {"advantage": steps.advantage}
+    sums = sums_of(count=steps.valid, **arrays, **{f"{name}²": array**2 for name, array in arrays.items()})
+    count, share = sums["count"], 1 / sums["count"]
+    squares = {name: sums[f"{name}²"] - share * sums[name] ** 2 for name in arrays}
+    return {name: share * jnp.minimum(abs(x - count), abs(x - count + 1)) for name, x in squares.items()}
 
 
 def raw_advantage(steps: Steps) -> jax.Array | None:
     """The targets hold it too, for a loop that gives none or a normalised one."""
-    if steps.value is None or steps.value_target is None:
+    value, target = steps.value, steps.value_target
+    if value is None or target is None:
         return steps.advantage
     if steps.advantage is None:
-        return steps.value_target - steps.value
-    distance = distances_from_unit_variance(steps.valid, advantage=steps.advantage)["advantage"]
-    return jnp.where(distance < _STANDARDISED, steps.value_target - steps.value, steps.advantage)
+        return target - value
+    is_normalised = _distances(steps, value, target)["advantage"] < _STANDARDISED
+    return jnp.where(is_normalised, target - value, steps.advantage)
 
 
 def _take(steps: Steps) -> Sums | None:
-    if steps.value is None or steps.value_target is None:
+    value, target = steps.value, steps.value_target
+    if value is None or target is None:
         return None
-    gap = steps.value_target - steps.value
-    distance = distances_from_unit_variance(steps.valid, gap=gap, target=steps.value_target)
+    distance = _distances(steps, value, target)
     # Targets that are themselves standardised are a choice, and look alike while the values are near zero.
     standardised = (distance["gap"] < _STANDARDISED) & (distance["target"] > 3 * distance["gap"])
     sums = {"updates": 1.0, "standardised": standardised}
-    if (few := steps.at_most(2048)).advantage is None:
+    if steps.advantage is None:
         return sums
-    columns = {"gap": few.value_target - few.value, "advantage": few.advantage, "value": few.value}
-    return {**sums, "products": Products.of(few.valid, **columns)}
+    columns = {"gap": target - value, "advantage": steps.advantage, "value": value}
+    return {**sums, "products": Products.of(first_envs(steps.valid, 1024), **first_envs(columns, 1024))}
 
 
 def _judge(sums: Sums) -> Verdict:
