@@ -15,6 +15,7 @@ from rollscope import ALL, Callback, MetricsCallback, Minibatch, Monitor, Report
 from rollscope.callbacks import CheckpointCallback, EvalCallback
 from rollscope.envs import make
 from rollscope.loggers import JsonlLogger, MemoryLogger, TensorBoardLogger, WandbLogger, read_jsonl
+from tests.callbacks.test_audits import steps
 from tests.helpers import ROOT, curves, output_of, python, tiny_config, train
 from tests.readback import read_tensorboard, read_wandb_runs
 
@@ -85,6 +86,19 @@ def statistics_of_fixed_data(how):
     return {**record.scalars, "step": record.step, record.alarms[0].message: 1}
 
 
+def audit_of_split_envs(how):
+    mesh = Mesh(jax.devices(), ("envs",))
+    monitor = Monitor([MetricsCallback("health")], axis_name="envs" if how == "shard_map" else None)
+
+    def report(rollout):
+        return monitor.drain(monitor.observe(monitor.init(rollout=rollout), rollout=rollout))[1]
+
+    if how == "shard_map":
+        report = jax.shard_map(report, mesh=mesh, in_specs=P(None, "envs"), out_specs=P())
+    rollout = jax.device_put(Rollout(**steps(0, "ends ignored")), NamedSharding(mesh, P(None, "envs")))
+    return [alarm.name for alarm in monitor.decode(jax.jit(report)(rollout))[0].alarms]
+
+
 class StopOnLastHost(Callback):
     def on_report(self, record, reporter):
         if jax.process_index() == 1 and record.step == 3 * 128:
@@ -98,6 +112,8 @@ def main(folder, port=None, index=0):
             address, 2, int(index), cluster_detection_method="deactivate", coordinator_bind_address=address
         )
     found = {how: statistics_of_fixed_data(how) for how in ("jit", "shard_map")}
+    if not port:
+        assert audit_of_split_envs("jit") == audit_of_split_envs("shard_map") == ["advantage_mismatch"]
 
     def trainer(*callbacks):
         return Trainer(

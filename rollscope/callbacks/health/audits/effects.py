@@ -82,7 +82,7 @@ def _judge(sums: Sums) -> Verdict:
     links, chance = sums["links"] / updates, sums["chance"] / updates
     _, own, late, later = np.diag(links[0]) - chance
     # A force that shows only in positions leaves its mark on one step. A late action does on two.
-    if late > 0.5 + 10 * chance and own < late / 20 and later > 0.3 * late:
+    if late > 0.3 + 10 * chance and own < late / 20 and later > 0.3 * late:
         return failed(
             f"The action of the step before explains {late / max(own, chance):.0f} times as much of the "
             "change in observation and reward as the step's own. Unless the env has that delay on purpose, "

@@ -60,7 +60,7 @@ def _judge_actor(votes: Sums, targets: Sums) -> Verdict:
             f"The actor's loss pairs every ratio with every advantage in {share:.0%} of the minibatches, as "
             "when shapes (n,) and (n, 1) broadcast to (n, n). Give both the same shape."
         )
-    if _share(votes, "against", "gentle", least=11) > 0.95:
+    if _share(votes, "clearly_against", "clear", least=10) > 0.95 and against > 0.8:
         return failed(
             f"In {against:.0%} of the minibatches, actions with higher advantages had become less likely. "
             "Check the sign with which the actor's loss enters the total, and that of the advantages."

@@ -39,7 +39,9 @@ def _means(samples: Samples) -> Numbers:
             "shift_up": jnp.minimum(shift, limit),
             "shift_down": jnp.maximum(shift, -limit),
             "shift": shift,
-            "plain": plain,
+            "advantage²": advantage**2,
+            "shift²": shift**2,
+            "shift·advantage": plain,
             "least": jnp.minimum(plain, clipped),
             "most": jnp.maximum(plain, clipped),
         }
@@ -48,7 +50,6 @@ def _means(samples: Samples) -> Numbers:
         critic = {"value": value, "gap": gap, "value²": value**2, "gap²": gap**2, "value·gap": value * gap}
         if actor and advantage is not None and advantage.size == value.size:
             both = {
-                "advantage²": advantage**2,
                 "advantage·gap": advantage * gap,
                 "advantage·value": advantage * value,
             }
@@ -58,7 +59,7 @@ def _means(samples: Samples) -> Numbers:
         if columns:
             sums = sums_of(count=samples.arrays[field][1], **columns)
             share = 1 / jnp.maximum(sums["count"], 1)  # each division would be a kernel
-            means |= {name: share * sums[name] for name in columns}
+            means = {"1/n": share, **means} | {name: share * sums[name] for name in columns}
     return means
 
 
@@ -83,13 +84,8 @@ def _covariance(means: Numbers, left: str, right: str) -> jax.Array:
     return means[f"{left}²" if left == right else f"{left}·{right}"] - means[left] * means[right]
 
 
-def _agreement(means: Numbers) -> jax.Array:
-    """The covariance of the ratio and the advantage, which a right gradient step raises."""
-    return means["plain"] - means["shift"] * means["advantage"]
-
-
 def _has_moved(means: Numbers) -> jax.Array:
-    return abs(_agreement(means)) > 1e-5 * means["gain"]
+    return abs(_covariance(means, "shift", "advantage")) > 1e-5 * means["gain"]
 
 
 def _contest(name: str, wrong: jax.Array, right: jax.Array) -> Numbers:
@@ -99,8 +95,20 @@ def _contest(name: str, wrong: jax.Array, right: jax.Array) -> Numbers:
 
 
 def _votes_on_direction(means: Numbers) -> Numbers:
-    is_gentle = _has_moved(means) & (means["shift_down"] - means["shift_up"] < 0.02)  # a leap lands anywhere
-    return {"moved": _has_moved(means), "gentle": is_gentle, "against": is_gentle & (_agreement(means) < 0)}
+    """A right gradient step correlates the ratio with the advantage."""
+    agreement, moved = _covariance(means, "shift", "advantage"), _has_moved(means)
+    chance = (
+        _covariance(means, "shift", "shift") * _covariance(means, "advantage", "advantage") * means["1/n"]
+    )
+    is_gentle = moved & (means["shift_down"] - means["shift_up"] < 0.05)  # a leap may land anywhere
+    is_clear = is_gentle & (agreement**2 > 4 * chance)
+    return {
+        "moved": moved,
+        "gentle": is_gentle,
+        "against": is_gentle & (agreement < 0),
+        "clear": is_clear,
+        "clearly_against": is_clear & (agreement < 0),
+    }
 
 
 def _votes_on_actor(means: Numbers, loss: jax.Array, drifts: Numbers, update: jax.Array) -> Numbers:

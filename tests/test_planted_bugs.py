@@ -1,0 +1,57 @@
+"""The quick part of `benchmarks.diagnosis`: one seed of a real PPO loop, with each bug and without."""
+
+import pytest
+
+from benchmarks.diagnosis.cases import BUGS
+from benchmarks.diagnosis.runs import alarms_in, names, records_of
+
+MISSED = {("puck", "total_loss_sign")}
+"""The policy leaps so far at once that only `kl_spike` fires."""
+
+
+def unnamed(env, bugs):
+    found = {name: alarms_in(records_of(env, name)) for name in bugs}
+    return {
+        name: [alarm for _, alarm in alarms]
+        for name, alarms in found.items()
+        if not (names(BUGS[name], alarms) and alarms[0][1].name == BUGS[name].alarm)
+    }
+
+
+def loud(env, *cases):
+    return {case: alarms for case in cases if (alarms := alarms_in(records_of(env, *case.split())))}
+
+
+def test_each_bug_is_named_first_with_discrete_actions_and_healthy_runs_are_silent():
+    assert unnamed("pole", [name for name, bug in BUGS.items() if "pole" in bug.envs]) == {}
+    assert not loud(
+        "pole",
+        "plain",
+        "frozen_layers bfloat16",
+        "lagging_critic",
+        "normalised_rewards_logged clipped_value_loss",
+        "truncation_folded huber_value_loss raw_advantages",
+        "normalised_input objective_logged weight_penalty",
+        "normalised_advantages_logged warm_up one_constant_dimension",
+    )
+
+
+@pytest.mark.slow
+def test_the_same_with_continuous_actions():
+    bugs = [name for name, bug in BUGS.items() if "puck" in bug.envs and ("puck", name) not in MISSED]
+    assert unnamed("puck", bugs) == {}
+    assert not loud(
+        "puck",
+        "plain",
+        "bfloat16",
+        "clipped_rewards truncation_folded_when_logged",
+        "squashed_actions bold_first_policy",
+        "normalised_rewards lambda_of_one",
+    )
+
+
+@pytest.mark.slow
+def test_a_sparse_reward_that_gets_solved_behind_masks_is_silent():
+    assert not loud("maze", "plain", "infinite_masks", "frozen_layers", "no_entropy_bonus")
+    solved = records_of("maze", "no_entropy_bonus")[-1]
+    assert solved.scalars["episode/return/mean"] == 1
