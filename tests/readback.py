@@ -52,6 +52,7 @@ class WandbRun(Run):
     project: str = ""
     rows: list = field(default_factory=list)
     alerts: list = field(default_factory=list)  # of (title, text)
+    summary: dict = field(default_factory=dict)  # what was set there directly
     x_axes: dict = field(default_factory=dict)
     finished: bool = False
 
@@ -118,6 +119,8 @@ def read_wandb_runs(folder):
                     run.config |= _wandb_items(record.run.config.update)
                 case "config":
                     run.config |= _wandb_items(record.config.update)
+                case "summary":
+                    run.summary |= _wandb_items(record.summary.update)
                 case "metric":
                     run.x_axes[record.metric.name or record.metric.glob_name] = record.metric.step_metric
                 case "alert":

@@ -46,6 +46,9 @@ class Logger:
         """Take one record."""
         raise NotImplementedError
 
+    def write_diagnosis(self, text: str, step: int) -> None:
+        """Take the summary of a run that has `Level.HEALTH`: once, after the last record, for all seeds."""
+
     def flush(self) -> None:
         """Make what was written readable by others."""
 

@@ -17,7 +17,7 @@ OTHER_KEYS_SHOWN = 4
 
 
 class ConsoleLogger(Logger):
-    """A progress bar with the headline values, and alarms as they come.
+    """A progress bar with the headline values, alarms as they come, and the run's summary.
 
     In a log file or a notebook it prints a plain line every ten seconds instead. With several seeds it shows
     their summary.
@@ -28,6 +28,7 @@ class ConsoleLogger(Logger):
     def __init__(self) -> None:
         self._bar: ProgressBar | None = None
         self._is_stale = False
+        self._diagnosis = ""
 
     def start(self, info: RunInfo) -> None:
         from rollscope.loggers.progress_bar import ProgressBar
@@ -55,6 +56,9 @@ class ConsoleLogger(Logger):
                     self._latest[shown] = record.scalars[shown]
         self._is_stale = True
 
+    def write_diagnosis(self, text: str, step: int) -> None:
+        self._diagnosis = text  # it goes below the last progress
+
     def flush(self) -> None:
         if self._bar or time.monotonic() >= self._next_line_at:
             self._show()
@@ -66,6 +70,9 @@ class ConsoleLogger(Logger):
             if self._bar:
                 bar, self._bar = self._bar, None
                 bar.close()
+        diagnosis, self._diagnosis = self._diagnosis, ""
+        if diagnosis:
+            self._print(_printable(diagnosis))
 
     def _other_keys(self, record: Record) -> list[str]:
         """What to show of a loop that has no headline keys."""

@@ -67,8 +67,13 @@ def read_jsonl(path: str | os.PathLike[str]) -> list[Record]:
 
     A line that a crash cut off is skipped. Any other damage is an error that names the line.
     """
-    path = Path(path).expanduser()
+    return read_with_config(Path(path).expanduser())[0]
+
+
+def read_with_config(path: Path) -> tuple[list[Record], dict[str, Any]]:
+    """As `read_jsonl`, with the hyperparameters of the latest start."""
     records: list[Record] = []
+    config: dict[str, Any] = {}
     for number, line in _whole_lines(path):
         version = line.get("format") if isinstance(line, dict) else None
         if type(version) is not int:
@@ -76,14 +81,15 @@ def read_jsonl(path: str | os.PathLike[str]) -> list[Record]:
         if version > FORMAT:
             raise InputError(f"{path}, line {number}: format {version} needs a newer rollscope.")
         try:
-            resume_step = line.get("start", {}).get("resume_step")
-            if resume_step is not None:
+            start = line.get("start", {})
+            config = start["config"] if isinstance(start.get("config"), dict) else config
+            if (resume_step := start.get("resume_step")) is not None:
                 records = [record for record in records if record.step <= resume_step]
             records.append(_record_of(line))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             reason = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(f"{path}, line {number}: not a valid record: {reason}.") from None
-    return records
+    return records, config
 
 
 def _ends_in_mid_line(path: Path) -> bool:

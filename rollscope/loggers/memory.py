@@ -1,14 +1,18 @@
 """Records kept in lists, for tests and notebooks."""
 
+from dataclasses import replace
+
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import SUMMARY_RUN, Record
+from rollscope.loggers.names import DIAGNOSIS_KEY
 
 
 class MemoryLogger(Logger):
     """Keeps every record, so it grows with the run.
 
     Attributes:
-        records: Each seed's records, in the order they were sent.
+        records: Each seed's records, in the order they were sent. Under `Level.HEALTH`, the last
+            one has the run's summary in `media["diagnosis"]`.
         summaries: The records that summarise several seeds.
     """
 
@@ -23,3 +27,8 @@ class MemoryLogger(Logger):
 
     def write(self, record: Record) -> None:
         (self.summaries if record.run == SUMMARY_RUN else self.records).append(record)
+
+    def write_diagnosis(self, text: str, step: int) -> None:
+        if self.records:
+            last = self.records[-1]  # other loggers share it, so it is copied
+            self.records[-1] = replace(last, media={DIAGNOSIS_KEY: text, **last.media})

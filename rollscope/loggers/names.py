@@ -1,8 +1,11 @@
 """What runs and series are called in the trackers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 from rollscope.core.records import SUMMARY_RUN, Record
+
+Run = TypeVar("Run")
 
 HEADLINES = {
     "episode/return/mean": "return",
@@ -16,6 +19,7 @@ HEADLINES = {
 """The keys on a run's first screen, with their short labels."""
 
 SUMMARY_NAME = "summary"
+DIAGNOSIS_KEY = "diagnosis"
 
 
 def run_name(record: Record) -> str:
@@ -23,6 +27,11 @@ def run_name(record: Record) -> str:
     if record.run == SUMMARY_RUN:
         return SUMMARY_NAME
     return f"seed_{record.run}" if record.num_runs > 1 else ""
+
+
+def main_run(runs: Mapping[str, Run]) -> Run | None:
+    """The one that stands for all: the summary of the seeds, or else the first."""
+    return runs.get(SUMMARY_NAME) or next(iter(runs.values()), None)
 
 
 def alarm_texts(record: Record) -> dict[str, str]:
@@ -70,3 +79,4 @@ class RunNames:
         self.texts = SeriesNames("text", self.taken)
         self.videos = SeriesNames("video", self.taken)
         self.alarms = SeriesNames("alarm", self.taken)
+        self.summaries = SeriesNames("summary", self.taken)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Record
 from rollscope.loggers.files import Claim, already_holds_a_run, local_path, make_writable
-from rollscope.loggers.names import SUMMARY_NAME, run_name
+from rollscope.loggers.names import SUMMARY_NAME, main_run, run_name
 
 if TYPE_CHECKING:
     from rollscope.loggers.tensorboard_run import TensorBoardRun
@@ -44,6 +44,10 @@ class TensorBoardLogger(Logger):
             self._opened.callback(run.close)
             self._runs[name] = run
         self._runs[name].write(record)
+
+    def write_diagnosis(self, text: str, step: int) -> None:
+        if run := main_run(self._runs):
+            run.write_diagnosis(text, step)
 
     def close(self) -> None:
         self._info, self._runs = None, {}

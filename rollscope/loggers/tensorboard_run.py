@@ -22,7 +22,7 @@ from rollscope.core.records import Histogram, Record
 from rollscope.loggers import markdown
 from rollscope.loggers.config import plain
 from rollscope.loggers.files import AppendFile
-from rollscope.loggers.names import HEADLINES, RunNames, alarm_texts, encodable
+from rollscope.loggers.names import DIAGNOSIS_KEY, HEADLINES, RunNames, alarm_texts, encodable
 
 _RESERVED_TAGS = ("custom_scalars__config__", "_hparams_/experiment", "_hparams_/session_start_info")
 
@@ -53,11 +53,19 @@ class TensorBoardRun:
                 add(tag=tags.videos[key], image={**image, "colorspace": 3})
         for key, text in alarm_texts(record).items():
             _fill_text(add(), tags.alarms[key], markdown.escaped(text))
-        self._file.append(self._preamble + _framed(event))
-        self._preamble = b""
+        self._append(event)
+
+    def write_diagnosis(self, text: str, step: int) -> None:
+        event = Event(wall_time=time.time(), step=step)
+        _fill_text(event.summary.value.add(), self._tags.summaries[DIAGNOSIS_KEY], markdown.verbatim(text))
+        self._append(event)
 
     def close(self) -> None:
         self._file.close()
+
+    def _append(self, event: Message) -> None:
+        self._file.append(self._preamble + _framed(event))
+        self._preamble = b""
 
 
 def _next_file(folder: Path) -> Path:

@@ -18,7 +18,7 @@ from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Record
 from rollscope.loggers.config import plain
 from rollscope.loggers.files import local_path, make_writable
-from rollscope.loggers.names import SUMMARY_NAME, run_name
+from rollscope.loggers.names import SUMMARY_NAME, main_run, run_name
 
 if TYPE_CHECKING:
     import wandb
@@ -90,6 +90,10 @@ class WandbLogger(Logger):
         if name not in self._runs:
             self._runs[name] = self._open(name)
         self._runs[name].write(record)
+
+    def write_diagnosis(self, text: str, step: int) -> None:
+        if run := main_run(self._runs):
+            run.write_diagnosis(text)
 
     def close(self) -> None:
         clients = [run.client for run in self._runs.values()]

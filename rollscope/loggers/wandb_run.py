@@ -9,7 +9,7 @@ import time
 import wandb
 
 from rollscope.core.records import Record, Table
-from rollscope.loggers.names import HEADLINES, RunNames, SeriesNames, alarm_texts, encodable
+from rollscope.loggers.names import DIAGNOSIS_KEY, HEADLINES, RunNames, SeriesNames, alarm_texts, encodable
 
 X_AXIS = "env_step"
 _RESERVED_KEYS = (X_AXIS, "_step", "_timestamp", "_runtime", "_wandb")
@@ -52,6 +52,10 @@ class WandbRun:
         # Tables get rows of their own, since they alone can fail with the server.
         for key, table in record.tables.items():
             self._log_table(names.tables[key], table, record.step)
+
+    def write_diagnosis(self, text: str) -> None:
+        """Into the run's summary, since a history row would advance wandb's step."""
+        self.client.summary[self._prefix + self._names.summaries[DIAGNOSIS_KEY]] = encodable(text)
 
     def _media_of(self, record: Record) -> dict[str, _Media]:
         names = self._names

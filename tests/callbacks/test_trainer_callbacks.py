@@ -151,6 +151,8 @@ def test_every_callback_goes_through_one_life_cycle(name, tmp_path):
         trainer.fit(resume=folder / "state" if resume else None)
         assert all(isinstance(record, Record) for record in memory.records)
         assert all(type(value) is float for record in memory.records for value in record.scalars.values())
+        if updates < 4:  # only the first part ends here
+            memory.records[-1].media.pop("diagnosis", None)
         return [(record.run, record.step, curves([record]), record.media) for record in memory.records]
 
     assert fit(2, tmp_path / "a") + fit(4, tmp_path / "a", resume=True) == fit(4, tmp_path / "b")

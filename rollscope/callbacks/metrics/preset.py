@@ -9,6 +9,7 @@ from rollscope.callbacks.episodes.live import Episodes
 from rollscope.callbacks.episodes.tasks import Tasks
 from rollscope.callbacks.health.callback import Health
 from rollscope.callbacks.health.config import HealthConfig
+from rollscope.callbacks.health.summary import HealthSummary
 from rollscope.callbacks.metrics import actor, critic, layers, losses, rollouts, weights
 from rollscope.callbacks.metrics.throughput import Throughput
 from rollscope.callbacks.part import Part
@@ -101,7 +102,7 @@ class MetricsCallback(Preset):
             Level.WEIGHTS: [weights.Weights()],
             Level.LAYERS: [layers.LayerNorms(covers), layers.IdleUnits(covers), layers.EffectiveRank(covers)],
             Level.EPISODES: [Episodes(episode_metrics or {}, policies or {}, self.episode_window, tasks)],
-            Level.HEALTH: [Health(health or HealthConfig())],
+            Level.HEALTH: [Health(health or HealthConfig()), HealthSummary()],
             Level.THROUGHPUT: [Throughput()],
         }
         self._by_flag = {flag: parts for flag, parts in every_flag.items() if flag in self.level}

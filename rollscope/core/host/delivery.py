@@ -41,6 +41,7 @@ class Delivery:
                 started.callback(_close_quietly, logger)
             started.pop_all()
         self._channels = [_Channel(logger) for logger in loggers]
+        self.info = info
         self._closed = False
         # Exit hooks run last in, first out: this one precedes any that a tracker added in `start`.
         atexit.register(self.close)
@@ -70,6 +71,13 @@ class Delivery:
         size = _rough_bytes(record)
         for channel in self._channels:
             channel.put(record, size)
+
+    def send_diagnosis(self, text: str, step: int, level: int) -> None:
+        """Loggers get it when they close, after every record. If none prints it, it is logged at `level`."""
+        if not any(channel.shows_diagnosis for channel in self._channels):
+            log.log(level, "%s", text)
+        for channel in self._channels:
+            channel.diagnosis = text, step
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until what was sent is readable: `timeout` seconds at most, or each logger's patience."""
@@ -114,6 +122,7 @@ class _Channel:
         self.busy_seconds = 0.0
         self.writes = Durations()
         self.dropped = 0
+        self.diagnosis: tuple[str, int] | None = None
         self._logger = logger
         self._name = type(logger).__name__
         self._patience = logger.patience
@@ -133,6 +142,10 @@ class _Channel:
     @property
     def shows_alarms(self) -> bool:
         return self._logger.prints_alarms and not (self._behind or self._failing)
+
+    @property
+    def shows_diagnosis(self) -> bool:
+        return self.shows_alarms and type(self._logger).write_diagnosis is not Logger.write_diagnosis
 
     def put(self, record: Record, size: int) -> None:
         with self._changed:
@@ -226,6 +239,8 @@ class _Channel:
             if self._flushed < self._flush_wanted <= taken or time.monotonic() >= flush_at:
                 self._flush(taken)
                 flush_at = time.monotonic() + FLUSH_SECONDS
+        if self.diagnosis:
+            self._call(self._logger.write_diagnosis, *self.diagnosis)
         self._flush(self._taken)
         self._call(self._logger.close)
 
@@ -253,7 +268,7 @@ class _Channel:
                 self._behind = False
             self._changed.notify_all()
 
-    def _call(self, method: Callable[..., None], *arguments: Record) -> bool:
+    def _call(self, method: Callable[..., None], *arguments: object) -> bool:
         began = time.perf_counter()
         try:
             method(*arguments)

@@ -1,0 +1,73 @@
+"""The summary at the end of a run, which is what `rollscope diagnose` says of its records."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from rollscope.callbacks.part import Part
+from rollscope.core.host.reporter import Reporter
+from rollscope.core.records import Record
+from rollscope.loggers.config import plain
+from rollscope.runs.diagnosis import diagnosis_of
+from rollscope.runs.history import History
+from rollscope.runs.text import as_text
+
+log = logging.getLogger("rollscope")
+
+
+class HealthSummary(Part):
+    """Reads each record one report late, when the callbacks that follow it have added their values."""
+
+    def __init__(self) -> None:
+        self._history, self._run_id = History(), ""
+        self._unread: Record | None = None
+        self._has_reports = self._failed = False
+
+    def on_start(self, reporter: Reporter) -> None:
+        continues = reporter.run_id == self._run_id and self._history.last_step <= reporter.step
+        if not continues:
+            self._history, self._run_id = History(), reporter.run_id
+        self._has_reports = self._failed = False
+
+    def on_report(self, record: Record, reporter: Reporter) -> None:
+        self._catch_up()
+        self._unread, self._has_reports = record, True
+
+    def on_end(self, reporter: Reporter) -> None:
+        self._catch_up()
+        if self._has_reports and not self._failed:
+            with self._sparing_the_run():
+                diagnosis = diagnosis_of(self._history, plain(reporter.delivery.info.config))
+                # Alarms were warnings when they fired.
+                has_news = any(finding.kind == "finding" for finding in diagnosis.findings)
+                level = logging.WARNING if has_news else logging.INFO
+                reporter.delivery.send_diagnosis(as_text(diagnosis), self._history.last_step, level)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._catch_up()
+        with self._sparing_the_run():
+            return {"run_id": self._run_id, "history": msgspec.to_builtins(self._history, str_keys=True)}
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        with self._sparing_the_run():
+            self._history = msgspec.convert(state["history"], History, str_keys=True)
+            self._run_id = state["run_id"]
+
+    def _catch_up(self) -> None:
+        record, self._unread = self._unread, None
+        if record and not self._failed:
+            with self._sparing_the_run():
+                self._history.add(record)
+
+    @contextmanager
+    def _sparing_the_run(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failed = True
+            log.warning("The run's summary failed, and the run goes on: %r", error)
+            log.debug("The run's summary failed", exc_info=True)

@@ -1,0 +1,1 @@
+"""Whole runs, read from their records. Nothing here imports JAX."""

@@ -1,0 +1,121 @@
+"""What a rule reads of one seed, and what it may answer."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollscope.runs import keys
+from rollscope.runs.history import Curve, Seed
+from rollscope.runs.trend import Trend
+
+LEAST_REPORTS = 8
+# A new policy is uniform over its actions, or a unit Gaussian in each dimension.
+_NEW_ENTROPIES = np.concatenate([np.log(np.arange(2, 21)), np.arange(1, 33) * np.log(2 * np.pi * np.e) / 2])
+
+
+class Seen(NamedTuple):
+    """`message` says what was seen, what it usually means, and what to try."""
+
+    step: int
+    message: str
+
+
+class CannotTell(Exception):
+    """Raised by a rule, with what it would need."""
+
+
+class Evidence:
+    """One seed's records, and the run's hyperparameters.
+
+    Attributes:
+        is_whole: Whether the records go back to the run's start.
+        any_returns: Those of training, or else those of evaluation.
+    """
+
+    def __init__(self, seed: Seed, config: Mapping[str, Any]) -> None:
+        self.seed, self.config = seed, config
+        steps = [row.step for row in seed.rows[:2]]
+        self.is_whole = len(steps) < 2 or steps[0] <= 2 * (steps[1] - steps[0])
+        self.evaluation = self._trend(keys.EVAL_RETURN)
+        self.any_returns = self._trend(keys.RETURN) or self.evaluation
+
+    def curve(self, key: str, flag: str) -> Curve:
+        """Of a key that the rule cannot do without, and that `flag` logs."""
+        curve = self.seed.curve(key)
+        if not curve.values.size:
+            raise CannotTell(f"{key} ({flag})")
+        return curve
+
+    @property
+    def returns(self) -> Trend:
+        """Enough of them for a trend."""
+        if self.any_returns is None:
+            raise CannotTell(f"{keys.RETURN}/mean (EPISODES)")
+        if self.any_returns.reports < LEAST_REPORTS:
+            raise CannotTell(f"{LEAST_REPORTS} reports with finished episodes")
+        return self.any_returns
+
+    @property
+    def all_returns(self) -> Trend:
+        """From the start, since the later part of a good run is flat too."""
+        returns = self.returns
+        if not self.is_whole:
+            raise CannotTell("the records from before the resume")
+        return returns
+
+    @cached_property
+    def fall(self) -> int | None:
+        """Where the smoothed return last fell through half of its gain, if it then stayed down."""
+        returns = self.returns
+        peak = float(returns.smooth.max())
+        gain, late = peak - returns.start, returns.curve.part(0.85, 1)
+        if not returns.is_clear(gain) or len(late) < 3 or late.mean() > returns.start + gain / 3:
+            return None
+        index = int(np.flatnonzero(returns.smooth > peak - gain / 2)[-1]) + 1
+        return index if index < len(returns.smooth) else None
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the return has not risen, though it was not at its best from the start."""
+        returns = self.all_returns
+        return self.fall is None and not returns.is_clear(returns.gain, 0.5) and not self.looks_solved
+
+    @property
+    def looks_solved(self) -> bool:
+        """Near the best that there is, episodes are alike, or fall short more than they excel."""
+        returns = self.returns
+        if returns.is_constant:
+            return not self.has_no_reward
+        if self.has_fallen or (self.began_untrained and returns.end < 0):
+            return False
+        headroom = returns.headroom
+        return returns.spread < 0.05 * abs(returns.end) or (headroom is not None and headroom < 0.7)
+
+    @property
+    def began_untrained(self) -> bool:
+        entropies = self.seed.curve(keys.ENTROPY).values
+        return bool(entropies.size and abs(_NEW_ENTROPIES - entropies[0]).min() < 0.02)
+
+    @property
+    def has_no_reward(self) -> bool:
+        """Every episode got nothing, or only the cost of running into the time limit."""
+        returns, truncated = self.returns, self.seed.curve(keys.TRUNCATED).values
+        is_zero_sum = self.seed.curve(keys.PARTS_SPREAD).values.any()
+        timed_out = returns.end < 0 and truncated.size > 0 and truncated.min() == 1
+        return returns.is_constant and not is_zero_sum and bool(returns.end == 0 or timed_out)
+
+    @property
+    def has_fallen(self) -> bool:
+        """The first episodes to end are the shortest, so they count only if later ones are no longer."""
+        returns, lengths = self.returns, self.seed.curve(keys.LENGTH)
+        is_fair = lengths.values.size > 0 and lengths.values[0] >= 0.8 * lengths.part(0.9, 1).mean()
+        return bool(is_fair) and returns.is_clear(returns.start - returns.end)
+
+    def _trend(self, name: str) -> Trend | None:
+        return Trend(self.seed, name) if self.seed.curve(f"{name}/mean").values.size else None
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value + 0.0:.3g}"

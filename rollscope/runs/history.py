@@ -1,0 +1,107 @@
+"""What is kept of a run's records for its diagnosis. Its size does not grow with the run."""
+
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from rollscope.core.records import SUMMARY_RUN, CheckState, Record
+from rollscope.runs.keys import watched
+
+_OPENING_ROWS = 16  # never merged, since a long run may do all its learning in them
+_MOST_ROWS = _OPENING_ROWS + 128
+_MOST_ALARMS = 64
+
+
+class Row(msgspec.Struct):
+    """Reports that follow each other, up to `step`. For each key, its mean or extreme, and a count."""
+
+    step: int
+    reports: int = 1
+    values: dict[str, tuple[float, int]] = {}
+
+    def add(self, key: str, value: float, count: int = 1) -> None:
+        kept, before = self.values.get(key, (value, 0))
+        if key.endswith(("/min", "/max")):
+            kept = min(kept, value) if key.endswith("/min") else max(kept, value)
+        else:
+            kept += (value - kept) * count / (before + count)
+        self.values[key] = kept, before + count
+
+    def absorb(self, later: "Row") -> "Row":
+        self.step, self.reports = later.step, self.reports + later.reports
+        for key, (value, count) in later.values.items():
+            self.add(key, value, count)
+        return self
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+
+    def between(self, first: float = -np.inf, last: float = np.inf) -> np.ndarray:
+        return self.values[(first <= self.steps) & (self.steps <= last)]
+
+    def part(self, first: float, last: float) -> np.ndarray:
+        """The values between two shares of the curve's steps. There is at least one."""
+        start, end = np.searchsorted(self.steps, np.interp([first, last], [0, 1], self.steps[[0, -1]]))
+        return self.values[start : end + 1]
+
+
+class Fired(msgspec.Struct):
+    """The first time that an alarm fired."""
+
+    step: int
+    message: str
+
+
+class Seed(msgspec.Struct):
+    """One seed's curves, alarms and checks. When the rows run out, neighbours merge."""
+
+    rows: list[Row] = []
+    reports_a_row: int = 1
+    alarms: dict[str, Fired] = {}
+    checks: dict[str, CheckState] = {}
+
+    def add(self, record: Record) -> None:
+        for alarm in record.alarms:
+            if len(self.alarms) < _MOST_ALARMS:
+                self.alarms.setdefault(alarm.name, Fired(record.step, alarm.message))
+        self.checks.update((check.alarm, check) for check in record.checks)
+        if values := watched(record.scalars):
+            row = self._row_for(record.step)
+            for key, value in values.items():
+                row.add(key, value)
+
+    def curve(self, key: str) -> Curve:
+        rows = [row for row in self.rows if key in row.values]
+        return Curve(np.array([row.step for row in rows]), np.array([row.values[key][0] for row in rows]))
+
+    def _row_for(self, step: int) -> Row:
+        rows = self.rows
+        if rows and step <= rows[-1].step:  # such as the evaluation that follows a report
+            return rows[-1]
+        if len(rows) == _MOST_ROWS and rows[-1].reports >= self.reports_a_row:
+            later = rows[_OPENING_ROWS:]
+            rows[_OPENING_ROWS:] = map(Row.absorb, later[::2], later[1::2])
+            self.reports_a_row *= 2
+        if len(rows) > _OPENING_ROWS and rows[-1].reports < self.reports_a_row:
+            return rows[-1].absorb(Row(step))
+        rows.append(Row(step))
+        return rows[-1]
+
+
+class History(msgspec.Struct):
+    """A run's seeds by index, and the steps of its first and last records."""
+
+    seeds: dict[int, Seed] = {}
+    first_step: int = 0
+    last_step: int = 0
+
+    def add(self, record: Record) -> None:
+        if record.run == SUMMARY_RUN:
+            return
+        if not self.seeds:
+            self.first_step = record.step
+        self.last_step = max(self.last_step, record.step)
+        self.seeds.setdefault(record.run, Seed()).add(record)

@@ -1,0 +1,85 @@
+"""A diagnosis in words, and as JSON."""
+
+import json
+import statistics
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from rollscope.datasets.wording import counted, printable
+from rollscope.loggers.config import plain
+from rollscope.runs import keys
+from rollscope.runs.diagnosis import Diagnosis, Finding, Result
+from rollscope.runs.evidence import number
+
+_WIDTH = 100
+
+
+def as_json(diagnosis: Diagnosis) -> str:
+    return json.dumps(plain(diagnosis), indent=2)
+
+
+def as_text(diagnosis: Diagnosis) -> str:
+    """Alarms and checks may hold any text, so control characters are spelt out."""
+    return "\n".join(
+        textwrap.fill(
+            printable(line),
+            _WIDTH,
+            subsequent_indent="    ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        for line in _lines(diagnosis)
+    )
+
+
+def _lines(diagnosis: Diagnosis) -> Iterator[str]:
+    several = diagnosis.num_seeds > 1
+    seeds = f" of {diagnosis.num_seeds} seeds" if several else ""
+    yield f"Diagnosis{seeds}, from the reports of steps {diagnosis.first_step:,} to {diagnosis.last_step:,}"
+    if diagnosis.results:
+        yield _result(diagnosis.results)
+    if not diagnosis.findings:
+        yield "No alarm fired, and nothing was found."
+    for finding in diagnosis.findings:
+        yield f"{_heading(finding, several)}: {' '.join(finding.message.splitlines())}"
+
+    def checks(status: str) -> list[tuple[str, str]]:
+        return [(check.alarm, check.detail) for check in diagnosis.checks if check.status == status]
+
+    if passed := checks("passed"):
+        inferred = "; ".join(dict.fromkeys(detail for _, detail in passed if detail))
+        yield f"{counted(len(passed), 'check')} passed." + f" Inferred: {inferred}." * bool(inferred)
+    yield from _by_reason("Checks undecided", "({})", checks("undecided"))
+    yield from _by_reason("Checks not run", "for want of {}", checks("not run"))
+    yield from _by_reason("Not judged", "for want of {}", diagnosis.not_judged.items())
+
+
+def _result(results: list[Result]) -> str:
+    ends = [result.end for result in results]
+    start, end = statistics.median(result.start for result in results), statistics.median(ends)
+    name = "return" if results[0].key.startswith(keys.RETURN) else "evaluation return"
+    line = f"The {name} went from {number(start)} to {number(end)}"
+    if len(results) > 1:
+        line += f" (medians; the seeds ended between {number(min(ends))} and {number(max(ends))})"
+    return f"{line}."
+
+
+def _heading(finding: Finding, with_seeds: bool) -> str:
+    heading = f"{finding.kind.capitalize()} {finding.name}"
+    if finding.kind == "alarm":
+        heading += f" at step {finding.step:,}"
+    if with_seeds:
+        first, *others = finding.seeds
+        heading += f" in seed {first}" + f" (also {', '.join(map(str, others))})" * bool(others)
+    return heading + f", which follows from {finding.follows_from}" * bool(finding.follows_from)
+
+
+def _by_reason(title: str, wording: str, reasons: Iterable[tuple[str, str]]) -> Iterator[str]:
+    groups = defaultdict(list)
+    for name, reason in reasons:
+        groups[reason].append(name)
+    if groups:
+        yield f"{title}:"
+    for reason, names in groups.items():
+        yield f"  {', '.join(names)}" + f" {wording.format(reason)}" * bool(reason)
