@@ -28,9 +28,9 @@ def learning_rate_too_low(run: Evidence) -> Seen | None:
     if any(margin * size > _SMALL_STEPS[key][2] for key, size in sizes.items()):
         return None
     # The rate alone says least, since large models learn well with a tiny one.
-    is_slow = run.is_flat if sizes.keys() == {keys.RATE} else not returns.is_clear(returns.gain, 2)
-    is_far_from_best = (returns.headroom or 0) > 4
-    if not (is_slow or is_far_from_best) or run.looks_solved or run.fall is not None:
+    is_slow = run.gained_under(0.5 if sizes.keys() == {keys.RATE} else 2)
+    is_far_from_best = (returns.headroom or 0) > 4 and run.gained_under(4)
+    if not (is_slow or is_far_from_best):
         return None
     step = int(returns.curve.steps[-1])
     seen = ", ".join(
@@ -48,11 +48,11 @@ def learning_rate_too_high(run: Evidence) -> Seen | None:
     """Read up to the fall, if there was one. A policy that is wrecked early has no KL afterwards."""
     kl = run.curve(keys.KL, "ACTOR_EXTRA")
     is_lasting = len(kl.values) >= LEAST_REPORTS and np.median(kl.part(0, 0.5)) > _RUINOUS_KL
-    if run.fall is None and not is_lasting and not run.is_flat:
+    if run.fall is None and not is_lasting and not run.gained_under(1):
         return None
     values = kl.values if run.fall is None else kl.between(last=run.returns.step_of(run.fall))
     high = np.flatnonzero(values > _HIGH_KL)
-    if not high.size or (high.size < 3 and values.max() < 10 * _HIGH_KL):
+    if not high.size or (high.size < 3 and values.max() < _RUINOUS_KL):
         return None
     step = int(kl.steps[high[0]])
     clipped = run.seed.curve(keys.CLIPPED).values
@@ -82,11 +82,11 @@ def exploration_ended(run: Evidence) -> Seen | None:
     )
 
 
-def critic_swamps_actor(run: Evidence, *, failed: bool) -> Seen | None:
+def critic_swamps_actor(run: Evidence) -> Seen | None:
     critic, actor = run.curve(keys.CRITIC_GRAD, "LAYERS"), run.curve(keys.ACTOR_GRAD, "LAYERS")
     # A policy that has become certain has no gradient, so only the start tells.
     large, small = (float(np.median(curve.part(0, 0.25))) for curve in (critic, actor))
-    if not failed or not 0 < 100 * small < large:
+    if not (run.went_badly and 0 < 100 * small < large and 30 * actor.values[0] < critic.values[0]):
         return None
     step = int(critic.steps[len(critic.part(0, 0.25)) - 1])
     return Seen(
@@ -97,11 +97,11 @@ def critic_swamps_actor(run: Evidence, *, failed: bool) -> Seen | None:
     )
 
 
-def every_step_clipped(run: Evidence, *, failed: bool) -> Seen | None:
+def every_step_clipped(run: Evidence) -> Seen | None:
     norms, limit = run.curve(keys.GRAD_NORM, "GRAD_NORM"), run.config.get("max_grad_norm", "")
     if not isinstance(limit, int | float | None):
         raise CannotTell("max_grad_norm in the config")
-    if not failed or not limit or not 0 < 10 * limit < norms.values.min():
+    if not run.went_badly or not limit or not 0 < 10 * limit < norms.values.min():
         return None
     step = int(norms.steps[-1])
     return Seen(
@@ -112,10 +112,10 @@ def every_step_clipped(run: Evidence, *, failed: bool) -> Seen | None:
     )
 
 
-def actions_at_bounds(run: Evidence, *, failed: bool) -> Seen | None:
+def actions_at_bounds(run: Evidence) -> Seen | None:
     """The bounds are not logged, so it looks for actions that outgrow their start or pile up at extremes."""
     mean, std = (run.curve(f"{keys.ACTION}/{each}", "ROLLOUT_STATS") for each in ("mean", "std"))
-    if not failed or len(mean.values) != len(std.values):
+    if not run.went_badly or len(mean.values) != len(std.values):
         return None
     sizes = np.hypot(mean.values, std.values)
     lows, highs = (run.seed.curve(f"{keys.ACTION}/{each}").values for each in ("p0", "p100"))

@@ -107,7 +107,8 @@ class _Judge:
         bugs = [name for name in alarms if name not in _SYMPTOMS]
         blamed = [] if bugs else found(*_SURE_CAUSES)
         failures = found(outcomes.never_learnt, has_cause=bool(blamed)) + found(outcomes.collapsed)
-        blamed += found(*_LIKELY_CAUSES, failed=bool(failures) and not (bugs or blamed))
+        if not (bugs or blamed):
+            blamed = found(*_LIKELY_CAUSES)
         cause = next(iter([*bugs, *(each.name for each in blamed), *alarms.keys() & {"nonfinite"}]), None)
         for finding in blamed + failures:
             yield replace(finding, follows_from=None if finding.name == cause else cause)

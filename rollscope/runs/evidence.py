@@ -11,6 +11,7 @@ from rollscope.runs.history import Curve, Seed
 from rollscope.runs.trend import Trend
 
 LEAST_REPORTS = 8
+FAIR_TRIAL_STEPS = 200_000
 # A new policy is uniform over its actions, or a unit Gaussian in each dimension.
 _NEW_ENTROPIES = np.concatenate([np.log(np.arange(2, 21)), np.arange(1, 33) * np.log(2 * np.pi * np.e) / 2])
 
@@ -76,11 +77,23 @@ class Evidence:
         index = int(np.flatnonzero(returns.smooth > peak - gain / 2)[-1]) + 1
         return index if index < len(returns.smooth) else None
 
+    def gained_under(self, spreads: float) -> bool:
+        """Whether the return rose by less than that, though it was not at its best from the start."""
+        returns = self.all_returns
+        rose = returns.is_clear(returns.gain, spreads, errors=2)
+        return not rose and self.fall is None and not self.looks_solved
+
     @property
     def is_flat(self) -> bool:
-        """Whether the return has not risen, though it was not at its best from the start."""
-        returns = self.all_returns
-        return self.fall is None and not returns.is_clear(returns.gain, 0.5) and not self.looks_solved
+        return self.gained_under(0.5)
+
+    @property
+    def had_a_fair_trial(self) -> bool:
+        return self.returns.curve.steps[-1] >= FAIR_TRIAL_STEPS
+
+    @property
+    def went_badly(self) -> bool:
+        return self.fall is not None or (self.gained_under(1) and (self.had_a_fair_trial or self.has_fallen))
 
     @property
     def looks_solved(self) -> bool:

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from rollscope.runs import keys
-from rollscope.runs.evidence import CannotTell, Evidence, Seen, number
+from rollscope.runs.evidence import FAIR_TRIAL_STEPS, CannotTell, Evidence, Seen, number
 
-_FAIR_TRIAL_STEPS = 200_000
 _PRECURSORS = {
     keys.KL: "the approximate KL",
     keys.GRAD_NORM: "the gradient norm",
@@ -30,8 +29,8 @@ def never_learnt(run: Evidence, *, has_cause: bool) -> Seen | None:
         return Seen(step, f"{seen} The policy is no better than it was, so mend the cause and run again.")
     if returns.creeps_up:
         return None
-    if step < _FAIR_TRIAL_STEPS and not run.has_fallen:
-        raise CannotTell(f"{_FAIR_TRIAL_STEPS:,} steps")
+    if not (run.had_a_fair_trial or run.has_fallen):
+        raise CannotTell(f"{FAIR_TRIAL_STEPS:,} steps")
     if not (run.has_no_reward or run.has_fallen or (returns.headroom or 0) > 2 or run.began_untrained):
         raise CannotTell("a sign that a higher return is possible")
     return Seen(

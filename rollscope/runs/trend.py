@@ -6,8 +6,6 @@ import numpy as np
 
 from rollscope.runs.history import Seed
 
-_STANDARD_ERRORS = 5.0  # the highest and the lowest of many noisy points are compared
-
 
 class Trend:
     """Of the returns under `name`, which must have a value.
@@ -32,9 +30,9 @@ class Trend:
         self.extremes = (float(lows.min()), float(highs.max())) if lows.size and highs.size else None
         self._rounding = 1e-4 * float(abs(values).max())
 
-    def is_clear(self, change: float, spreads: float = 1.0) -> bool:
-        """Whether a change between smoothed values is beyond noise, and beyond so many episodes' spreads."""
-        luck = _STANDARD_ERRORS * self.noise * math.sqrt(2 / self.width)
+    def is_clear(self, change: float, spreads: float = 1, errors: float = 5) -> bool:
+        """Whether a change between smoothed values is beyond so many spreads, and so many standard errors."""
+        luck = errors * self.noise * math.sqrt(2 / self.width)
         return change > max(luck, spreads * self.spread, self._rounding)
 
     @property

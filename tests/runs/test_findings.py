@@ -67,6 +67,10 @@ HEALTHY = {
     "annealed": (RISING, {"others": {KL: 0.005 * ANNEALED**2, "learning_rate": 3e-4 * ANNEALED}}),
     "a slow start": (FLAT[:30], {}),
     "one step for each rollout": (FLAT[:30], {"others": {KL: 0}}),
+    "learnt between two of few reports": (
+        np.r_[20, np.full(8, 400)],
+        {"others": {KL: np.r_[0.3, [0.01] * 8]}},
+    ),
     "three reports": (FLAT[:3], {"others": TINY_STEPS}),
     "always clipped": (RISING, {"others": LARGE_GRADIENTS}),
     "bang-bang control": (RISING, {"others": actions(np.linspace(1, 9, 100))}),
@@ -132,10 +136,10 @@ def test_a_collapse_has_its_step_and_what_moved_first():
 
 
 def test_one_seed_that_differs_is_named_and_a_slower_one_is_not():
-    findings = diagnosed(seeds_of(RISING, RISING, FLAT, RISING)).findings
-    assert [(each.name, each.seeds) for each in findings] == [("never_learnt", (2,)), ("seed_differs", (2,))]
+    findings = diagnosed(seeds_of(RISING, FLAT, RISING, RISING)).findings
+    assert [(each.name, each.seeds) for each in findings] == [("never_learnt", (1,)), ("seed_differs", (1,))]
     assert names(seeds_of(RISING, RISING, RISING * 0.6, RISING)) == []
-    assert [each.seeds for each in diagnosed(seeds_of(FLAT, FLAT, FLAT)).findings] == [(0, 1, 2)]
+    assert [each.seeds for each in diagnosed(seeds_of(FLAT, FLAT)).findings] == [(0, 1)]
 
 
 def test_a_bug_is_blamed_instead_of_a_setting_and_a_symptom_is_not():
