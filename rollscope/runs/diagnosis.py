@@ -16,7 +16,7 @@ Answer = TypeVar("Answer")
 
 # These alarms name no bug in the loop. Any other does, and would make a setting look guilty.
 _SYMPTOMS = {
-    *("nonfinite", "kl_spike", "entropy_collapse", "critic_explains_nothing"),
+    *("nonfinite", "kl_spike", "entropy_collapse", "critic_explains_nothing", "reward_constant"),
     *("exploding_gradients", "vanishing_gradients", "dormant_units", "time_limit_as_terminal"),
 }
 # The first of these suffice for a poor return. The others are usual in good runs, and explain a failed one.

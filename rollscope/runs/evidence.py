@@ -72,7 +72,7 @@ class Evidence:
         returns = self.returns
         peak = float(returns.smooth.max())
         gain, late = peak - returns.start, returns.curve.part(0.85, 1)
-        if not returns.is_clear(gain) or len(late) < 3 or late.mean() > returns.start + gain / 3:
+        if not returns.is_clear(gain) or len(late) < 3 or late.mean() > returns.start + gain / 4:
             return None
         index = int(np.flatnonzero(returns.smooth > peak - gain / 2)[-1]) + 1
         return index if index < len(returns.smooth) else None

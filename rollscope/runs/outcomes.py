@@ -71,8 +71,10 @@ def _departures(run: Evidence, step: int) -> Iterator[tuple[int, str]]:
 
 def evaluation_flat(run: Evidence) -> Seen | None:
     training, evaluation = run.returns, run.evaluation
-    if evaluation is None or evaluation is training or evaluation.reports < 4:
-        raise CannotTell(f"4 reports of {keys.EVAL_RETURN}/mean beside the training return")
+    if evaluation is training:
+        raise CannotTell(f"{keys.RETURN}/mean (EPISODES)")
+    if evaluation is None or evaluation.reports < 4:
+        raise CannotTell(f"4 evaluations ({keys.EVAL_RETURN}/mean)")
     first, last = evaluation.curve.steps[[0, -1]].tolist()
     levels = np.interp([first, last], training.curve.steps[training.width - 1 :], training.smooth)
     gain = levels[1] - levels[0]

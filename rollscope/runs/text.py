@@ -48,8 +48,8 @@ def _lines(diagnosis: Diagnosis) -> Iterator[str]:
         return [(check.alarm, check.detail) for check in diagnosis.checks if check.status == status]
 
     if passed := checks("passed"):
-        inferred = "; ".join(dict.fromkeys(detail for _, detail in passed if detail))
-        yield f"{counted(len(passed), 'check')} passed." + f" Inferred: {inferred}." * bool(inferred)
+        yield f"{counted(len(passed), 'check')} passed."
+        yield from dict.fromkeys(f"  Inferred: {detail}" for _, detail in passed if detail)
     yield from _by_reason("Checks undecided", "({})", checks("undecided"))
     yield from _by_reason("Checks not run", "for want of {}", checks("not run"))
     yield from _by_reason("Not judged", "for want of {}", diagnosis.not_judged.items())
@@ -72,7 +72,7 @@ def _heading(finding: Finding, with_seeds: bool) -> str:
     if with_seeds:
         first, *others = finding.seeds
         heading += f" in seed {first}" + f" (also {', '.join(map(str, others))})" * bool(others)
-    return heading + f", which follows from {finding.follows_from}" * bool(finding.follows_from)
+    return heading + f", which probably follows from {finding.follows_from}" * bool(finding.follows_from)
 
 
 def _by_reason(title: str, wording: str, reasons: Iterable[tuple[str, str]]) -> Iterator[str]:

@@ -168,7 +168,7 @@ def test_checks_are_grouped_and_the_latest_of_each_seed_stands():
         Record(2, checks=[CheckState("gae", "passed", "γ = 0.99")], alarms=[Alarm("own", "\x1b[2Jgone")]),
     ]
     text = as_text(diagnosed(records))
-    assert "1 check passed. Inferred: γ = 0.99." in text
+    assert "1 check passed.\n  Inferred: γ = 0.99\n" in text
     assert (
         f"Checks undecided:\n  keys (too few draws)\nChecks not run:\n  a, b for want of {wanted}\n" in text
     )
