@@ -199,3 +199,30 @@ def test_minus_infinity_in_an_observation_is_a_mask_unless_it_breaks_the_network
     (record,) = run([{**fields, "obs": obs}])
     assert len(record.alarms) == len(expected)
     assert all(words in alarm.message for words, alarm in zip(expected, record.alarms, strict=True))
+
+
+def test_a_time_limit_that_always_falls_on_the_last_step_is_seen():
+    fields, last = steps(0, "time limit"), np.arange(TIME)[:, None] == np.full(ENVS, TIME - 1)
+    # The steps that were truncated had no bootstrap, so they pass as terminated.
+    fields["terminated"] = (fields["terminated"] | fields["truncated"]) & ~last
+    wrong = fields["advantage"][-1] - (0.5 * fields["reward"][-1] - fields["value"][-1])
+    for t in reversed(range(TIME)):
+        fields["advantage"][t] -= wrong
+        wrong *= 0.97 * 0.8 * ~fields["terminated"][t - 1]
+    assert fired(run([{**fields, "truncated": last}])) == [(1, "time_limit_as_terminal")]
+
+
+def test_a_loop_of_single_steps_is_given_time_to_find_a_reward():
+    nothing = {"reward": np.zeros((1, 1), "float32"), "terminated": np.zeros((1, 1), bool)}
+    assert fired(run([nothing] * 64)) == []
+
+
+@pytest.mark.parametrize(
+    ("learning", "alarm"),
+    [({"updates": {"w": 0.0}}, "learning_rate"), ({"updates": {"w": 1.0}}, "params_not_updated"), ({}, None)],
+)
+def test_parameters_that_stand_still_are_explained_by_the_updates(learning, alarm):
+    update = {"minibatch": Minibatch(grads={"w": 1.0}, **learning), "params": {"w": 1.0}}
+    assert [name for _, name in fired(reports(None, *[update] * 25, monitor=MONITOR))] == [alarm] * bool(
+        alarm
+    )

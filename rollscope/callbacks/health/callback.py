@@ -64,8 +64,8 @@ class Health(Part):
 
     def observe(self, carry: Growing, signals: Signals) -> tuple[Growing, dict[str, Reducer]]:
         (place,), carry = signals.given, Growing(carry)
-        for needs, note in NOTES:
-            if all(map(signals.has, needs)):
+        for needs, note, alarm in NOTES:
+            if alarm not in self._config.ignore and all(map(signals.has, needs)):
                 carry.update(
                     {name: new.astype(carry[name].dtype) for name, new in note(signals, carry).items()}
                 )

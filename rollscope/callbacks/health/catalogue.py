@@ -1,13 +1,10 @@
 """Every alarm: what watches for it, and which others it sets off."""
 
-from collections.abc import Callable
-
 from rollscope.callbacks.health import network, observations, optimizer, policy, progress
 from rollscope.callbacks.health.audits import advantages, effects, episodes, losses, sampling, scale, targets
-from rollscope.callbacks.health.check import Memory
+from rollscope.callbacks.health.check import Note
 from rollscope.callbacks.health.config import AlarmName
 from rollscope.callbacks.health.nonfinite import NONFINITE
-from rollscope.core.callback import Signals
 
 GENERAL_CHECKS = (
     NONFINITE,
@@ -34,19 +31,18 @@ CHECKS = (
 
 FIRST_MEMORIES = (progress.first_memory, policy.first_memory, network.first_memory, optimizer.first_memory)
 
-NOTES: tuple[tuple[tuple[str, ...], Callable[[Signals, Memory], Memory]], ...] = (
-    (("rollout",), progress.note_progress),
-    (("rollout",), policy.note_precision),
-    (("rollout.value", "rollout.value_target"), network.note_critic),
-    (("minibatch.value",), policy.note_precision),
-    (("minibatch.log_ratio",), policy.note_stillness),
-    (("minibatch.entropy",), policy.note_entropy),
-    (("minibatch.updates",), optimizer.note_steps),
-    (("gradients",), network.note_cut_gradients),
-    (("gradients",), optimizer.note_push),
-    (("params",), optimizer.note_params),
+NOTES = (
+    Note(("rollout",), progress.note_progress),
+    Note(("rollout",), policy.note_precision, "first_ratio_error"),
+    Note(("rollout.value", "rollout.value_target"), network.note_critic, "critic_explains_nothing"),
+    Note(("minibatch.value",), policy.note_precision, "first_ratio_error"),
+    Note(("minibatch.log_ratio",), policy.note_stillness, "vanishing_gradients"),
+    Note(("minibatch.entropy",), policy.note_entropy, "entropy_collapse"),
+    Note(("minibatch.updates",), optimizer.note_steps, "params_not_updated"),
+    Note(("gradients",), network.note_cut_gradients, "critic_explains_nothing"),
+    Note(("gradients",), optimizer.note_push, "params_not_updated"),
+    Note(("params",), optimizer.note_params, "params_not_updated"),
 )
-"""What brings the memory up to date before the checks read it, and the signals that each needs."""
 
 AUDITS = (
     episodes.ENV_NEVER_RESETS,

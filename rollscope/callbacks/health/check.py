@@ -52,6 +52,14 @@ class Check:
     wait: int | Literal["patience"] = 0
 
 
+class Note(NamedTuple):
+    """Brings part of the memory up to date before the checks read it, unless its `alarm` is ignored."""
+
+    needs: tuple[str, ...]
+    take: Callable[[Signals, Memory], Memory]
+    alarm: AlarmName | None = None
+
+
 def reading_of(bad: jax.Array, value: jax.Array) -> Reading:
     """Of one number. NaN has an alarm of its own, which names the cause."""
     return Reading(bad & jnp.isfinite(value), (value,))

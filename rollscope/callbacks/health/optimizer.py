@@ -34,6 +34,7 @@ def first_memory(signals: Signals) -> Memory:
         "fingerprint": jnp.uint32(0),
         "lost_push": jnp.zeros((), float),
         "push": jnp.zeros((), float),
+        "is_on_policy": jnp.bool_(signals.has("minibatch.log_ratio") or signals.has("rollout.log_prob")),
         "rate_is_given": jnp.bool_(signals.has("minibatch.learning_rate")),
     }
 
@@ -55,18 +56,22 @@ def _total_norms(signals: Signals) -> dict[str, jax.Array]:
 
 
 def note_push(signals: Signals, memory: Memory) -> Memory:
-    """The size of the latest updates, or if the loop gives none, of the gradients."""
+    """The size of the latest updates, or else of the gradients, which an off-policy loop may take in vain."""
     norms = _total_norms(signals)
-    return {"push": norms.get("update", norms["grad"])}
+    return {"push": norms.get("update", norms["grad"] * memory["is_on_policy"])}
 
 
 def note_params(signals: Signals, memory: Memory) -> Memory:
     if not signals.params:
         return {}
     norms = norms_of(list(signals.params.values())).astype(jnp.float32)
-    fingerprint, values, earlier = norms.view(jnp.uint32).sum(), _probes_in(signals.params), memory["probes"]
+    fingerprint, values, earlier = (
+        norms.view(jnp.uint32).sum(dtype=jnp.uint32),
+        _probes_in(signals.params),
+        memory["probes"],
+    )
     return {
-        "fingerprint": fingerprint.astype(jnp.uint32),
+        "fingerprint": fingerprint,
         "lost_push": jnp.where(fingerprint == memory["fingerprint"], memory["push"], 0),
         "push": jnp.zeros_like(memory["push"]),
         "probes": stacked([values, values - earlier[0], *memory["steps"], earlier[2]]),
@@ -112,8 +117,8 @@ def _zero_rate(signals: Signals, config: HealthConfig, memory: Memory) -> Readin
 def _zero_updates(signals: Signals, config: HealthConfig, memory: Memory) -> Reading | None:
     if signals.gradients.update is None:
         return None
-    gradient = _total_norms(signals)["grad"]
-    return reading_of((memory["push"] == 0) & (gradient > 0) & ~memory["rate_is_given"], gradient)
+    norms = _total_norms(signals)
+    return reading_of((norms["update"] == 0) & (norms["grad"] > 0) & ~memory["rate_is_given"], norms["grad"])
 
 
 _SCHEDULES = "An optax schedule counts gradient steps, of which each update has epochs × minibatches."

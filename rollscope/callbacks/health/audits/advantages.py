@@ -56,6 +56,7 @@ def _take(steps: Steps) -> Sums | None:
     edges = {
         "terminated": valid & steps.terminated & (time < length - 1),
         "truncated": valid & steps.truncated & (time < length - 1),
+        "time_limit": valid & steps.truncated,
         "after_end": continues & shifted(done, -1),
         "before_end": continues & following(done),
         "last": going & (time == length - 1),
@@ -242,9 +243,9 @@ def _judge(sums: Sums) -> Verdict:
 
 
 def _judge_time_limits(sums: Sums) -> Verdict:
-    if sums["inside"].count < _LEAST_STEPS or sums["truncated"].count < _LEAST_ENDS:
+    if sums["inside"].count < _LEAST_STEPS or sums["time_limit"].count < _LEAST_ENDS:
         return undecided("too few steps were truncated")
-    if evidence := _Edge(sums["truncated"], sums["inside"]).fits("nothing", "final"):
+    if evidence := _Edge(sums["time_limit"], sums["inside"]).fits("nothing", "final"):
         return failed(
             f"The advantages of truncated steps have no bootstrap, as if the episode had terminated. "
             f"{evidence} Many good baselines do this, but it biases values unless the policy can see the "

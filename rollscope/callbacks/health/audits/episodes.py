@@ -11,8 +11,8 @@ from rollscope.core.signals.rollout import agent_flags
 from rollscope.reducers.tree import mask_for, named_arrays
 
 _LEAST_REPEATS = 16
-_LONG = 32
-"""Updates. A sparse reward may well take some to find."""
+_LONG = {"updates": 32, "time": 128, "steps": 4096}
+"""A sparse reward may well take a while to find."""
 
 
 def _take(signals: Signals, first_reward: jax.Array) -> Taken:
@@ -32,6 +32,7 @@ def _take(signals: Signals, first_reward: jax.Array) -> Taken:
         counted = True if rollout.valid is None else mask_for(name, reward.shape, rollout.valid)
         changes |= ((reward != first_reward) & counted).any(axis=tuple(range(2, reward.ndim)))
     sums = sums_of(
+        steps=valid,
         going=going,
         restarts=ended & shifted(going, 1),
         repeats=ended & shifted(ended, 1),
@@ -41,7 +42,16 @@ def _take(signals: Signals, first_reward: jax.Array) -> Taken:
         lone_ends=ended & (terminations > 0) & (terminations < max(2, valid.shape[1])),
     )
     return Taken(
-        {"": {**sums, "updates": 1.0, "firsts": is_first, "reward": is_first * first_reward}}, first_reward
+        {
+            "": {
+                **sums,
+                "updates": 1.0,
+                "time": float(len(valid)),
+                "firsts": is_first,
+                "reward": is_first * first_reward,
+            }
+        },
+        first_reward,
     )
 
 
@@ -49,7 +59,7 @@ def _judge_resets(sums: Sums) -> Verdict:
     """Where every episode has one step, as for a bandit, no step is `going`."""
     if not sums["going"]:
         return PASSED
-    if sums["repeats"] >= _LEAST_REPEATS and not sums["restarts"]:
+    if sums["repeats"] >= max(_LEAST_REPEATS, sums["going"]) and not sums["restarts"]:
         return failed(
             f"Each episode's end was followed by another, {sums['repeats']:,.0f} times, so finished envs "
             "are never reset. Reset an env when it is done. If those steps are padding, say so with "
@@ -65,12 +75,9 @@ def _judge_resets(sums: Sums) -> Verdict:
 
 def _judge_rewards(sums: Sums) -> Verdict:
     """Only from a run's start, since a solved task may have one reward and one length too."""
-    if (
-        sums["updates"] < _LONG
-        or not sums["firsts"]
-        or sums["changes"]
-        or (sums["reward"] and sums["lone_ends"])
-    ):
+    if not sums["firsts"] or any(sums[name] < least for name, least in _LONG.items()):
+        return PASSED
+    if sums["changes"] or (sums["reward"] and sums["lone_ends"]):
         return PASSED
     lengths = ", and no episode has ended before the others" * bool(sums["reward"])
     return failed(
