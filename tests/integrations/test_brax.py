@@ -202,6 +202,34 @@ def test_an_alarm_from_an_env_that_came_wrapped_stops_training_and_returns_the_p
     assert "eval/episode_reward" in metrics
 
 
+class Puck(envs.Env):
+    """Slides along a line, and the action times `grip` pushes it."""
+
+    observation_size, action_size, backend = 2, 1, "none"
+
+    def __init__(self, grip):
+        self.grip = grip
+
+    def reset(self, rng):
+        obs, zero = jax.random.normal(rng, (2,)), jnp.float32(0)
+        return envs.State(obs, obs, zero, zero, {})
+
+    def step(self, state, action):
+        place, speed = state.pipeline_state
+        obs = jnp.stack([place + 0.1 * speed, speed + 0.1 * (self.grip * action[0] - place)])
+        return state.replace(pipeline_state=obs, obs=obs, reward=-abs(place))
+
+
+@pytest.mark.parametrize(("grip", "alarms"), [(1, []), (0, ["action_ignored"])])
+def test_only_an_env_that_ignores_the_action_raises_an_alarm(grip, alarms):
+    memory = Memory()
+    sizes = {"num_envs": 16, "batch_size": 16, "unroll_length": 16, "episode_length": 50}
+    watch(train, [memory], "health")(Puck(grip), 8 * 512, run_evals=False, **sizes)
+    states = {check.alarm: check.status for record in memory.records for check in record.checks}
+    assert states["action_ignored"] == ("failed" if alarms else "passed")
+    assert [alarm.name for alarm in memory.alarms] == alarms
+
+
 def test_the_loggers_are_closed_when_training_fails():
     memory = Memory()
     with pytest.raises(ValueError, match="episode_length"):

@@ -191,6 +191,19 @@ def test_an_alarm_names_the_reward_and_stops_training():
     assert (result.total_iterations, NO_EVAL.ppo.total_steps) == (1, UPDATES * STEPS)
 
 
+class Unrewarded(Countdown):
+    def step(self, state, action):
+        return super().step(state, action).replace(reward=jnp.float32(0))
+
+
+@pytest.mark.parametrize(("env", "alarms"), [(Countdown, []), (Unrewarded, ["reward_constant"])])
+def test_only_an_env_that_loses_its_reward_raises_an_alarm(env, alarms):
+    memory = Memory()
+    watch(train_ppo, [memory], "health")(env(), make_networks(), NO_EVAL, total_steps=32 * STEPS)
+    assert memory.records[-1].step == 32 * STEPS
+    assert [alarm.name for alarm in memory.alarms] == alarms
+
+
 def test_the_loggers_are_closed_when_training_fails():
     memory = Memory()
     with pytest.raises(AttributeError, match="reset"):

@@ -13,6 +13,7 @@ import gymnasium as gym
 import sbx
 import stable_baselines3 as sb3
 import torch
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -195,6 +196,25 @@ def test_a_failure_in_mid_rollout_loses_no_episode_and_closes_the_loggers():
     assert_episodes_are_the_monitors(memory, model)
     assert memory.closed
     assert model.logger.output_formats == []
+
+
+class BufferWithoutEnds(RolloutBuffer):
+    def compute_returns_and_advantage(self, last_values, dones):
+        self.episode_starts[:] = 0
+        super().compute_returns_and_advantage(last_values, np.zeros_like(dones))
+
+
+def test_a_buffer_that_ignores_episode_ends_is_named_and_a_sound_one_gives_its_discounts():
+    sound, broken = Memory(), Memory()
+    for memory, buffer in [(sound, RolloutBuffer), (broken, BufferWithoutEnds)]:
+        settings = {"n_steps": 128, "n_epochs": 1, "gamma": 0.9, "gae_lambda": 0.8, **small()}
+        model = sb3.PPO("MlpPolicy", "CartPole-v1", rollout_buffer_class=buffer, **settings)
+        watch(model.learn, [memory], "health")(4 * 128)
+    assert not sound.alarms
+    details = {check.alarm: check.detail for check in sound.records[-1].checks}
+    assert details["advantage_mismatch"] == "γ = 0.9, λ = 0.8, rewards × 1"
+    assert [alarm.name for alarm in broken.alarms] == ["advantage_mismatch"]
+    assert "ignore the ends of terminated episodes" in broken.alarms[0].message
 
 
 def test_an_alarm_stops_training():

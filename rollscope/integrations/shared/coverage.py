@@ -39,7 +39,7 @@ NNX_PPO = Coverage(
         Level.ACTOR_EXTRA: "log-likelihood and clipping fraction",
         Level.CRITIC_EXTRA: "predicted value and R²",
         Level.LAYERS: "weight norms",
-        Level.HEALTH: "non-finite rewards and weights",
+        Level.HEALTH: "non-finite rewards and weights, and constant rewards",
     },
 )
 BRAX = Coverage(
@@ -48,7 +48,7 @@ BRAX = Coverage(
         Level.LOSSES: "means, at each evaluation",
         Level.ACTOR_EXTRA: "entropy",
         Level.LAYERS: "weight norms",
-        Level.HEALTH: "non-finite rollouts and weights",
+        Level.HEALTH: "non-finite rollouts and weights, and faults of the env",
     },
     Level.CRITIC_EXTRA | Level.NETWORK_METRICS | Level.GRAD_NORM,
 )
@@ -59,7 +59,7 @@ SB3_ON_POLICY = Coverage(
         Level.ACTOR_EXTRA: "no first ratio error",
         Level.CRITIC_EXTRA: "no R²",
         Level.LAYERS: "weight and gradient norms",
-        Level.HEALTH: "non-finite values, the critic and gradients",
+        Level.HEALTH: "non-finite values, the env, sampling, advantages, the critic and gradients",
     },
     Level.NETWORK_METRICS,
 )
@@ -70,7 +70,7 @@ SBX_ON_POLICY = Coverage(
         Level.ACTOR_EXTRA: "no first ratio error",
         Level.CRITIC_EXTRA: "no R²",
         Level.LAYERS: "weight norms",
-        Level.HEALTH: "non-finite values and the critic",
+        Level.HEALTH: "non-finite values, the env, sampling, advantages and the critic",
     },
     Level.NETWORK_METRICS | Level.GRAD_NORM,
 )
@@ -79,7 +79,7 @@ OFF_POLICY = Coverage(
     {
         Level.LOSSES: "the last update",
         Level.LAYERS: "weight norms",
-        Level.HEALTH: "non-finite rollouts and weights",
+        Level.HEALTH: "non-finite rollouts and weights, and faults of the env",
     },
     Level.ACTOR_EXTRA | Level.CRITIC_EXTRA | Level.NETWORK_METRICS | Level.GRAD_NORM,
 )
