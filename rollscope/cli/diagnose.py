@@ -14,9 +14,9 @@ def diagnose(run: Path, /, *, json: Flag = False) -> None:
         run: A run's folder, or its metrics.jsonl.
         json: Print one JSON object, whose list "findings" is empty for a healthy run.
     """
-    from rollscope.runs.diagnosis import diagnosis_of
+    from rollscope.runs.diagnosis import diagnoses_of
     from rollscope.runs.stored import read_run
     from rollscope.runs.text import as_json, as_text
 
-    diagnosis = diagnosis_of(*read_run(run))
-    print(as_json(diagnosis) if json else as_text(diagnosis))
+    diagnoses = diagnoses_of(*read_run(run))
+    print(as_json(diagnoses) if json else "\n\n".join(map(as_text, diagnoses)))

@@ -16,6 +16,8 @@ from rollscope.core.levels import Level
 if TYPE_CHECKING:
     from rollscope import Trainer
 
+_RETURN = "episode/return/mean"
+
 
 def train(
     *,
@@ -42,7 +44,7 @@ def train(
                 f"--resume needs the --logdir of an earlier run{f', and {logdir} holds none' * bool(logdir)}."
             )
         options = options.over(logdir / "config.yaml")
-    Level.parse(options.level), options.ppo_config()  # before JAX takes its seconds to load
+    Level.parse(options.level), options.ppo_sweep()  # before JAX takes its seconds to load
     logdir = logdir or Path("runs", re.sub(r"\W+", "-", options.env) + time.strftime("-%Y%m%d-%H%M%S"))
 
     from rollscope.callbacks import AlarmError
@@ -57,9 +59,12 @@ def train(
         print(f"Stopped by the alarm above.\n{how_to_open(logdir)}")
         return 1
     outcome = f"Trained for {result.step:,} steps"
-    if "episode/return/mean" in result.scalars:
-        outcome += f", to a mean return of {result.scalars['episode/return/mean']:.1f}"
+    if _RETURN in result.scalars:
+        outcome += f", to a mean return of {result.scalars[_RETURN]:.1f}"
     print(outcome + (f"; stopped because {result.stop_reason}." if result.stop_reason else "."))
+    for key, value in result.scalars.items():
+        if (group := key.partition("/")[0]) and key == f"{group}/{_RETURN}" and "=" in group:
+            print(f"  {group}: a mean return of {value:.1f}")
     print(how_to_open(logdir))
     return 0
 
@@ -95,6 +100,7 @@ def _trainer(options: TrainOptions, logdir: Path) -> "Trainer":
         options.ppo_config(),
         loggers=[*loggers_in(logdir, project=options.project), ConsoleLogger(), SettingsFile()],
         mesh=jax.sharding.Mesh(jax.devices()[: options.devices], ("envs",)),
+        sweep=options.ppo_sweep(),
     )
     shown = options.model_dump(include={"percentiles", "histograms"})
     trainer.add_callback(
@@ -111,6 +117,6 @@ def _trainer(options: TrainOptions, logdir: Path) -> "Trainer":
     if options.video_every:
         trainer.add_callback(VideoCallback(options.video_every))
     every = options.checkpoint_every or -(-options.total_steps // 10)
-    best = "eval/episode/return/mean" if options.eval_every else "episode/return/mean"
+    best = f"eval/{_RETURN}" if options.eval_every else _RETURN
     trainer.add_callback(CheckpointCallback(logdir / "checkpoints", every, best_key=best))
     return trainer

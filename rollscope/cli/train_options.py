@@ -10,12 +10,20 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, Valida
 from rollscope.cli._validation import explained
 from rollscope.core.errors import InputError
 from rollscope.ppo.config import PPOConfig
+from rollscope.ppo.sweep import Sweep, checked_sweep
 
 
 def _listed(value: Any) -> Any:
     """`5,50`, `5 50` and `[5, 50]` alike."""
     items = value if isinstance(value, list | tuple) else [value]
     return [word for item in items if item is not None for word in str(item).replace(",", " ").split()]
+
+
+def _as_flags(sweep: Any) -> Any:
+    """A file may say `sweep: {learning_rate: [0.0001, 0.001]}`."""
+    if isinstance(sweep, dict):
+        return [f"{name}={','.join(_listed(values))}" for name, values in sweep.items()]
+    return [sweep] if isinstance(sweep, str) else sweep
 
 
 def _number(value: Any) -> Any:
@@ -34,6 +42,8 @@ class TrainOptions(PPOConfig):
     """cartpole, pendulum, or library:name, such as gymnax:CartPole-v1."""
     env_option: Annotated[tuple[str, ...], Parameter(negative=())] = ()
     """key=value for the env's adapter. May be repeated."""
+    sweep: Annotated[tuple[str, ...], BeforeValidator(_as_flags), Parameter(negative=())] = ()
+    """setting=values to train side by side, such as learning_rate=1e-4,1e-3. Repeat it for a grid."""
     level: Annotated[str, BeforeValidator(lambda level: ",".join(_listed(level)))] = "all"
     """What to log: all, basic, none, or flags such as losses,weights or all,~layers."""
     percentiles: Annotated[
@@ -67,6 +77,16 @@ class TrainOptions(PPOConfig):
 
     def ppo_config(self) -> PPOConfig:
         return _validated(PPOConfig, self.model_dump(include=set(PPOConfig.model_fields)))
+
+    def ppo_sweep(self) -> Sweep:
+        sweep = {}
+        for flag in self.sweep:
+            name, is_pair, values = flag.partition("=")
+            name = name.strip().replace("-", "_")
+            if not is_pair or name in sweep:
+                raise InputError(f"--sweep takes setting=values, once for each setting, not {flag!r}.")
+            sweep[name] = _listed(values)
+        return checked_sweep(sweep, self.ppo_config())
 
     def env_options(self) -> dict[str, Any]:
         if malformed := [option for option in self.env_option if "=" not in option]:

@@ -46,8 +46,8 @@ class Logger:
         """Take one record."""
         raise NotImplementedError
 
-    def write_diagnosis(self, text: str, step: int) -> None:
-        """Take the summary of a run that has `Level.HEALTH`: once, after the last record, for all seeds."""
+    def write_diagnosis(self, text: str, step: int, group: str) -> None:
+        """Take the summary of a run that has `Level.HEALTH`: after the last record, once for each group."""
 
     def flush(self) -> None:
         """Make what was written readable by others."""

@@ -12,7 +12,7 @@ from rollscope.reducers.histograms import BINS as HISTOGRAM_BINS
 from rollscope.reducers.histograms import bin_counts
 
 SUMMARY_RUN = -1
-"""The `run` of a record that summarises all seeds."""
+"""The `run` of a record that summarises a group's seeds."""
 
 
 @dataclass(frozen=True)
@@ -111,9 +111,12 @@ class Record:
 
     Attributes:
         step: Env steps so far.
-        run: The seed's index, or `SUMMARY_RUN`.
-        num_runs: How many seeds train side by side.
+        run: The run's index, or `SUMMARY_RUN`.
+        num_runs: How many runs train side by side. In a summary, how many seeds it covers.
         checks: In a few of a run's records, the state of each check. The latest of each stands.
+        group: In a sweep, the settings that vary, such as `lr=0.001`. A group's runs differ only in the seed.
+        seed: In a group of several runs that `Reporter(runs=...)` describes, this one's seed.
+        settings: The run's own hyperparameters, which override the shared ones.
     """
 
     step: int
@@ -125,6 +128,9 @@ class Record:
     run: int = 0
     num_runs: int = 1
     checks: list[CheckState] = field(default_factory=list)
+    group: str = ""
+    seed: int | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
 
     def add(self, values: Mapping[str, object]) -> Self:
         """File each value by its type. Nested mappings become `name/child`, and None is left out."""
@@ -153,6 +159,13 @@ class Record:
     def entries(self) -> tuple[dict[str, Any], ...]:
         """The dictionaries of every type of keyed value."""
         return self.scalars, self.histograms, self.tables, self.media
+
+
+def seed_of(record: Record) -> int | None:
+    """What tells the record's run from the others of its group. None for a summary or a lone run."""
+    if record.run == SUMMARY_RUN or record.num_runs == 1:
+        return None
+    return record.seed if record.group or record.seed is not None else record.run
 
 
 def _as_float(key: str, value: Any) -> float:

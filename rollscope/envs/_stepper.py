@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium import spaces, wrappers
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 StepperArguments = tuple[Callable[[int], VectorEnv], int, tuple[str, ...] | None]
@@ -28,6 +28,7 @@ class Stepper:
         # At once: Gymnasium writes the mode into a class attribute, where the next vector env overwrites it.
         self.mode = AutoresetMode(self.envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._ended = np.zeros(num_envs, bool)
+        self._keeps_score, self._tells_success = _records_episodes(self.envs), False
 
     def reset(self, seed: int) -> Any:
         self._ended = np.zeros_like(self._ended)
@@ -43,20 +44,25 @@ class Stepper:
         if self.mode == AutoresetMode.SAME_STEP and self._ended.any():
             final_obs = self._with_final(obs, info["final_obs"])
             # Where an episode ended, `info` is the next one's, from its reset.
-            last = _numbers(info.get("final_info", {}))
+            last = _episode_statistics(numbers) | _numbers(info.get("final_info", {}))
             numbers = {
                 name: np.where(self._ended, last.get(name, 0), numbers.get(name, 0))
                 for name in last | numbers
             }
         names = numbers if self._metrics is None else self._metrics
         zeros = np.zeros(len(dummy), np.float32)
+        score = _score(numbers, self._ended) if self._keeps_score else None
+        self._tells_success |= "is_success" in numbers  # some envs say it only when it is true
+        success = numbers.get("is_success", zeros if self._tells_success else zeros + np.nan)
         return {
             "obs": self._encoded(obs),
             "final_obs": self._encoded(final_obs),
             "reward": np.asarray(reward, np.float32),
             "terminated": np.asarray(terminated, bool),
             "truncated": np.asarray(truncated, bool),
-            "ended": self._ended,
+            "ended": self._ended if score is None else truncated | ~np.isnan(score),
+            "episode_return": score,
+            "is_success": None if "is_success" in names else np.asarray(success, np.float32),
             "valid": ~dummy if self.mode == AutoresetMode.NEXT_STEP else None,
             "metrics": {name: np.asarray(numbers.get(name, zeros), np.float32) for name in names} or None,
         }
@@ -98,6 +104,30 @@ def _encoded(space: spaces.Space, batch: Any) -> Any:
     return np.asarray(batch)
 
 
+def _records_episodes(envs: Any) -> bool:
+    """Whether `RecordEpisodeStatistics` is around the vector env, or around each of its envs."""
+    while isinstance(envs, VectorWrapper):
+        if isinstance(envs, wrappers.vector.RecordEpisodeStatistics):
+            return True
+        envs = envs.env
+    return isinstance(envs, SyncVectorEnv | AsyncVectorEnv) and all(
+        envs.call("has_wrapper_attr", "return_queue")
+    )
+
+
+def _episode_statistics(numbers: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """What that wrapper adds as `r`, `l` and `t`, under a key that its user may choose."""
+    keys = [name[:-1] for name in numbers if name.endswith("/r") and f"{name[:-1]}l" in numbers]
+    return {name: values for name, values in numbers.items() if name[:-1] in keys}
+
+
+def _score(numbers: Mapping[str, np.ndarray], ended: np.ndarray) -> np.ndarray:
+    statistics = _episode_statistics(numbers)
+    key = next((name[:-1] for name in statistics), "")
+    has_score = ended & (statistics.get(f"{key}l", 0) > 0)
+    return np.where(has_score, statistics.get(f"{key}r", 0), np.nan).astype(np.float32)
+
+
 def _numbers(info: Mapping[str, object], prefix: str = "") -> dict[str, np.ndarray]:
     """The entries with one number for each env. Gymnasium puts 0 where an env gave none."""
     numbers: dict[str, np.ndarray] = {}
@@ -108,4 +138,10 @@ def _numbers(info: Mapping[str, object], prefix: str = "") -> dict[str, np.ndarr
             numbers |= _numbers(value, f"{prefix}{key}/")
         elif isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "biuf":
             numbers[f"{prefix}{key}"] = value
+        elif (
+            isinstance(value, np.ndarray)
+            and value.ndim == 1
+            and {*map(type, value)} - {type(None)} == {np.bool_}
+        ):
+            numbers[f"{prefix}{key}"] = value.astype(bool)  # Gymnasium keeps NumPy's booleans as objects
     return numbers

@@ -1,5 +1,7 @@
 """A JAX env under `vmap`, with its time limit and its resets."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -66,10 +68,20 @@ class Batched(VectorEnv):
             valid=state.alive if self.agents else None,
             metrics=step.metrics,
             task_id=step.task_id,
+            episode_return=None if self.agents or self._env.max_steps else _logged_score(step.metrics),
         )
 
     def render(self, state: BatchState) -> np.ndarray:
         return self._env.render(jax.tree.map(lambda leaf: leaf[0], state.envs))
+
+
+def _logged_score(metrics: Tree) -> jax.Array | None:
+    """What gymnax's `LogWrapper` has summed, inside any wrapper that changes the rewards."""
+    if not (
+        isinstance(metrics, Mapping) and {"returned_episode", "returned_episode_returns"} <= metrics.keys()
+    ):
+        return None
+    return jnp.where(metrics["returned_episode"], metrics["returned_episode_returns"], jnp.nan)
 
 
 def _as_at_reset(path: jax.tree_util.KeyPath, leaf: jax.Array, first: jax.ShapeDtypeStruct) -> jax.Array:

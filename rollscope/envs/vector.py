@@ -34,6 +34,8 @@ class Outcome(struct.PyTreeNode):
         ended: `[env]`: whether the whole episode is over.
         valid: False for a dummy step or a dead agent. None when every step always counts.
         abandoned: `[env]`: the open episode was lost. That step is invalid and `ended`, with neither flag.
+        episode_return: `[env]`: the score that a wrapper kept, where it ends an episode, and otherwise NaN.
+        is_success: `[env]`: where an episode ends, what the env said of it, and otherwise NaN.
     """
 
     obs: Tree
@@ -46,6 +48,8 @@ class Outcome(struct.PyTreeNode):
     metrics: Tree = None
     task_id: Tree = None
     abandoned: Tree = None
+    episode_return: Tree = None
+    is_success: Tree = None
 
     def cut_short(self, now: jax.Array) -> Self:
         return self.replace(truncated=self.truncated | now, ended=self.ended | now)
@@ -117,5 +121,7 @@ class VectorEnv:
             valid=by_name(outcome.valid),
             env_metrics=outcome.metrics,
             task_id=outcome.task_id,
+            episode_return=outcome.episode_return,
+            is_success=outcome.is_success,
             **pooled,
         )

@@ -24,7 +24,9 @@ Carry = TypeVar("Carry")
 
 def monitored_scan(
     monitor: Monitor,
-    update: Callable[[Carry, Tree], tuple[Carry, Mapping[str, Tree]]],
+    update: Callable[
+        [Carry, Tree], tuple[Carry, Mapping[str, Tree]] | tuple[Carry, Mapping[str, Tree], Tree]
+    ],
     init: Carry,
     xs: Tree = None,
     length: int | None = None,
@@ -33,10 +35,10 @@ def monitored_scan(
     minibatch_axes: int | None = None,
     stream: Reporter | None = None,
     final: bool = True,
-) -> tuple[Carry, MonitorState, Packet | None]:
+) -> tuple[Tree, ...]:
     """`lax.scan`, for an `update` whose second result is a dict of what `Monitor.observe` takes.
 
-    The signals are reduced after each update and never stacked.
+    The signals are reduced after each update and never stacked. A third result holds the loop's own outputs.
 
     Args:
         state: What an earlier call returned, when a run is scanned in chunks.
@@ -47,13 +49,17 @@ def monitored_scan(
             the next chunk, so that chunks give exactly the reports of one long scan.
 
     Returns:
-        The last carry, the monitor's state, and the stacked packets for `Reporter.report`.
+        The last carry, the monitor's state, and the stacked packets for `Reporter.report`. If `update` has
+        a third result, a fourth follows: those outputs, stacked.
     """
     first_input = jax.tree.map(lambda leaf: leaf[0], xs)
     traced = jax.jit(update)  # traced once, for both the shapes and the loop
     examples = traced.eval_shape(init, first_input)[1]
     if not isinstance(examples, Mapping):
-        raise InputError("`update` must return its carry and a dict of signals, such as {'rollout': ...}.")
+        raise InputError(
+            "`update` must return its carry, a dict of signals such as {'rollout': ...}, and then any "
+            "outputs of its own."
+        )
     examples = dict(examples)
     if examples.get("minibatch") is not None:
         examples["minibatch"] = jax.eval_shape(
@@ -66,14 +72,14 @@ def monitored_scan(
     every = asked = state.report_every
     if every == "auto":
         state = state.reporting_every(every := interval_for(updates))
-        warn_of_fixed_interval(every, stacklevel=2)
+        warn_of_fixed_interval(every)
     outbox = _Outbox.of(monitor, state, updates if every == 1 else updates // every + 2, stream)
 
     def step(
         loop: tuple[Carry, MonitorState, _Outbox], inputs: Tree
-    ) -> tuple[tuple[Carry, MonitorState, _Outbox], None]:
+    ) -> tuple[tuple[Carry, MonitorState, _Outbox], list[Tree]]:
         carry, state, outbox = loop
-        carry, signals = traced(carry, inputs)
+        carry, signals, *outputs = traced(carry, inputs)
         rest = dict(signals)
         state = monitor.observe(state, rollout=rest.pop("rollout", None))
         if (stacked := rest.pop("minibatch", None)) is not None:
@@ -83,13 +89,13 @@ def monitored_scan(
                 _by_step(stacked, minibatch_axes),
             )
         state, packet = monitor.drain(monitor.observe(state, **rest))
-        return (carry, state, outbox.put(packet)), None
+        return (carry, state, outbox.put(packet)), outputs
 
-    (carry, state, outbox), _ = lax.scan(step, (init, state, outbox), xs, length)
+    (carry, state, outbox), outputs = lax.scan(step, (init, state, outbox), xs, length)
     if every > 1 and (final or asked == "auto"):
         state, packet = monitor.drain(state, force=True)
         outbox = outbox.put(packet)
-    return carry, state.reporting_every(asked) if asked == "auto" else state, outbox.packets
+    return carry, state.reporting_every(asked) if asked == "auto" else state, outbox.packets, *outputs
 
 
 class _Outbox(struct.PyTreeNode):

@@ -2,11 +2,12 @@
 
 import sys
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rollscope.core.host.delivery import place_of
 from rollscope.core.logger import Logger, RunInfo
-from rollscope.core.records import SUMMARY_RUN, Record
+from rollscope.core.records import SUMMARY_RUN, Record, seed_of
 from rollscope.loggers.names import HEADLINES
 
 if TYPE_CHECKING:
@@ -14,13 +15,14 @@ if TYPE_CHECKING:
 
 LINE_SECONDS = 10.0
 OTHER_KEYS_SHOWN = 4
+GROUPS_SHOWN = 12
 
 
 class ConsoleLogger(Logger):
     """A progress bar with the headline values, alarms as they come, and the run's summary.
 
     In a log file or a notebook it prints a plain line every ten seconds instead. With several seeds it shows
-    their summary.
+    their summary, and in a sweep one for each group.
     """
 
     prints_alarms = True
@@ -28,15 +30,14 @@ class ConsoleLogger(Logger):
     def __init__(self) -> None:
         self._bar: ProgressBar | None = None
         self._is_stale = False
-        self._diagnosis = ""
+        self._diagnoses: list[str] = []
 
     def start(self, info: RunInfo) -> None:
         from rollscope.loggers.progress_bar import ProgressBar
 
         self._total_steps = info.total_steps
         self._step = info.resume_step or 0
-        self._latest: dict[str, float] = {}
-        self._seed_shown: int | None = None
+        self._groups: dict[str, _Headlines] = {}
         self._next_line_at = 0.0
         self._bar = ProgressBar.on_terminal(self._step, info.total_steps)
 
@@ -44,20 +45,15 @@ class ConsoleLogger(Logger):
         for alarm in record.alarms:
             self._print(_printable(f"Alarm {alarm.name} at {place_of(record)}: {alarm.message}"))
         # The first seed stands in for the summary until there is one.
-        if self._seed_shown is None or (record.run == SUMMARY_RUN and self._seed_shown != SUMMARY_RUN):
-            self._seed_shown, self._latest = record.run, {}
-        if record.run != self._seed_shown:
-            return
-        self._num_runs = record.num_runs
-        self._step = max(self._step, record.step)
-        for key in (HEADLINES.keys() & record.scalars.keys()) or self._other_keys(record):
-            for shown in (key, f"{key}/ci_low", f"{key}/ci_high"):
-                if shown in record.scalars:
-                    self._latest[shown] = record.scalars[shown]
-        self._is_stale = True
+        shown = self._groups.get(record.group)
+        if shown is None or (record.run == SUMMARY_RUN and shown.run != SUMMARY_RUN):
+            shown = self._groups[record.group] = _Headlines(record.run)
+        if record.run == shown.run:
+            shown.take(record)
+            self._step, self._is_stale = max(self._step, record.step), True
 
-    def write_diagnosis(self, text: str, step: int) -> None:
-        self._diagnosis = text  # it goes below the last progress
+    def write_diagnosis(self, text: str, step: int, group: str) -> None:
+        self._diagnoses.append(text)  # they go below the last progress
 
     def flush(self) -> None:
         if self._bar or time.monotonic() >= self._next_line_at:
@@ -70,13 +66,9 @@ class ConsoleLogger(Logger):
             if self._bar:
                 bar, self._bar = self._bar, None
                 bar.close()
-        diagnosis, self._diagnosis = self._diagnosis, ""
-        if diagnosis:
+        diagnoses, self._diagnoses = self._diagnoses, []
+        for diagnosis in diagnoses:
             self._print(_printable(diagnosis))
-
-    def _other_keys(self, record: Record) -> list[str]:
-        """What to show of a loop that has no headline keys."""
-        return [key for key in record.scalars if not key.endswith(("/ci_low", "/ci_high"))][:OTHER_KEYS_SHOWN]
 
     def _show(self) -> None:
         if not self._is_stale:
@@ -92,25 +84,53 @@ class ConsoleLogger(Logger):
         self._next_line_at = time.monotonic() + LINE_SECONDS
 
     def _values(self) -> str:
-        latest = self._latest
-        labels = {key: label for key, label in HEADLINES.items() if key in latest}
-        others = (key for key in latest if not key.endswith(("/ci_low", "/ci_high")))
-        parts = []
-        for key, label in (labels or {key: key for key in list(others)[:OTHER_KEYS_SHOWN]}).items():
-            low, high = latest.get(f"{key}/ci_low"), latest.get(f"{key}/ci_high")
-            has_interval = low is not None and high is not None and "return" in key
-            interval = f" [{_short(low or 0)}, {_short(high or 0)}]" if has_interval else ""
-            parts.append(f"{label} {_short(latest[key])}{interval}")
-        if self._num_runs > 1:
-            is_summary = self._seed_shown == SUMMARY_RUN
-            parts.insert(0, f"IQM of {self._num_runs} seeds:" if is_summary else f"seed {self._seed_shown}:")
-        return _printable("  ".join(parts))
+        lines = [shown.line() for shown in self._groups.values()]
+        if len(lines) > GROUPS_SHOWN:
+            lines[GROUPS_SHOWN - 1 :] = [f"and {len(lines) - GROUPS_SHOWN + 1} more groups"]
+        return _printable("\n  ".join([""] * (len(lines) > 1 and not self._bar) + lines))
 
     def _print(self, line: str) -> None:
         if self._bar:
             self._bar.print_above(line)
         else:
             print(line, file=sys.stderr, flush=True)
+
+
+class _Headlines:
+    """The latest values of the run that stands for a group."""
+
+    def __init__(self, run: int) -> None:
+        self.run = run
+        self._latest: dict[str, float] = {}
+        self._heading = ""
+
+    def take(self, record: Record) -> None:
+        seed = seed_of(record)
+        who = (
+            f"IQM of {record.num_runs} seeds"
+            if record.run == SUMMARY_RUN
+            else f"seed {seed}" * (seed is not None)
+        )
+        self._heading = ", ".join(filter(None, (record.group, who)))
+        for key in (HEADLINES.keys() & record.scalars.keys()) or _first_keys(record.scalars):
+            for shown in (key, f"{key}/ci_low", f"{key}/ci_high"):
+                if shown in record.scalars:
+                    self._latest[shown] = record.scalars[shown]
+
+    def line(self) -> str:
+        latest, parts = self._latest, [f"{self._heading}:"] * bool(self._heading)
+        labels = {key: label for key, label in HEADLINES.items() if key in latest}
+        for key, label in (labels or {key: key for key in _first_keys(latest)}).items():
+            low, high = latest.get(f"{key}/ci_low"), latest.get(f"{key}/ci_high")
+            has_interval = low is not None and high is not None and "return" in key
+            interval = f" [{_short(low or 0)}, {_short(high or 0)}]" if has_interval else ""
+            parts.append(f"{label} {_short(latest[key])}{interval}")
+        return "  ".join(parts)
+
+
+def _first_keys(keys: Iterable[str]) -> list[str]:
+    """What to show of a loop that has no headline keys."""
+    return [key for key in keys if not key.endswith(("/ci_low", "/ci_high"))][:OTHER_KEYS_SHOWN]
 
 
 def _short(value: float) -> str:

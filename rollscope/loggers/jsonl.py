@@ -125,8 +125,17 @@ def _line_of(record: Record) -> dict[str, object]:
         },
         "alarms": record.alarms,
         "checks": record.checks,
+        "group": record.group,
+        "settings": plain(record.settings),
     }
-    line = {"format": FORMAT, "step": record.step, "run": record.run, "num_runs": record.num_runs}
+    line: dict[str, object] = {
+        "format": FORMAT,
+        "step": record.step,
+        "run": record.run,
+        "num_runs": record.num_runs,
+    }
+    if record.seed is not None:
+        line["seed"] = record.seed
     return {**line, "scalars": scalars, **{name: part for name, part in optional.items() if part}}
 
 
@@ -146,6 +155,9 @@ def _record_of(line: dict[str, Any]) -> Record:
         },
         alarms=msgspec.convert(line.get("alarms", []), list[Alarm]),
         checks=msgspec.convert(line.get("checks", []), list[CheckState]),
+        group=msgspec.convert(line.get("group", ""), str),
+        seed=msgspec.convert(line.get("seed"), int | None),
+        settings=msgspec.convert(line.get("settings", {}), dict[str, Any]),
     )
 
 

@@ -12,7 +12,7 @@ class MemoryLogger(Logger):
 
     Attributes:
         records: Each seed's records, in the order they were sent. Under `Level.HEALTH`, the last
-            one has the run's summary in `media["diagnosis"]`.
+            one of each group has its summary in `media["diagnosis"]`.
         summaries: The records that summarise several seeds.
     """
 
@@ -28,7 +28,8 @@ class MemoryLogger(Logger):
     def write(self, record: Record) -> None:
         (self.summaries if record.run == SUMMARY_RUN else self.records).append(record)
 
-    def write_diagnosis(self, text: str, step: int) -> None:
-        if self.records:
-            last = self.records[-1]  # other loggers share it, so it is copied
-            self.records[-1] = replace(last, media={DIAGNOSIS_KEY: text, **last.media})
+    def write_diagnosis(self, text: str, step: int, group: str) -> None:
+        for index in reversed(range(len(self.records))):
+            if (last := self.records[index]).group == group:  # other loggers share it, so it is copied
+                self.records[index] = replace(last, media={DIAGNOSIS_KEY: text, **last.media})
+                return

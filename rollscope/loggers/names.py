@@ -1,9 +1,10 @@
 """What runs and series are called in the trackers."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import NamedTuple, Self, TypeVar
 
-from rollscope.core.records import SUMMARY_RUN, Record
+from rollscope.core.records import SUMMARY_RUN, Record, seed_of
 
 Run = TypeVar("Run")
 
@@ -22,16 +23,35 @@ SUMMARY_NAME = "summary"
 DIAGNOSIS_KEY = "diagnosis"
 
 
-def run_name(record: Record) -> str:
-    """`seed_<i>` or `summary` among several runs, and empty for a lone run."""
-    if record.run == SUMMARY_RUN:
-        return SUMMARY_NAME
-    return f"seed_{record.run}" if record.num_runs > 1 else ""
+class RunName(NamedTuple):
+    """`member` is `seed_<i>` or `summary` among several seeds. Both parts are empty for a lone run."""
+
+    group: str
+    member: str
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        seed = seed_of(record)
+        member = SUMMARY_NAME if record.run == SUMMARY_RUN else "" if seed is None else f"seed_{seed}"
+        return cls(record.group, member)
+
+    def joined(self, separator: str) -> str:
+        return encodable(separator.join(filter(None, self)))
 
 
-def main_run(runs: Mapping[str, Run]) -> Run | None:
-    """The one that stands for all: the summary of the seeds, or else the first."""
-    return runs.get(SUMMARY_NAME) or next(iter(runs.values()), None)
+def main_run(runs: Mapping[RunName, Run], group: str) -> Run | None:
+    """The one that stands for a group: the summary of its seeds, or else the first."""
+    own = (run for name, run in runs.items() if name.group == group)
+    return runs.get(RunName(group, SUMMARY_NAME)) or next(own, None)
+
+
+def digest(text: str) -> str:
+    """Eight safe characters that stand for any text."""
+    return hashlib.sha256(encodable(text).encode()).hexdigest()[:8]
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 9]}~{digest(text)}"
 
 
 def alarm_texts(record: Record) -> dict[str, str]:

@@ -3,23 +3,28 @@
 import importlib
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Record
 from rollscope.loggers.files import Claim, already_holds_a_run, local_path, make_writable
-from rollscope.loggers.names import SUMMARY_NAME, main_run, run_name
+from rollscope.loggers.names import SUMMARY_NAME, RunName, encodable, main_run, shortened
 
 if TYPE_CHECKING:
     from rollscope.loggers.tensorboard_run import TensorBoardRun
 
 
 class TensorBoardLogger(Logger):
-    """Writes event files to `logdir`, or with several seeds to `seed_<i>/` and `summary/` under it."""
+    """Writes event files to `logdir`, or with several seeds to `seed_<i>/` and `summary/` under it.
+
+    In a sweep, each group has such a folder of its own, which is named by its settings.
+    """
 
     def __init__(self, logdir: str | os.PathLike[str]) -> None:
         self._logdir = local_path(logdir)
-        self._runs: dict[str, TensorBoardRun] = {}
+        self._runs: dict[RunName, TensorBoardRun] = {}
         self._opened = ExitStack()
         self._info: RunInfo | None = None
 
@@ -34,19 +39,21 @@ class TensorBoardLogger(Logger):
             self._info, self._opened = info, opened.pop_all()
 
     def write(self, record: Record) -> None:
-        name = run_name(record)
+        name = RunName.of(record)
         if name not in self._runs:
             from rollscope.loggers.tensorboard_run import TensorBoardRun
 
             if self._info is None:
                 raise RuntimeError("TensorBoardLogger.write needs start first.")
-            run = TensorBoardRun(self._logdir / name, self._info, has_intervals=name == SUMMARY_NAME)
+            folder = self._logdir / shortened(quote(encodable(name.group), safe="=,+() "), 200) / name.member
+            info = replace(self._info, config={**self._info.config, **record.settings})
+            run = TensorBoardRun(folder, info, has_intervals=name.member == SUMMARY_NAME)
             self._opened.callback(run.close)
             self._runs[name] = run
         self._runs[name].write(record)
 
-    def write_diagnosis(self, text: str, step: int) -> None:
-        if run := main_run(self._runs):
+    def write_diagnosis(self, text: str, step: int, group: str) -> None:
+        if run := main_run(self._runs, group):
             run.write_diagnosis(text, step)
 
     def close(self) -> None:
@@ -54,5 +61,6 @@ class TensorBoardLogger(Logger):
         self._opened.close()
 
     def _holds_a_run(self) -> bool:
-        patterns = (f"{folder}*tfevents*" for folder in ("", "seed_*/", f"{SUMMARY_NAME}/"))
+        members = ("", "seed_*/", f"{SUMMARY_NAME}/")
+        patterns = [f"{group}{member}*tfevents*" for group in ("", "*=*/") for member in members]
         return any(file.stat().st_size for pattern in patterns for file in self._logdir.glob(pattern))

@@ -18,7 +18,7 @@ from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Record
 from rollscope.loggers.config import plain
 from rollscope.loggers.files import local_path, make_writable
-from rollscope.loggers.names import SUMMARY_NAME, main_run, run_name
+from rollscope.loggers.names import SUMMARY_NAME, RunName, digest, encodable, main_run, shortened
 
 if TYPE_CHECKING:
     import wandb
@@ -43,6 +43,7 @@ _SETTING_OF_ARGUMENT = {
     "name": "run_name",
     "project": "project",
 }
+_LONGEST_NAME = 128
 _LOGIN_VARIABLES = ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")
 _FORMER_HOST = "api.wandb.ai"  # wandb still takes a key saved under this name for its default server
 
@@ -70,7 +71,7 @@ class WandbLogger(Logger):
             raise InputError(f"wandb.init has no argument {', '.join(sorted(unknown))}.")
         self._users_run = run
         self._init_kwargs = init_kwargs
-        self._runs: dict[str, WandbRun] = {}
+        self._runs: dict[RunName, WandbRun] = {}
         self._is_started = False
 
     def start(self, info: RunInfo) -> None:
@@ -86,13 +87,13 @@ class WandbLogger(Logger):
         self._is_started = True
 
     def write(self, record: Record) -> None:
-        name = run_name(record)
+        name = RunName.of(record)
         if name not in self._runs:
-            self._runs[name] = self._open(name)
+            self._runs[name] = self._open(name, record.settings)
         self._runs[name].write(record)
 
-    def write_diagnosis(self, text: str, step: int) -> None:
-        if run := main_run(self._runs):
+    def write_diagnosis(self, text: str, step: int, group: str) -> None:
+        if run := main_run(self._runs, group):
             run.write_diagnosis(text)
 
     def close(self) -> None:
@@ -109,14 +110,15 @@ class WandbLogger(Logger):
         for thread in threads:
             thread.join()
 
-    def _open(self, name: str) -> "WandbRun":
+    def _open(self, name: RunName, settings: Mapping[str, object]) -> "WandbRun":
         from rollscope.loggers.wandb_run import WandbRun
 
         if not self._is_started:
             raise RuntimeError("WandbLogger.write needs start first.")
         if self._users_run is None:
-            return WandbRun(self._opener.open(name))
-        return WandbRun(self._users_run, prefix="" if name in ("", SUMMARY_NAME) else f"{name}/")
+            return WandbRun(self._opener.open(name, settings))
+        prefix = (name._replace(member="") if name.member == SUMMARY_NAME else name).joined("/")
+        return WandbRun(self._users_run, prefix=prefix and f"{prefix}/")
 
 
 class _Opener:
@@ -157,19 +159,25 @@ class _Opener:
             self._kwargs.setdefault("resume", "allow")
         self._lacks_login = self._is_online and not _has_login(effective)
 
-    def open(self, name: str) -> "wandb.Run":
-        """The lone run, or the one called `name` in the group of seeds."""
+    def open(self, name: RunName, settings: Mapping[str, object]) -> "wandb.Run":
+        """The lone run, or one in a group of seeds."""
         import wandb
 
         identity = {"id": self._id}
-        if name:
+        if any(name):
+
+            def dashed(*parts: str | None) -> str:
+                return shortened(encodable("-".join(filter(None, parts))), _LONGEST_NAME)
+
             identity = {
-                "id": f"{self._id}-{name}",
-                "name": f"{self._name}-{name}" if self._name else name,
-                "group": self._group or self._id,
-                "job_type": self._kwargs.get("job_type", SUMMARY_NAME if name == SUMMARY_NAME else "seed"),
+                "id": dashed(self._id, name.group and digest(name.group), name.member),
+                "name": dashed(self._name, *name),
+                "group": dashed(self._group or self._id, name.group),
+                "job_type": self._kwargs.get(
+                    "job_type", SUMMARY_NAME if name.member == SUMMARY_NAME else "seed"
+                ),
             }
-        kwargs = {**self._kwargs, **identity}
+        kwargs = {**self._kwargs, **identity, "config": {**self._kwargs["config"], **plain(settings)}}
         if self._is_online and self._lacks_login:
             self._go_offline("You are not logged in to wandb (run `wandb login`)")
         if self._is_online:

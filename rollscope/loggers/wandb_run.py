@@ -1,6 +1,5 @@
 """One wandb run: a history row for each record."""
 
-import hashlib
 import html
 import io
 import re
@@ -9,7 +8,15 @@ import time
 import wandb
 
 from rollscope.core.records import Record, Table
-from rollscope.loggers.names import DIAGNOSIS_KEY, HEADLINES, RunNames, SeriesNames, alarm_texts, encodable
+from rollscope.loggers.names import (
+    DIAGNOSIS_KEY,
+    HEADLINES,
+    RunNames,
+    SeriesNames,
+    alarm_texts,
+    digest,
+    encodable,
+)
 
 X_AXIS = "env_step"
 _RESERVED_KEYS = (X_AXIS, "_step", "_timestamp", "_runtime", "_wandb")
@@ -108,8 +115,9 @@ class WandbRun:
 
     def _stored(self, media: _Media, key: str, step: int) -> _Media:
         """Save the media under a safe file name. Left to itself, wandb would use the key as a path."""
-        digest = hashlib.sha256(encodable(self._prefix + key).encode()).hexdigest()[:8]
-        media.bind_to_run(self.client, f"{re.sub('[^A-Za-z0-9]+', '_', key)[:64]}_{digest}", step)
+        media.bind_to_run(
+            self.client, f"{re.sub('[^A-Za-z0-9]+', '_', key)[:64]}_{digest(self._prefix + key)}", step
+        )
         return media
 
 

@@ -185,7 +185,8 @@ class PPO:
             optimizer = optax.adam(schedule, eps=1e-5)
         elif callable(optimizer):
             optimizer = optimizer(schedule)
-        clip = optax.clip_by_global_norm(config.max_grad_norm) if config.max_grad_norm else optax.identity()
+        limit = config.max_grad_norm
+        clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
         return optax.chain(clip, optimizer)
 
     def _learning_rate(self, progress: jax.Array, optimizer: optax.OptState) -> jax.Array | None:

@@ -1,6 +1,8 @@
-"""PPO and a monitor, compiled for the seeds and devices of one run."""
+"""PPO and a monitor, compiled for the seeds, swept settings and devices of one call of `fit`."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -16,6 +18,7 @@ from rollscope.envs.vector import VectorEnv
 from rollscope.ppo.algorithm import PPO, Network, Optimizer, TrainState
 from rollscope.ppo.config import PPOConfig
 from rollscope.ppo.policy import Policy
+from rollscope.ppo.sweep import Sweep, runs_of
 from rollscope.reducers.tree import Tree
 
 
@@ -31,17 +34,22 @@ class Program:
         self,
         envs: VectorEnv,
         config: PPOConfig,
+        sweep: Sweep,
         network: Network | None,
         optimizer: Optimizer | None,
         monitor: Monitor,
         mesh: Mesh | None,
     ) -> None:
-        self.seeds = tuple(range(config.seed, config.seed + config.seeds))
+        runs = runs_of(config, sweep)
+        self.seeds = tuple(int(run["seed"]) for run in runs)
+        swept = {
+            name: np.array([run[name] for run in runs]) if len(runs) > 1 else runs[0][name] for name in sweep
+        }
         devices = mesh.devices.ravel() if mesh else jax.devices() if jax.process_count() > 1 else []
         self._mesh = Mesh(np.array(devices), ("envs",)) if len(devices) > 1 else None
-        if envs.on_host and (self._mesh or config.seeds > 1):
+        if envs.on_host and (self._mesh or len(runs) > 1):
             raise InputError(
-                "Envs that are stepped on the host take one seed and one device for each process."
+                "Envs that are stepped on the host take one seed, one setting and one device a process."
             )
         if self._mesh and config.num_envs % len(devices):
             raise InputError(
@@ -56,7 +64,7 @@ class Program:
         if layout:
             self._init = jax.jit(self._batched(self._first_state), out_shardings=layout)
         self.update: Callable[..., tuple[TrainState, MonitorState, jax.Array]] = jax.jit(
-            self._batched(self._update),
+            partial(self._batched(self._update), swept),
             donate_argnums=(0, 1),
             out_shardings=layout and (*layout, self._sharding()),
         )
@@ -91,9 +99,12 @@ class Program:
         minibatches = self._ppo.config.num_epochs * self._ppo.config.num_minibatches
         return state, self._monitor.init(**self._examples).for_forced_drains(minibatches)
 
-    def _update(self, state: TrainState, metrics: MonitorState) -> tuple[TrainState, MonitorState, jax.Array]:
+    def _update(
+        self, swept: dict[str, jax.Array], state: TrainState, metrics: MonitorState
+    ) -> tuple[TrainState, MonitorState, jax.Array]:
         """Also gives an array for the host to wait on, since the next update takes over the states' own."""
-        state, metrics = self._ppo.update(state, metrics, self._monitor.observe)
+        ppo = replace(self._ppo, config=self._ppo.config.model_copy(update=swept))
+        state, metrics = ppo.update(state, metrics, self._monitor.observe)
         return state, metrics, state.updates - 1
 
     def _batched(self, function: Callable[..., Tree]) -> Callable[..., Tree]:

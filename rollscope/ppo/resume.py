@@ -1,27 +1,35 @@
 """Whether a checkpoint fits a run, and the state that it gives."""
 
 import warnings
+from dataclasses import replace
 
+import numpy as np
+
+from rollscope.callbacks.episodes.live import EpisodeCarry
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.core.errors import InputError
 from rollscope.core.traced.state import Growing, MonitorState
 from rollscope.ppo.algorithm import TrainState
 from rollscope.ppo.config import PPOConfig
+from rollscope.ppo.sweep import Sweep
 from rollscope.reducers.episodes import OpenEpisodes, with_open_episodes
 from rollscope.reducers.tree import named_leaves
 
-FOR_TRAINING = ("env", *(name for name in PPOConfig.model_fields if name != "total_steps"))
+FOR_TRAINING = ("env", "sweep", *(name for name in PPOConfig.model_fields if name != "total_steps"))
 FOR_ACTING = ("hidden_sizes", "activation", "recurrent", "normalize_obs", "seeds")
 
 
-def check_settings(checkpoint: Checkpoint, env_name: str, config: PPOConfig, names: tuple[str, ...]) -> None:
+def check_settings(
+    checkpoint: Checkpoint, env_name: str, config: PPOConfig, sweep: Sweep, names: tuple[str, ...]
+) -> None:
     """These settings must be unchanged. One that is newer than the checkpoint had its default."""
     saved = {
         **PPOConfig().model_dump(mode="json"),
         **checkpoint.meta["config"],
         "env": checkpoint.meta["env"],
+        "sweep": list(map(tuple, checkpoint.meta.get("sweep", ()))),
     }
-    now = {**config.model_dump(mode="json"), "env": env_name}
+    now = {**config.model_dump(mode="json"), "env": env_name, "sweep": list(sweep.items())}
     refuse(
         [f"{name} was {saved[name]!r} and is now {now[name]!r}" for name in names if saved[name] != now[name]]
     )
@@ -52,7 +60,10 @@ def restored(
         if isinstance(template, Growing) and (fitting := template.fitting(stored)):
             own[name] = Growing(template | checkpoint.filled({key: template[key] for key in fitting}, prefix))
             unused -= {f"{prefix}/{key}" for key in fitting}
-        elif checkpoint.misfits(template, prefix):
+            continue
+        if isinstance(template, EpisodeCarry):
+            checkpoint = _with_later_rings(checkpoint, template, prefix)
+        if checkpoint.misfits(template, prefix):
             warnings.warn(
                 f"The checkpoint has no fitting state for {name}, which starts afresh.", stacklevel=1
             )
@@ -70,3 +81,11 @@ def restored(
     if envs_on_host:
         return saved.replace(position=state.position), metrics.after_reset()
     return saved, metrics
+
+
+def _with_later_rings(checkpoint: Checkpoint, carry: EpisodeCarry, prefix: str) -> Checkpoint:
+    """An env may give more of an episode than when the checkpoint was made. Those windows start empty."""
+    if not checkpoint.names_under(f"{prefix}/recent"):
+        return checkpoint
+    empty = {name: np.asarray(leaf) for name, leaf in named_leaves(carry.recent, f"{prefix}/recent").items()}
+    return replace(checkpoint, arrays=empty | dict(checkpoint.arrays))

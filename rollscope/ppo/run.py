@@ -19,6 +19,7 @@ from rollscope.ppo.config import PPOConfig
 from rollscope.ppo.interrupts import Interrupts
 from rollscope.ppo.policy import Policy
 from rollscope.ppo.program import Program, on_any_host
+from rollscope.ppo.sweep import Sweep
 from rollscope.reducers.tree import Tree
 
 
@@ -28,6 +29,7 @@ class Run:
 
     env: BaseEnv
     config: PPOConfig
+    sweep: Sweep
     monitor: Monitor
     program: Program
     updates: int
@@ -116,6 +118,7 @@ class Run:
         meta = {
             "env": self.env.name,
             "config": self.config.model_dump(mode="json"),
+            "sweep": list(self.sweep.items()),  # their order decides that of the runs
             "updates": self.updates,
             "run_id": self.reporter.run_id,
             "callbacks": {

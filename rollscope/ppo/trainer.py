@@ -2,11 +2,13 @@
 
 import statistics
 import warnings
-from collections.abc import Iterable
-from contextlib import closing
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from os import PathLike
 
+import jax
 from jax.sharding import Mesh
 
 from rollscope.callbacks.trainer import checkpoint_store
@@ -28,6 +30,8 @@ from rollscope.ppo.interrupts import Interrupts
 from rollscope.ppo.policy import Policy
 from rollscope.ppo.program import Program
 from rollscope.ppo.run import Run
+from rollscope.ppo.sweep import checked_sweep, runs_of
+from rollscope.reducers.tree import join
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,10 @@ class FitResult:
     """What `fit` returns.
 
     Attributes:
-        policy: With several seeds, its arrays have a leading axis.
+        policy: With several seeds or a sweep, its arrays have a leading axis of runs. Seeds vary fastest.
         step: Env steps so far, for each seed.
-        scalars: The latest value of each key. With several seeds, their mean.
+        scalars: The latest value of each key. With several seeds, their mean. In a sweep, each
+            group's keys begin with its name, as in `learning_rate=0.001/episode/return/mean`.
         stop_reason: Why training ended before `total_steps`, if it did.
     """
 
@@ -58,6 +63,8 @@ class Trainer:
         optimizer: An optax transformation, or a function that makes one from the config's learning-rate
             schedule, such as `optax.adamw`. Gradients are clipped before it.
         mesh: Envs are split over its devices. Under `jax.distributed`, the default is all devices.
+        sweep: Values by setting, such as `{"learning_rate": [1e-4, 1e-3]}`. Each combination trains with each
+            seed, all under one `vmap`.
     """
 
     def __init__(
@@ -70,12 +77,19 @@ class Trainer:
         network: Network | None = None,
         optimizer: Optimizer | None = None,
         mesh: Mesh | None = None,
+        sweep: Mapping[str, Iterable[float]] | None = None,
     ) -> None:
         if not isinstance(env, BaseEnv):
             raise InputError(f"`env` must come from rollscope.envs.make or subclass Env, not be {env!r}.")
         if not isinstance(config, PPOConfig | None):
             raise InputError(f"`config` must be a PPOConfig, not {type(config).__name__}.")
         self.env, self.config = env, config or PPOConfig()
+        self._sweep = checked_sweep({} if sweep is None else sweep, self.config)
+        if "learning_rate" in self._sweep and not (optimizer is None or callable(optimizer)):
+            raise InputError(
+                "A finished optimizer has a learning rate of its own, so the sweep would change nothing. "
+                "Pass a function of the schedule, such as optax.adamw."
+            )
         self._loggers = [ConsoleLogger()] if loggers is None else checked_loggers(loggers)
         self._network, self._optimizer, self._mesh = network, optimizer, mesh
         self._callbacks: list[Callback] = []
@@ -110,10 +124,12 @@ class Trainer:
         else:
             checkpoint = self._run.snapshot() if self._run else None
         if checkpoint:
-            resuming.check_settings(checkpoint, self.env.name, self.config, resuming.FOR_TRAINING)
+            resuming.check_settings(
+                checkpoint, self.env.name, self.config, self._sweep, resuming.FOR_TRAINING
+            )
         self._fitting = True
         try:
-            with closing(self.env.vectorized(self.config.num_envs, self.config.seed)) as envs:
+            with self._envs() as envs:
                 return self._fit(envs, checkpoint)
         finally:
             self._fitting = False
@@ -121,14 +137,20 @@ class Trainer:
     def load_policy(self, directory: str | PathLike[str], *, best: bool = False) -> Policy:
         """The policy of the latest checkpoint, or of the best."""
         checkpoint = checkpoint_store.load(directory, best=best)
-        resuming.check_settings(checkpoint, self.env.name, self.config, resuming.FOR_ACTING)
-        with closing(self.env.vectorized(self.config.num_envs, self.config.seed)) as envs:
+        resuming.check_settings(checkpoint, self.env.name, self.config, self._sweep, resuming.FOR_ACTING)
+        with self._envs() as envs:
             policy = self._program(envs, Monitor([])).init()[0].policy
-        resuming.refuse(checkpoint.misfits(policy, "train/policy"))
-        return checkpoint.filled(policy, "train/policy")
+            resuming.refuse(checkpoint.misfits(policy, "train/policy"))
+            return checkpoint.filled(policy, "train/policy")
+
+    @contextmanager
+    def _envs(self) -> Iterator[VectorEnv]:
+        """Outside any mesh that the user has set, since the program has one of its own."""
+        with jax.set_mesh(None), closing(self.env.vectorized(self.config.num_envs, self.config.seed)) as envs:
+            yield envs
 
     def _program(self, envs: VectorEnv, monitor: Monitor) -> Program:
-        return Program(envs, self.config, self._network, self._optimizer, monitor, self._mesh)
+        return Program(envs, self.config, self._sweep, self._network, self._optimizer, monitor, self._mesh)
 
     def _fit(self, envs: VectorEnv, checkpoint: Checkpoint | None) -> FitResult:
         config = self.config
@@ -140,7 +162,7 @@ class Trainer:
         for name, remembered in meta.get("callbacks", {}).items():
             if remembered and name in monitor.members:
                 monitor.members[name].callback.load_state_dict(remembered)
-        run = Run(self.env, config, monitor, program, meta.get("updates", 0))
+        run = Run(self.env, config, self._sweep, monitor, program, meta.get("updates", 0))
         reporter = Reporter(
             monitor,
             self._loggers,
@@ -148,6 +170,7 @@ class Trainer:
             total_steps=config.num_updates * config.steps_per_update,
             run_id=meta.get("run_id"),
             resume_step=run.step if checkpoint else None,
+            runs=runs_of(config, self._sweep) if self._sweep else None,
         )
         with Interrupts() as interrupts, reporter:
             state, metrics = program.init()
@@ -173,12 +196,14 @@ class _EnvStatus(Callback):
 
 class _LatestScalars(Callback):
     def __init__(self) -> None:
-        self._by_run: dict[int, dict[str, float]] = {}
+        self._by_run: dict[tuple[str, int], dict[str, float]] = {}
 
     def on_report(self, record: Record, reporter: Reporter) -> None:
-        self._by_run.setdefault(record.run, {}).update(record.scalars)
+        self._by_run.setdefault((record.group, record.run), {}).update(record.scalars)
 
     def means(self) -> dict[str, float]:
-        runs = self._by_run.values()
-        keys = dict.fromkeys(key for scalars in runs for key in scalars)
-        return {key: statistics.fmean(scalars[key] for scalars in runs if key in scalars) for key in keys}
+        by_key = defaultdict(list)
+        for (group, _), scalars in self._by_run.items():
+            for key, value in scalars.items():
+                by_key[join(group, key)].append(value)
+        return {key: statistics.fmean(values) for key, values in by_key.items()}

@@ -10,7 +10,7 @@ import numpy as np
 from rollscope.core.records import CheckState
 from rollscope.runs import causes, outcomes
 from rollscope.runs.evidence import CannotTell, Evidence, Seen
-from rollscope.runs.history import History
+from rollscope.runs.history import Histories, History
 
 Answer = TypeVar("Answer")
 
@@ -50,13 +50,14 @@ class Result:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """What is known of a run.
+    """What is known of a run, or of one group in a sweep.
 
     Attributes:
         not_judged: For each finding of which the records cannot tell, what it would need.
         checks: The state of each alarm's check, in the seed where it is worst.
     """
 
+    group: str
     first_step: int
     last_step: int
     num_seeds: int
@@ -66,7 +67,13 @@ class Diagnosis:
     checks: list[CheckState]
 
 
-def diagnosis_of(history: History, config: Mapping[str, Any]) -> Diagnosis:
+def diagnoses_of(histories: Histories, config: Mapping[str, Any]) -> list[Diagnosis]:
+    """In a sweep, values that were logged for no run belong to no group."""
+    groups = {name: history for name, history in histories.groups.items() if name} or histories.groups
+    return [_diagnosis_of(name, history, {**config, **history.settings}) for name, history in groups.items()]
+
+
+def _diagnosis_of(group: str, history: History, config: Mapping[str, Any]) -> Diagnosis:
     judge = _Judge()
     with np.errstate(all="ignore"):  # a broken run's values may overflow
         runs = {index: Evidence(seed, config) for index, seed in sorted(history.seeds.items())}
@@ -82,7 +89,14 @@ def diagnosis_of(history: History, config: Mapping[str, Any]) -> Diagnosis:
     found = {finding.name for finding in findings}
     not_judged = {name: wanted for name, wanted in judge.not_judged.items() if name not in found}
     return Diagnosis(
-        history.first_step, history.last_step, len(runs), results, findings, not_judged, _checks(history)
+        group,
+        history.first_step,
+        history.last_step,
+        len(runs),
+        results,
+        findings,
+        not_judged,
+        _checks(history),
     )
 
 

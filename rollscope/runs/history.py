@@ -1,11 +1,12 @@
 """What is kept of a run's records for its diagnosis. Its size does not grow with the run."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from rollscope.core.records import SUMMARY_RUN, CheckState, Record
+from rollscope.core.records import SUMMARY_RUN, CheckState, Record, seed_of
+from rollscope.loggers.config import plain
 from rollscope.runs.keys import watched
 
 _OPENING_ROWS = 16  # never merged, since a long run may do all its learning in them
@@ -92,16 +93,29 @@ class Seed(msgspec.Struct):
 
 
 class History(msgspec.Struct):
-    """A run's seeds by index, and the steps of its first and last records."""
+    """A group's seeds, the steps of its first and last records, and the settings that are its own."""
 
     seeds: dict[int, Seed] = {}
     first_step: int = 0
     last_step: int = 0
+    settings: dict[str, Any] = {}
 
     def add(self, record: Record) -> None:
-        if record.run == SUMMARY_RUN:
-            return
         if not self.seeds:
-            self.first_step = record.step
+            self.first_step, self.settings = record.step, plain(record.settings)
         self.last_step = max(self.last_step, record.step)
-        self.seeds.setdefault(record.run, Seed()).add(record)
+        self.seeds.setdefault(seed_of(record) or 0, Seed()).add(record)
+
+
+class Histories(msgspec.Struct):
+    """By group. Outside a sweep there is one, with no name."""
+
+    groups: dict[str, History] = {}
+
+    def add(self, record: Record) -> None:
+        if record.run != SUMMARY_RUN:
+            self.groups.setdefault(record.group, History()).add(record)
+
+    @property
+    def last_step(self) -> int:
+        return max((history.last_step for history in self.groups.values()), default=0)

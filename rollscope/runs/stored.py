@@ -7,24 +7,24 @@ from typing import Any
 from rollscope.core.errors import InputError
 from rollscope.datasets.wording import printable
 from rollscope.loggers.jsonl import read_with_config
-from rollscope.runs.history import History
+from rollscope.runs.history import Histories
 
 _FILE = "metrics.jsonl"
 
 
-def read_run(path: Path) -> tuple[History, dict[str, Any]]:
-    """The history and the hyperparameters of the run in a folder or a file."""
+def read_run(path: Path) -> tuple[Histories, dict[str, Any]]:
+    """The histories and the hyperparameters of the run in a folder or a file."""
     try:
         file = _file_of(path.expanduser())
         records, config = read_with_config(file)
-        history = History()
+        histories = Histories()
         for record in records:
-            history.add(record)
-        if not history.seeds:
+            histories.add(record)
+        if not histories.groups:
             raise InputError(f"{file} holds no whole record: the run ended before its first report.")
     except InputError as error:  # it quotes paths and the file's own text
         raise InputError(printable(str(error))) from None
-    return history, config
+    return histories, config
 
 
 def _file_of(path: Path) -> Path:

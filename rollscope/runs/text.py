@@ -4,7 +4,7 @@ import json
 import statistics
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rollscope.datasets.wording import counted, printable
 from rollscope.loggers.config import plain
@@ -15,8 +15,11 @@ from rollscope.runs.evidence import number
 _WIDTH = 100
 
 
-def as_json(diagnosis: Diagnosis) -> str:
-    return json.dumps(plain(diagnosis), indent=2)
+def as_json(diagnoses: Sequence[Diagnosis]) -> str:
+    """A sweep has the findings of all its groups, and then each group's whole diagnosis."""
+    groups = plain(diagnoses)
+    findings = [{**finding, "group": group["group"]} for group in groups for finding in group["findings"]]
+    return json.dumps(groups[0] if len(groups) == 1 else {"findings": findings, "groups": groups}, indent=2)
 
 
 def as_text(diagnosis: Diagnosis) -> str:
@@ -35,7 +38,7 @@ def as_text(diagnosis: Diagnosis) -> str:
 
 def _lines(diagnosis: Diagnosis) -> Iterator[str]:
     several = diagnosis.num_seeds > 1
-    seeds = f" of {diagnosis.num_seeds} seeds" if several else ""
+    seeds = f" of {diagnosis.num_seeds} seeds" * several + f" of {diagnosis.group}" * bool(diagnosis.group)
     yield f"Diagnosis{seeds}, from the reports of steps {diagnosis.first_step:,} to {diagnosis.last_step:,}"
     if diagnosis.results:
         yield _result(diagnosis.results)

@@ -78,7 +78,7 @@ def test_there_is_none_without_health_or_without_records(capsys):
 
 def test_it_comes_when_the_loop_or_another_logger_raises(caplog):
     class Broken(MemoryLogger):
-        def write_diagnosis(self, text, step):
+        def write_diagnosis(self, text, step, group):
             raise OSError("disk full")
 
     def records():

@@ -36,8 +36,11 @@ def test_the_trainers_update_has_no_open_loop_no_cond_in_a_loop_and_no_svd(repor
     assert {name for name, _ in operations_for_cuda(program.drain, program.shapes[1])} == {"loop", "svd"}
 
 
-@pytest.mark.parametrize(("report_every", "svd"), [(1, [()]), (4, [("cond",)]), ("auto", [])])
-def test_a_loop_of_seeds_takes_an_svd_only_for_a_report(report_every, svd):
+@pytest.mark.parametrize(
+    ("report_every", "svd"), [(1, [("loop", "loop")]), (4, [("cond", "loop", "loop")]), ("auto", [])]
+)
+def test_a_loop_of_seeds_takes_an_svd_only_for_a_report_and_one_at_a_time(report_every, svd):
+    """The loops go over seeds and layers. Batched LAPACK calls can deadlock XLA's CPU threads."""
     monitor = everything(report_every)
     signals = {
         "rollout": Rollout(jnp.ones((4, 2)), jnp.ones((4, 2), bool)),

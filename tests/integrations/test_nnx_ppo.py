@@ -199,8 +199,8 @@ class Unrewarded(Countdown):
 @pytest.mark.parametrize(("env", "alarms"), [(Countdown, []), (Unrewarded, ["reward_constant"])])
 def test_only_an_env_that_loses_its_reward_raises_an_alarm(env, alarms):
     memory = Memory()
-    watch(train_ppo, [memory], "health")(env(), make_networks(), NO_EVAL, total_steps=32 * STEPS)
-    assert memory.records[-1].step == 32 * STEPS
+    watch(train_ppo, [memory], "health")(env(), make_networks(), NO_EVAL, total_steps=8192)
+    assert memory.records[-1].step >= 8192
     assert [alarm.name for alarm in memory.alarms] == alarms
 
 

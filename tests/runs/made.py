@@ -3,8 +3,8 @@
 import numpy as np
 
 from rollscope.core.records import Record
-from rollscope.runs.diagnosis import diagnosis_of
-from rollscope.runs.history import History
+from rollscope.runs.diagnosis import diagnoses_of
+from rollscope.runs.history import Histories
 
 STEPS_A_REPORT = 4096
 RISING = np.interp(np.arange(100), [0, 50], [20, 400])
@@ -41,14 +41,15 @@ def seeds_of(*courses):
 
 
 def history_of(records):
-    history = History()
+    history = Histories()
     for record in records:
         history.add(record)
     return history
 
 
 def diagnosed(records, **config):
-    return diagnosis_of(history_of(records), config)
+    (diagnosis,) = diagnoses_of(history_of(records), config)
+    return diagnosis
 
 
 def names(records, **config):

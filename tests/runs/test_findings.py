@@ -177,7 +177,7 @@ def test_checks_are_grouped_and_the_latest_of_each_seed_stands():
 
 def test_values_that_overflow_still_give_strict_json():
     records = [Record(step, {"episode/return/mean": (-1) ** step * 1e308}) for step in range(1, 300)]
-    assert json.loads(as_json(diagnosed(records)), parse_constant=pytest.fail)["findings"] == []
+    assert json.loads(as_json([diagnosed(records)]), parse_constant=pytest.fail)["findings"] == []
 
 
 def test_a_long_history_stays_small_and_keeps_its_means_and_extremes():

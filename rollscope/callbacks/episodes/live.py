@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, get_args
 
@@ -16,21 +17,24 @@ from rollscope.core.callback import Signals
 from rollscope.core.errors import InputError
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Record
-from rollscope.core.signals.rollout import WHOLE_ENV, Rollout, agent_flags, by_agent, time_and_envs
+from rollscope.core.signals.rollout import WHOLE_ENV, Rollout, agent_flags, by_agent, mask_of, time_and_envs
 from rollscope.reducers.counter import Counter
 from rollscope.reducers.episodes import OpenEpisodes, Recent, Reduction, advance
 from rollscope.reducers.reducer import Last
 from rollscope.reducers.stats import Field, Series, Stats, Summary
-from rollscope.reducers.tree import join, mask_for, named_arrays
+from rollscope.reducers.tree import Tree, join, mask_for, named_arrays
 
 FIELDS: tuple[Field, ...] = ("mean", "std", "min", "max")
 _COUNTS = ("episode/count", "episode/total", "episode/faulty")
 _RESERVED = ("return", "length", "count", "total", "faulty", "truncated_rate")
+REWARD_SUM = "reward_sum"
+"""The name of the rewards' total, where the env's own score is the return."""
+_SUCCESS = "episode/is_success"
 
 
-def metric_key(name: str) -> str:
+def metric_key(name: str, reserved: tuple[str, ...] = ()) -> str:
     """An env metric's key, kept apart from the built-in ones."""
-    return join("episode/env" if name.split("/")[0] in (*_RESERVED, "") else "episode", name)
+    return join("episode/env" if name.split("/")[0] in (*_RESERVED, *reserved, "") else "episode", name)
 
 
 class Track(NamedTuple):
@@ -64,7 +68,7 @@ class Episodes(Part):
 
     def init(self, signals: Signals) -> EpisodeCarry | None:
         rollout = signals.rollout
-        series = 1 + len(_reward_terms(rollout)) + len(self._metric_tracks(rollout))
+        series = 1 + len(_terms(rollout.reward)) + len(self._metric_tracks(rollout))
         episodes = OpenEpisodes.start(series, *agent_flags(rollout)[0].shape[1:])
         _, values, _ = self._run(episodes, rollout)
         if not (any(map(self._shows, values)) or any(map(self.keeps, _COUNTS)) or self._shows_tasks(rollout)):
@@ -80,6 +84,8 @@ class Episodes(Part):
         rollout = signals.rollout
         episodes, values, ended = self._run(carry.open, rollout)
         returns = values["episode/return"]
+        if (earned := values.get(f"episode/{REWARD_SUM}")) is not None and rollout.episode_return is not None:
+            returns = jnp.where(jnp.isfinite(earned), returns, jnp.nan)
         sound = ended & jnp.isfinite(returns)
         shown = {key: value for key, value in values.items() if self._shows(key)}
         recent = {
@@ -105,6 +111,8 @@ class Episodes(Part):
             for key in recent.keys() & window.keys():
                 latest = np.asarray(recent[key].values)[:, self._window - recent[key].count :]
                 values[key] = Summary.of(window[key].series, latest)
+        if _SUCCESS in values:  # a NaN only means that the env did not say
+            values[_SUCCESS] = replace(values[_SUCCESS], nonfinite=0)
         return values | (self._tasks.summarize(window) if "_tasks" in window else {})
 
     def on_start(self, reporter: Reporter) -> None:
@@ -133,7 +141,10 @@ class Episodes(Part):
         if done.shape[1:] != episodes.finished.shape:
             found, expected = done.shape[1:], episodes.finished.shape
             raise InputError(f"The rollout has {found} envs and agents, but `init` was given {expected}.")
-        terms, metrics = _reward_terms(rollout), self._metric_tracks(rollout)
+        scores = _terms(rollout.episode_return)
+        if scores:
+            done &= truncated | ~jnp.isnan(jnp.stack(list(scores.values()))).all(axis=0)[..., None]
+        terms, metrics = _terms(rollout.reward, rollout.valid), self._metric_tracks(rollout)
         tracks = [Track(valid.any(axis=-1).astype(float)), *map(Track, terms.values()), *metrics.values()]
         if len(tracks) != episodes.sums.shape[1]:
             raise InputError("The rollout has other reward terms or env metrics than `init` was given.")
@@ -152,9 +163,13 @@ class Episodes(Part):
             episodes = episodes.continued_by(part, needed)
         length, *rest = totals
         returns, reduced = dict(zip(terms, rest, strict=False)), iter(rest[len(terms) :])
-        values = {"episode/return": totals[1 : 1 + len(terms)].sum(axis=0), "episode/length": length}
-        values |= {f"episode/return/{name}": total for name, total in returns.items() if name}
+        values = {"episode/length": length}
+        if scores:
+            values, returns = values | _with_total(f"episode/{REWARD_SUM}", returns), scores
+        values = _with_total("episode/return", returns) | values
         values |= {key: next(reduced) if self._shows(key) else jnp.zeros_like(length) for key in metrics}
+        if rollout.is_success is not None:
+            values[_SUCCESS] = rollout.is_success.astype(float)
         if rollout.truncated is not None:
             values["episode/truncated_rate"] = (truncated & valid).any(axis=-1)
         return episodes, values | self._by_policy(returns), ended
@@ -171,25 +186,33 @@ class Episodes(Part):
     def _metric_tracks(self, rollout: Rollout) -> dict[str, Track]:
         """By key, with NaN on a step that does not count."""
         shape, tracks = time_and_envs(rollout), {}
+        reserved = () if rollout.episode_return is None else (REWARD_SUM,)
         for name, metric in named_arrays(rollout.env_metrics).items():
             matches = (chosen for pattern, chosen in self._metrics.items() if fnmatchcase(name, pattern))
-            reduction = self._metrics.get(name, next(matches, "mean"))
+            reduction = self._metrics.get(name, next(matches, "last" if name == "is_success" else "mean"))
             if reduction and metric.shape[:2] == shape and metric.size:
                 metric = metric.astype(float)
                 if rollout.valid is not None:
-                    metric = jnp.where(mask_for(name, metric.shape, rollout.valid), metric, jnp.nan)
+                    metric = jnp.where(
+                        mask_for(name, metric.shape, mask_of(rollout, "env_metrics", metric)), metric, jnp.nan
+                    )
                 if metric.ndim > 2:
                     metric = metric.mean(axis=tuple(range(2, metric.ndim)), where=jnp.isfinite(metric))
-                tracks[metric_key(name)] = Track(metric, reduction)
+                tracks[metric_key(name, reserved)] = Track(metric, reduction)
         return tracks
 
 
-def _reward_terms(rollout: Rollout) -> dict[str, jax.Array]:
-    """Each leaf of the reward, and each column of a leaf with more axes, with 0 where it does not count."""
+def _with_total(key: str, terms: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    parts = {f"{key}/{name}": term for name, term in terms.items() if name}
+    return {key: jnp.stack(list(terms.values())).sum(axis=0), **parts}
+
+
+def _terms(rewards: Tree, valid: Tree = None) -> dict[str, jax.Array]:
+    """Each leaf, and each column of a leaf with more axes, with 0 where it does not count."""
     terms = {}
-    for name, reward in named_arrays(rollout.reward).items():
-        if rollout.valid is not None:
-            reward = jnp.where(mask_for(name, reward.shape, rollout.valid), reward, 0)
+    for name, reward in named_arrays(rewards).items():
+        if valid is not None:
+            reward = jnp.where(mask_for(name, reward.shape, valid), reward, 0)
         reward = reward.astype(float).reshape(*reward.shape[:2], -1)
         for column in range(reward.shape[2]):
             terms[join(name, str(column)) if reward.shape[2] > 1 else name] = reward[..., column]

@@ -26,6 +26,7 @@ from rollscope.callbacks.part import Part
 from rollscope.core.callback import PLACES, Signals
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Alarm, CheckState, Record
+from rollscope.core.signals.algorithms import TELLING_PATHS
 from rollscope.core.traced.state import Growing
 from rollscope.reducers.kernels import placed
 from rollscope.reducers.reducer import Reducer
@@ -41,7 +42,7 @@ class Health(Part):
         self._checks = {slot: check for slot, check in enumerate(CHECKS) if check.alarm not in config.ignore}
         self._audits = [audit for audit in AUDITS if audit.alarm not in config.ignore]
         self._measures = {measure.name: measure for audit in self._audits for measure in audit.measures}
-        self._needs = sorted({path for each in (*CHECKS, *AUDITS) for path in each.needs})
+        self._needs = sorted({path for each in (*CHECKS, *AUDITS) for path in each.needs} | {*TELLING_PATHS})
 
     @property
     def wishes(self) -> tuple[str, ...]:

@@ -12,8 +12,8 @@ import numpy as np
 from rollscope.callbacks.health.check import Check, Finding, Memory, Reading
 from rollscope.callbacks.health.config import HealthConfig
 from rollscope.core.callback import Signals
-from rollscope.core.signals.minibatch import Minibatch
-from rollscope.core.signals.rollout import Rollout, time_and_envs
+from rollscope.core.signals.minibatch import Minibatch, is_taken
+from rollscope.core.signals.rollout import Rollout, mask_of, time_and_envs
 from rollscope.reducers.columns import grouped
 from rollscope.reducers.kernels import placed, reduce_together
 from rollscope.reducers.norms import norms_of
@@ -82,6 +82,8 @@ def _in_minibatch(signals: Signals) -> Reading | None:
     if not (faults := _faults(signals.minibatch, _MINIBATCH_FIELDS)):
         return None
     found = _least_of_each([jnp.where(fault, np.int32(0), _NOWHERE) for fault in faults.values()]) == 0
+    if (taken := is_taken(signals.minibatch)) is not None:
+        found &= taken
     return Reading(found.any(), (found,), tuple(faults))
 
 
@@ -125,7 +127,8 @@ def _faults(signal: Rollout | Minibatch, fields: tuple[str, ...]) -> dict[str, j
             if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size:
                 faults[name] = ~jnp.isfinite(leaf)
                 if signal.valid is not None and leaf.ndim and field != "losses":
-                    faults[name] &= mask_for(name, leaf.shape, signal.valid)
+                    valid = mask_of(signal, field, leaf) if isinstance(signal, Rollout) else signal.valid
+                    faults[name] &= mask_for(name, leaf.shape, valid)
     return faults
 
 

@@ -11,8 +11,8 @@ from rollscope.callbacks.part import Part
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Record
 from rollscope.loggers.config import plain
-from rollscope.runs.diagnosis import diagnosis_of
-from rollscope.runs.history import History
+from rollscope.runs.diagnosis import diagnoses_of
+from rollscope.runs.history import Histories
 from rollscope.runs.text import as_text
 
 log = logging.getLogger("rollscope")
@@ -22,14 +22,14 @@ class HealthSummary(Part):
     """Reads each record one report late, when the callbacks that follow it have added their values."""
 
     def __init__(self) -> None:
-        self._history, self._run_id = History(), ""
+        self._histories, self._run_id = Histories(), ""
         self._unread: Record | None = None
         self._has_reports = self._failed = False
 
     def on_start(self, reporter: Reporter) -> None:
-        continues = reporter.run_id == self._run_id and self._history.last_step <= reporter.step
+        continues = reporter.run_id == self._run_id and self._histories.last_step <= reporter.step
         if not continues:
-            self._history, self._run_id = History(), reporter.run_id
+            self._histories, self._run_id = Histories(), reporter.run_id
         self._has_reports = self._failed = False
 
     def on_report(self, record: Record, reporter: Reporter) -> None:
@@ -40,28 +40,28 @@ class HealthSummary(Part):
         self._catch_up()
         if self._has_reports and not self._failed:
             with self._sparing_the_run():
-                diagnosis = diagnosis_of(self._history, plain(reporter.delivery.info.config))
-                # Alarms were warnings when they fired.
-                has_news = any(finding.kind == "finding" for finding in diagnosis.findings)
-                level = logging.WARNING if has_news else logging.INFO
-                reporter.delivery.send_diagnosis(as_text(diagnosis), self._history.last_step, level)
+                for each in diagnoses_of(self._histories, plain(reporter.delivery.info.config)):
+                    # Alarms were warnings when they fired.
+                    has_news = any(finding.kind == "finding" for finding in each.findings)
+                    level = logging.WARNING if has_news else logging.INFO
+                    reporter.delivery.send_diagnosis(as_text(each), each.last_step, each.group, level)
 
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()
         with self._sparing_the_run():
-            return {"run_id": self._run_id, "history": msgspec.to_builtins(self._history, str_keys=True)}
+            return {"run_id": self._run_id, "histories": msgspec.to_builtins(self._histories, str_keys=True)}
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self._sparing_the_run():
-            self._history = msgspec.convert(state["history"], History, str_keys=True)
+            self._histories = msgspec.convert(state["histories"], Histories, str_keys=True)
             self._run_id = state["run_id"]
 
     def _catch_up(self) -> None:
         record, self._unread = self._unread, None
         if record and not self._failed:
             with self._sparing_the_run():
-                self._history.add(record)
+                self._histories.add(record)
 
     @contextmanager
     def _sparing_the_run(self) -> Iterator[None]:

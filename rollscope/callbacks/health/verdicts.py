@@ -10,6 +10,7 @@ from rollscope.callbacks.health.config import AlarmName, HealthConfig
 from rollscope.callbacks.health.evidence import Evidence, Outlook
 from rollscope.core.callback import PLACES
 from rollscope.core.records import Alarm, CheckState
+from rollscope.core.signals.algorithms import could_give
 
 
 def alarms_and_states(
@@ -79,5 +80,6 @@ def _states(
     for each in (*CHECKS, *AUDITS):
         lacking[each.alarm].append([path for path in each.needs if path not in given])
     for alarm, ways in lacking.items():
-        if all(ways) and alarm not in config.ignore:
+        applies = all(could_give(path, given.__contains__) for path in ways[0])
+        if all(ways) and applies and alarm not in config.ignore:
             yield CheckState(alarm, "not run", ", ".join(ways[0]))

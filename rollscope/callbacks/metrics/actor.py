@@ -4,7 +4,14 @@ import jax.numpy as jnp
 
 from rollscope.callbacks.part import Part
 from rollscope.core.callback import Signals
-from rollscope.core.signals.minibatch import approx_kl, log_ratios, masked_mean, mean_entropy, ratio_error
+from rollscope.core.signals.minibatch import (
+    any_valid,
+    approx_kl,
+    log_ratios,
+    masked_mean,
+    mean_entropy,
+    ratio_error,
+)
 from rollscope.reducers.stats import Stats
 
 
@@ -14,7 +21,9 @@ class PolicyShift(Part):
     def measure(self, signals: Signals) -> dict[str, Stats]:
         minibatch, first = signals.minibatch, signals.clock.first_minibatch
         return {
-            "policy/approx_kl": Stats(approx_kl(minibatch), fields=("mean", "std", "max")),
+            "policy/approx_kl": Stats(
+                approx_kl(minibatch), mask=any_valid(minibatch), fields=("mean", "std", "max")
+            ),
             "policy/first_ratio_error": Stats(ratio_error(minibatch), mask=first, only="max"),
         }
 
@@ -28,11 +37,11 @@ class ClippingFraction(Part):
             name: masked_mean(name, abs(jnp.expm1(x)) > minibatch.clip_range, minibatch.valid)
             for name, x in log_ratios(minibatch).items()
         }
-        return {"losses/clipping_fraction": Stats(shares)}
+        return {"losses/clipping_fraction": Stats(shares, mask=any_valid(minibatch))}
 
 
 class Entropy(Part):
     needs = ("minibatch.entropy",)
 
     def measure(self, signals: Signals) -> dict[str, Stats]:
-        return {"policy/entropy": Stats(mean_entropy(signals.minibatch))}
+        return {"policy/entropy": Stats(mean_entropy(signals.minibatch), mask=any_valid(signals.minibatch))}

@@ -1,9 +1,10 @@
-"""Loss terms and the learning rate."""
+"""Loss terms, a gradient step's other metrics, and the learning rate."""
 
 import jax.numpy as jnp
 
 from rollscope.callbacks.part import Part
 from rollscope.core.callback import Signals
+from rollscope.core.signals.minibatch import any_valid
 from rollscope.reducers.reducer import Last
 from rollscope.reducers.stats import Stats
 
@@ -12,7 +13,18 @@ class Losses(Part):
     needs = ("minibatch.losses",)
 
     def measure(self, signals: Signals) -> dict[str, Stats]:
-        return {"losses": Stats(signals.minibatch.losses)}
+        return {"losses": Stats(signals.minibatch.losses, mask=any_valid(signals.minibatch))}
+
+
+class MinibatchMetrics(Part):
+    needs = ("minibatch.metrics",)
+
+    @property
+    def wishes(self) -> tuple[str, ...]:
+        return ()
+
+    def measure(self, signals: Signals) -> dict[str, Stats]:
+        return {"minibatch": Stats(signals.minibatch.metrics, mask=signals.minibatch.valid)}
 
 
 class LearningRate(Part):

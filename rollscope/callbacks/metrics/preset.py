@@ -1,6 +1,5 @@
 """The preset that turns a `Level` into callbacks."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
@@ -11,15 +10,16 @@ from rollscope.callbacks.health.callback import Health
 from rollscope.callbacks.health.config import HealthConfig
 from rollscope.callbacks.health.summary import HealthSummary
 from rollscope.callbacks.metrics import actor, critic, layers, losses, rollouts, weights
+from rollscope.callbacks.metrics.dimensions import DimensionTable
+from rollscope.callbacks.metrics.notice import how_to_give, notice_of
 from rollscope.callbacks.metrics.throughput import Throughput
 from rollscope.callbacks.part import Part
 from rollscope.core.callback import Callback, Interval, Preset, Signals
-from rollscope.core.errors import InputError, checked_count
+from rollscope.core.errors import InputError, checked_count, warn_user
 from rollscope.core.levels import BASIC, Level, asked_by_name
+from rollscope.core.signals.algorithms import could_give
 from rollscope.reducers.episodes import Reduction
 from rollscope.reducers.percentiles import checked_percentiles
-
-_HOW_TO_GIVE = {"gradients": "minibatch.grads (or optimizer)"}
 
 
 class MetricsCallback(Preset):
@@ -38,7 +38,7 @@ class MetricsCallback(Preset):
         exclude: Glob patterns of keys that are not logged.
         layer_filter: Glob patterns of the paths that `LAYERS` covers.
         episode_metrics: By name or glob pattern of an env metric, how an episode reduces it: `sum`, `mean`
-            (the default), `max`, `min`, `last`, or None to leave it out.
+            (the default), `max`, `min`, `last` (the default for `is_success`), or None to leave it out.
         episode_window: A report with fewer new episodes than this is topped up with the latest earlier ones.
         policies: Each agent's policy, for returns by policy.
         num_tasks: Task ids run from 0 to below this, where the rollout has `task_id`.
@@ -77,7 +77,7 @@ class MetricsCallback(Preset):
         tasks = Tasks(checked_count("num_tasks", num_tasks), pass_threshold)
         field = rollouts.RolloutField
         every_flag: dict[Level, list[Part]] = {
-            Level.LOSSES: [losses.Losses(), losses.LearningRate()],
+            Level.LOSSES: [losses.Losses(), losses.MinibatchMetrics(), losses.LearningRate()],
             Level.ACTOR_EXTRA: [
                 field("log_prob", "loglikelihood"),
                 actor.PolicyShift(),
@@ -93,9 +93,10 @@ class MetricsCallback(Preset):
             Level.ROLLOUT_STATS: [
                 field("reward", "rollout_batch/reward"),
                 field("action", "rollout_batch/action"),
+                DimensionTable("action"),
                 rollouts.EndRates(),
             ],
-            Level.ROLLOUT_OBS: [field("obs", "rollout_batch/obs")],
+            Level.ROLLOUT_OBS: [field("obs", "rollout_batch/obs"), DimensionTable("obs")],
             Level.ENV_METRICS: [field("env_metrics", "env")],
             Level.NETWORK_METRICS: [field("net_metrics", "net")],
             Level.GRAD_NORM: [weights.GradNorm()],
@@ -114,18 +115,17 @@ class MetricsCallback(Preset):
         return self._keeps(key)
 
     def select(self, signals: Signals) -> Sequence[Callback]:
-        chosen, notes = [], []
+        chosen, missing = [], {}
         for flag, parts in self._by_flag.items():
             able = [part for part in parts if all(map(signals.has, part.needs))]
-            needs = (path for part in parts for path in part.wishes)
-            missing = ", ".join(dict.fromkeys(_HOW_TO_GIVE.get(p, p) for p in needs if not signals.has(p)))
+            lacking = [path for part in parts for path in part.wishes if not signals.has(path)]
             if not able and asked_by_name(self.level, flag):
-                raise InputError(f"Level.{flag.name} needs {missing}, which the loop does not give.")
-            if missing:
-                notes.append(f"{'part of ' * bool(able)}{flag.name} ({missing})")
+                names = ", ".join(dict.fromkeys(map(how_to_give, lacking)))
+                raise InputError(f"Level.{flag.name} needs {names}, which the loop does not give.")
+            missing[flag] = [path for path in lacking if could_give(path, signals.has)]
             chosen += able
-        if notes:
-            warnings.warn(f"Not logged, for want of signals: {'; '.join(notes)}.", stacklevel=1)
+        if any(missing.values()):
+            warn_user(notice_of(missing))
         return chosen
 
 

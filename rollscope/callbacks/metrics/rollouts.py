@@ -5,9 +5,9 @@ import jax.numpy as jnp
 
 from rollscope.callbacks.part import Part
 from rollscope.core.callback import Signals
-from rollscope.core.signals.rollout import Rollout, agent_flags, time_and_envs
+from rollscope.core.signals.rollout import Rollout, agent_flags, mask_of, time_and_envs
 from rollscope.reducers.stats import Stats
-from rollscope.reducers.tree import mask_for, named_leaves
+from rollscope.reducers.tree import Tree, mask_for, named_leaves
 
 _THINNED_SIZE, _MOST_VALUES = 2**18, 2**22
 
@@ -19,13 +19,13 @@ class RolloutField(Part):
         self.needs, self._field, self._key = (f"rollout.{field}",), field, key
 
     def measure(self, signals: Signals) -> dict[str, Stats]:
-        rollout = signals.rollout
-        return {
-            key: _thinned(key, leaf, rollout)
-            if self._is_bulky(leaf, rollout)
-            else Stats(leaf, mask=rollout.valid)
-            for key, leaf in named_leaves(getattr(rollout, self._field), self._key).items()
-        }
+        rollout, measured = signals.rollout, {}
+        for key, leaf in named_leaves(getattr(rollout, self._field), self._key).items():
+            valid = mask_of(rollout, self._field, leaf)
+            measured[key] = (
+                _thinned(key, leaf, valid) if self._is_bulky(leaf, rollout) else Stats(leaf, mask=valid)
+            )
+        return measured
 
     def _is_bulky(self, leaf: jax.Array, rollout: Rollout) -> bool:
         """Rewards may be sparse, so none of them is ever left out."""
@@ -34,7 +34,7 @@ class RolloutField(Part):
         return has_frames and leaf.size > (_THINNED_SIZE if is_image else _MOST_VALUES)
 
 
-def _thinned(key: str, values: jax.Array, rollout: Rollout) -> Stats:
+def _thinned(key: str, values: jax.Array, valid: Tree) -> Stats:
     """Whole frames, spread over time and envs. Only a frame that is too large by itself is thinned too."""
     time, envs = values.shape[:2]
     frames = max(1, _THINNED_SIZE * time * envs // values.size)
@@ -44,9 +44,7 @@ def _thinned(key: str, values: jax.Array, rollout: Rollout) -> Stats:
     def thin(array: jax.Array) -> jax.Array:
         return array[picked].reshape(frames, -1)[:, ::stride]
 
-    return Stats(
-        thin(values), mask=None if rollout.valid is None else thin(mask_for(key, values.shape, rollout.valid))
-    )
+    return Stats(thin(values), mask=None if valid is None else thin(mask_for(key, values.shape, valid)))
 
 
 class EndRates(Part):

@@ -28,6 +28,7 @@ class CheckpointCallback(TrainerCallback):
         every_steps: None saves only at the end.
         keep_last: How many of the latest checkpoints stay.
         best_key: The best checkpoint stays too, judged by this key's latest value since the one before.
+            In a sweep, the best group's value counts.
     """
 
     def __init__(
@@ -58,8 +59,8 @@ class CheckpointCallback(TrainerCallback):
             raise InputError(f"{self.directory} already holds a run. Resume it, or choose another folder.")
 
     def on_report(self, record: Record, reporter: Reporter) -> None:
-        if self._watcher and (score := self._watcher.score(record)) is not None:
-            self._score = score
+        if self._watcher and (scores := self._watcher.scores(record)):
+            self._score = max(scores.values())
 
     def after_report(self, training: Training) -> None:
         if training.ending or (self._every and training.due(self._every)):

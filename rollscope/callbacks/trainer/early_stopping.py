@@ -4,6 +4,7 @@ import difflib
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from rollscope.core.callback import Callback
@@ -13,26 +14,26 @@ from rollscope.core.records import Record
 
 
 class KeyWatcher:
-    """Follows one key, signed so that higher is better and averaged over seeds."""
+    """Follows one key, signed so that higher is better and averaged over each group's seeds."""
 
     def __init__(self, key: str, mode: str) -> None:
         if mode not in ("max", "min"):
             raise InputError(f"`mode` must be 'max' or 'min', not {mode!r}.")
         self.key, self.sign = key, 1 if mode == "max" else -1
-        self._values: list[float] = []
+        self._values: dict[str, list[float]] = {}
         self._other_keys: set[str] | None = set()
 
-    def score(self, record: Record) -> float | None:
-        """The new score, once the last seed's record of a report is in."""
+    def scores(self, record: Record) -> dict[str, float]:
+        """The new scores by group, once the last run's record of a report is in."""
         if math.isfinite(value := record.scalars.get(self.key, math.nan)):
-            self._values.append(self.sign * value)
+            self._values.setdefault(record.group, []).append(self.sign * value)
             self._other_keys = None
         elif self._other_keys is not None:
             self._other_keys.update(record.scalars)
-        if record.run < record.num_runs - 1 or not self._values:
-            return None
-        values, self._values = self._values, []
-        return sum(values) / len(values)
+        if record.run < record.num_runs - 1:
+            return {}
+        groups, self._values = self._values, {}
+        return {group: sum(values) / len(values) for group, values in groups.items()}
 
     def warn_if_never_seen(self, owner: str) -> None:
         if self._other_keys:
@@ -48,8 +49,8 @@ class KeyWatcher:
 class EarlyStoppingCallback(Callback):
     """Stops when `key` reaches `target`, or has not improved in `patience` of its values.
 
-    With several seeds, their mean decides. The trainer reads each report while it computes the next, so it
-    may run for one more.
+    With several seeds, their mean decides, and a sweep stops once each of its groups would have. The trainer
+    reads each report while it computes the next, so it may run for one more.
 
     Args:
         min_delta: The least change that counts as an improvement.
@@ -68,26 +69,51 @@ class EarlyStoppingCallback(Callback):
             raise InputError("EarlyStoppingCallback needs a `target`, a `patience`, or both.")
         self._watcher, self._target, self._min_delta = KeyWatcher(key, mode), target, min_delta
         self._patience = None if patience is None else checked_count("patience", patience)
-        self._best: float | None = None
-        self._since_best = 0
+        self._groups: dict[str, _Progress] = {}
 
     def on_report(self, record: Record, reporter: Reporter) -> None:
-        watcher = self._watcher
-        if (score := watcher.score(record)) is None:
+        if record.group:  # one that has no value yet must be waited for
+            self._groups.setdefault(record.group, _Progress())
+        if not (scores := self._watcher.scores(record)):
             return
-        self._since_best += 1
-        if self._best is None or score > self._best + self._min_delta:
-            self._best, self._since_best = score, 0
-        if self._target is not None and score >= watcher.sign * self._target:
-            reporter.stop(f"{watcher.key} reached {watcher.sign * score:.6g}")
-        elif self._patience is not None and self._since_best >= self._patience:
-            reporter.stop(f"{watcher.key} did not improve in {self._patience} reports")
+        for group, score in scores.items():
+            self._judge(self._groups.setdefault(group, _Progress()), score)
+        if all(progress.reason for progress in self._groups.values()):
+            reasons = (
+                progress.reason + f" for {group}" * bool(group) for group, progress in self._groups.items()
+            )
+            reporter.stop(", and ".join(reasons))
+
+    def on_start(self, reporter: Reporter) -> None:
+        for progress in self._groups.values():
+            progress.reason = ""
+
+    def _judge(self, progress: "_Progress", score: float) -> None:
+        key, sign = self._watcher.key, self._watcher.sign
+        progress.since_best += 1
+        if progress.best is None or score > progress.best + self._min_delta:
+            progress.best, progress.since_best = score, 0
+        if self._target is not None and score >= sign * self._target:
+            progress.reason = f"{key} reached {sign * score:.6g}"
+        elif self._patience is not None and progress.since_best >= self._patience:
+            progress.reason = f"{key} did not improve in {self._patience} reports"
 
     def on_end(self, reporter: Reporter) -> None:
         self._watcher.warn_if_never_seen(type(self).__name__)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "since_best": self._since_best}
+        groups = {
+            name: {"best": one.best, "since_best": one.since_best} for name, one in self._groups.items()
+        }
+        return {"groups": groups} if any(groups) else groups.get("", {"best": None, "since_best": 0})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._best, self._since_best = state["best"], state["since_best"]
+        groups = state.get("groups") or ({} if state["best"] is None else {"": state})
+        self._groups = {name: _Progress(**saved) for name, saved in groups.items()}
+
+
+@dataclass
+class _Progress:
+    best: float | None = None
+    since_best: int = 0
+    reason: str = ""

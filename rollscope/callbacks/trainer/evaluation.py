@@ -12,7 +12,7 @@ from jax import lax
 
 from rollscope.callbacks.metrics import MetricsCallback
 from rollscope.callbacks.trainer.training import TrainerCallback, Training
-from rollscope.core.errors import checked_count
+from rollscope.core.errors import checked_count, warn_user
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.signals import Rollout
 from rollscope.core.traced.monitor import Monitor
@@ -35,6 +35,7 @@ class _Game(NamedTuple):
     memory: Tree
     playing: jax.Array
     elapsed: jax.Array
+    earned: jax.Array
 
 
 class EvalCallback(TrainerCallback):
@@ -99,6 +100,12 @@ class EvalCallback(TrainerCallback):
         runs = []
         for record in records:
             values = {key: value for entries in record.entries() for key, value in entries.items()}
+            if "episode/reward_sum/mean" in values and values["episode/length/max"] == self._max_steps:
+                warn_user(
+                    "The env's wrapper has no score for an evaluation episode that max_steps cuts short, "
+                    "so its return is the sum of the rewards that reach the policy. Raise max_steps if a "
+                    "wrapper changes those."
+                )
             steps = values["episode/count"] * values.get("episode/length/mean", 0)
             runs.append({self._prefix: values, speed_key: steps / seconds if seconds > 0 else None})
         reporter.log(runs)
@@ -116,8 +123,12 @@ class EvalCallback(TrainerCallback):
             act_key, env_key = jax.random.split(jax.random.fold_in(play_key, game.elapsed))
             action, memory = policy.act(game.obs, game.memory, None if self._deterministic else act_key)
             state, outcome = envs.step(env_key, game.envs, action)
-            outcome = outcome.cut_short(game.elapsed + 1 >= self._max_steps).only(game.playing)
-            game = _Game(state, outcome.obs, memory, game.playing & ~outcome.ended, game.elapsed + 1)
+            is_last, earned = game.elapsed + 1 >= self._max_steps, game.earned
+            if (score := outcome.episode_return) is not None:  # its wrapper knows nothing of our limit
+                earned += sum(jax.tree.leaves(outcome.reward))
+                outcome = outcome.replace(episode_return=jnp.where(is_last & ~outcome.ended, earned, score))
+            outcome = outcome.cut_short(is_last).only(game.playing)
+            game = _Game(state, outcome.obs, memory, game.playing & ~outcome.ended, game.elapsed + 1, earned)
             return game, envs.as_rollout(outcome)
 
         def play_chunk(both: tuple[_Game, MonitorState]) -> tuple[_Game, MonitorState]:
@@ -128,7 +139,7 @@ class EvalCallback(TrainerCallback):
             return both[0].playing.any() & (both[0].elapsed < self._max_steps)
 
         memory, playing = policy.initial_memory(envs.batch_shape), jnp.ones(self._episodes, bool)
-        game = _Game(*envs.reset(reset_key), memory, playing, jnp.int32(0))
+        game = _Game(*envs.reset(reset_key), memory, playing, jnp.int32(0), jnp.zeros(self._episodes))
         example = jax.eval_shape(lambda: lax.scan(play_step, game, length=_CHUNK)[1])
         _, metrics = lax.while_loop(unfinished, play_chunk, (game, self._monitor.init(rollout=example)))
         return self._monitor.drain(metrics)[1]

@@ -36,7 +36,8 @@ class Training(Protocol):
     def reporter(self) -> Reporter: ...
 
     @property
-    def seeds(self) -> tuple[int, ...]: ...
+    def seeds(self) -> tuple[int, ...]:
+        """Of each run. In a sweep they repeat, once for each setting."""
 
     @property
     def ending(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Self
 
 from rollscope.core.host.pace import Durations
 from rollscope.core.logger import Logger, RunInfo, checked_loggers
-from rollscope.core.records import SUMMARY_RUN, Record
+from rollscope.core.records import Record, seed_of
 
 log = logging.getLogger("rollscope")
 
@@ -72,12 +72,12 @@ class Delivery:
         for channel in self._channels:
             channel.put(record, size)
 
-    def send_diagnosis(self, text: str, step: int, level: int) -> None:
+    def send_diagnosis(self, text: str, step: int, group: str, level: int) -> None:
         """Loggers get it when they close, after every record. If none prints it, it is logged at `level`."""
         if not any(channel.shows_diagnosis for channel in self._channels):
             log.log(level, "%s", text)
         for channel in self._channels:
-            channel.diagnosis = text, step
+            channel.diagnoses[group] = text, step
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until what was sent is readable: `timeout` seconds at most, or each logger's patience."""
@@ -110,9 +110,10 @@ class Delivery:
 
 
 def place_of(record: Record) -> str:
-    """The step, and the seed where there are several, for a message."""
-    of_one_seed = record.num_runs > 1 and record.run != SUMMARY_RUN
-    return f"step {record.step:,}" + (f" of seed {record.run}" if of_one_seed else "")
+    """The step, and the run where there are several, for a message."""
+    seed = seed_of(record)
+    parts = (f"step {record.step:,}", "" if seed is None else f"seed {seed}", record.group)
+    return " of ".join(filter(None, parts))
 
 
 class _Channel:
@@ -122,7 +123,7 @@ class _Channel:
         self.busy_seconds = 0.0
         self.writes = Durations()
         self.dropped = 0
-        self.diagnosis: tuple[str, int] | None = None
+        self.diagnoses: dict[str, tuple[str, int]] = {}
         self._logger = logger
         self._name = type(logger).__name__
         self._patience = logger.patience
@@ -239,8 +240,8 @@ class _Channel:
             if self._flushed < self._flush_wanted <= taken or time.monotonic() >= flush_at:
                 self._flush(taken)
                 flush_at = time.monotonic() + FLUSH_SECONDS
-        if self.diagnosis:
-            self._call(self._logger.write_diagnosis, *self.diagnosis)
+        for group, (text, step) in self.diagnoses.items():
+            self._call(self._logger.write_diagnosis, text, step, group)
         self._flush(self._taken)
         self._call(self._logger.close)
 

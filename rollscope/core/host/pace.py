@@ -2,10 +2,10 @@
 
 import math
 import statistics
-import warnings
 from collections.abc import Callable, Sequence
 
 from rollscope.core.callback import Interval
+from rollscope.core.errors import warn_user
 from rollscope.core.records import Record
 
 _SHARE_OF_TIME = 0.01  # half of a budget of 2%, since measuring at every update takes time too
@@ -20,9 +20,9 @@ def interval_for(updates: int) -> int:
     return max(math.ceil(updates / _POINTS_OF_A_COMPILED_LOOP), 1)
 
 
-def warn_of_fixed_interval(every: int, stacklevel: int, remedy: str = "") -> None:
+def warn_of_fixed_interval(every: int, remedy: str = "") -> None:
     message = f'report_every="auto" cannot adapt inside a compiled loop, so it is {every:,} here. {remedy}'
-    warnings.warn(message.strip(), stacklevel=stacklevel + 1)
+    warn_user(message.strip())
 
 
 class Durations:

@@ -10,19 +10,19 @@ from functools import reduce
 from typing import Self
 
 import jax
-from jax.custom_batching import custom_vmap
 
 from rollscope.core.errors import InputError
 from rollscope.core.host.delivery import Delivery
 from rollscope.core.host.pace import Pace, interval_for, warn_of_fixed_interval
-from rollscope.core.host.seeds import summarize_seeds
+from rollscope.core.host.runs import RunsOfALoop, Settings
 from rollscope.core.host.stopwatch import Stopwatch
 from rollscope.core.logger import Logger, RunInfo, checked_loggers
 from rollscope.core.records import Record
-from rollscope.core.signals.devices import on_first_device
 from rollscope.core.traced.members import Member
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.packet import Packet
+from rollscope.core.traced.streaming import Numbers, to_host
+from rollscope.reducers.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Reporter:
         total_steps: For the progress bar, and for `report_every="auto"` to spread a short run's reports.
         run_id: The trackers' identity of a run that is resumed: the earlier reporter's `run_id`.
         resume_step: The step from which it continues. What was logged after it is void.
+        runs: The settings of each vmapped run, in row-major order. Runs that differ only in `seed` are a
+            group, which is named by the settings that vary and has a summary of its own.
 
     Attributes:
         step: The step of the latest record.
@@ -59,15 +61,17 @@ class Reporter:
         total_steps: int | None = None,
         run_id: str | None = None,
         resume_step: int | None = None,
+        runs: Iterable[Settings] | None = None,
     ) -> None:
         self.monitor = monitor
+        self._runs = RunsOfALoop(runs)
         self.run_id = run_id or RunInfo().id
         self.step = resume_step or 0
         self.stop_reason: str | None = None
         self.arrival: Arrival | None = None
         self._unread: Packet | None = None
         self._merged: Packet | None = None
-        self._early: list[list[Record]] | None = []
+        self._early: list[tuple[list[Record], tuple[int, ...] | None]] | None = []
         self._streamed = self._closed = False
         self._errors: list[Exception] = []
         self._host_seconds = 0.0
@@ -89,8 +93,8 @@ class Reporter:
             raise
         atexit.register(self.close)  # the last packet may still be waiting to be read
         early, self._early = self._early, None
-        for records in early:
-            self._send(records)
+        for records, shape in early:
+            self._send(records, shape)
 
     def report(self, packet: Packet) -> None:
         """Hand over a packet without waiting for it: one that is still being computed is read next time."""
@@ -111,24 +115,23 @@ class Reporter:
                 packet.words.copy_to_host_async()
         self._raise_first_error()
 
-    def stream(self, packet: Packet) -> None:
-        """Report from inside `jit`, `scan` or `vmap`, while the loop runs.
+    def stream(self, packet: Packet | Mapping[str, Tree], step: int | jax.Array | None = None) -> None:
+        """Report from inside `jit`, `scan`, `vmap` or `pmap`, while the loop runs.
 
         Such a loop cannot be stopped from here: a callback's exception is raised by `flush` or `close`.
+
+        Args:
+            packet: From `Monitor.drain`. Or single numbers by key, to `log` for each run.
+            step: Of those numbers. By default, that of the latest packet.
         """
         self._streamed = True
+        if isinstance(packet, Mapping):
+            numbers = Numbers.of(packet, step, self.monitor.replica_axes)
+            to_host(numbers, self._read_numbers, self.monitor.replica_axes)
+            return
         if packet.window:
-            warn_of_fixed_interval(1, 2, "Give a number, or let monitored_scan choose one from the length.")
-            packet = packet.sealed()
-
-        @custom_vmap
-        def send(words: jax.Array) -> tuple[()]:
-            jax.debug.callback(lambda words: self._read(packet.replace(words=words)), words)
-            return ()
-
-        # Without this rule each seed would arrive alone, with no way to tell which it is.
-        send.def_vmap(lambda size, batched, words: (send(words), ()))
-        send(packet.only_if(on_first_device(self.monitor.axis_name)).words)  # every device has a copy
+            warn_of_fixed_interval(1, "Give a number, or let monitored_scan choose one from the length.")
+        to_host(packet.sealed(), self._read, self.monitor.replica_axes)
 
     def log(
         self, values: Mapping[str, object] | Sequence[Mapping[str, object]], step: int | None = None
@@ -136,18 +139,18 @@ class Reporter:
         """Log finished values as they are: numbers, text, or a `Histogram`, `Table` or `Video`.
 
         Args:
-            values: One mapping, or one for each seed.
+            values: One mapping, or one for each run. Inside `vmap`, use `stream`.
             step: By default, that of the latest packet.
         """
         self._check_open()
         self._read_unread()
         if step is None and self._merged:
             step = self._merged.latest_step()
-        runs = [values] if isinstance(values, Mapping) else values
         at = self.step if step is None else int(step)
-        with self._lock:
-            self.arrival = None
-            self._send([Record(at, run=run, num_runs=len(runs)).add(own) for run, own in enumerate(runs)])
+        if isinstance(values, Mapping):
+            self._log([values], at, None)
+        else:
+            self._log(values, at, (len(values),))
         self._raise_first_error()
 
     def stop(self, reason: str) -> None:
@@ -232,9 +235,7 @@ class Reporter:
 
     def _read_stacked(self, updates: Sequence[Packet]) -> None:
         every = interval_for(len(updates))
-        warn_of_fixed_interval(
-            every, 4, "monitored_scan would merge these updates as it goes, in less memory."
-        )
+        warn_of_fixed_interval(every, "monitored_scan would merge these updates as it goes, in less memory.")
         self._read_merged()
         for start in range(0, len(updates), every):
             first, *rest = updates[start : start + every]
@@ -257,24 +258,38 @@ class Reporter:
             started, seconds = time.perf_counter(), self.stopwatch.training_seconds()
             if records := self.monitor.decode(packet, self._errors):
                 self.arrival = Arrival(records[-1].step, seconds)
-                self._send(records)
+                self._send(records, packet.run_shape() if records[-1].num_runs > 1 else ())
                 writing = self.delivery.seconds_per_record * (len(records) + (records[-1].num_runs > 1))
                 self.pace.note(records, time.perf_counter() - asked + writing)
             self._host_seconds += time.perf_counter() - started
 
-    def _send(self, records: list[Record]) -> None:
+    def _read_numbers(self, numbers: Numbers) -> None:
+        values, step, shape = numbers.by_run()
+        self._log(values, self.step if step is None else step, shape)
+
+    def _log(self, values: Sequence[Mapping[str, object]], step: int, shape: tuple[int, ...] | None) -> None:
+        with self._lock:
+            self.arrival = None
+            records = [Record(step, run=run, num_runs=len(values)).add(own) for run, own in enumerate(values)]
+            self._send(records, shape)
+
+    def _send(self, records: list[Record], shape: tuple[int, ...] | None) -> None:
+        """`shape` is that of the runs, or None for a record that names no run."""
         if self._early is not None:  # from `on_start`, before there is a logger
-            self._early.append(records)
+            self._early.append((records, shape))
             return
+        runs = self._runs.of(records, shape, self._errors)
         for position, record in enumerate(records):
             self.step = max(self.step, record.step)
+            runs.label(record)
             for member in self._started:
                 if member.overrides("on_report"):
                     with self._keeping_error_of(member):
                         member.callback.on_report(record, self)
             self.delivery.send(record)
-            if record.run == record.num_runs - 1 > 0:
-                self.delivery.send(summarize_seeds(records[position - record.run : position + 1]))
+            if record.run == record.num_runs - 1:
+                for summary in runs.summaries(records[position - record.run : position + 1]):
+                    self.delivery.send(summary)
 
     @contextmanager
     def _keeping_error_of(self, member: Member) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""One record that summarises the seeds: the interquartile mean, with a 95% bootstrap interval."""
+"""One record that summarises a group's seeds: the interquartile mean, with a 95% bootstrap interval."""
 
 import math
 from collections import defaultdict
@@ -23,7 +23,13 @@ def summarize_seeds(records: Sequence[Record]) -> Record:
     for key, values in by_key.items():
         by_size[len(values)].append(key)
 
-    summary = Record(max(record.step for record in records), run=SUMMARY_RUN, num_runs=records[0].num_runs)
+    summary = Record(
+        max(record.step for record in records),
+        run=SUMMARY_RUN,
+        num_runs=len(records),
+        group=records[0].group,
+        settings={key: value for key, value in records[0].settings.items() if key != "seed"},
+    )
     for size, keys in by_size.items():
         ordered = np.sort([by_key[key] for key in keys], axis=1)
         summary.scalars.update(zip(keys, ordered[:, _middle(size)].mean(axis=1).tolist(), strict=True))

@@ -1,15 +1,16 @@
-"""Hidden activations of any nnx network, without editing it."""
+"""Hidden activations of any nnx or linen network, without editing it."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx, struct
+from flax import linen, nnx, struct
 from jax.extend.core import Literal, Var
 
+from rollscope.core.errors import InputError
 from rollscope.reducers.tree import Tree
 
 try:
@@ -33,17 +34,23 @@ class Activations(struct.PyTreeNode):
     last: tuple[str, ...] = struct.field(pytree_node=False)
 
 
-def capture_activations(network: nnx.Module, *args: Tree, **kwargs: Tree) -> Activations:
+def capture_activations(network: nnx.Module | linen.Module, *args: Tree, **kwargs: Tree) -> Activations:
     """Call a copy of `network`, and keep what each hidden layer passes on. It works inside `jit`.
+
+    An nnx module takes the arguments of its call. A linen module takes those of its `apply`, which begin with
+    its variables.
 
     A layer is a module that owns a matrix of weights. Nonlinearities are plain functions and cannot be
     hooked, so a layer's activation is read where the next layer takes it in. Layers that the network runs
     under a transform of its own, such as `nnx.scan`, are left out.
     """
+    if not isinstance(network, nnx.Module | linen.Module):
+        raise InputError(f"capture_activations needs an nnx or linen module, not {type(network).__name__}.")
+    recorded = _linen_calls if isinstance(network, linen.Module) else _nnx_calls
     paths: list[str] = []
 
     def forward() -> list[tuple[jax.Array, jax.Array]]:
-        calls = _recorded_calls(network, args, kwargs)
+        calls = recorded(network, args, kwargs)
         paths[:] = [path for path, _, _ in calls]
         return [(taken, given) for _, taken, given in calls]
 
@@ -58,7 +65,36 @@ def capture_activations(network: nnx.Module, *args: Tree, **kwargs: Tree) -> Act
     return Activations(hidden, tuple(dict.fromkeys(last)))
 
 
-def _recorded_calls(network: nnx.Module, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> list[Call]:
+def _linen_calls(network: Any, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> list[Call]:
+    if network.scope:
+        network, variables = network.unbind()
+        args = (variables, *args)
+    if not (args and isinstance(args[0], Mapping) and "params" in args[0]):
+        raise InputError(
+            "A linen module needs its variables first, as in apply: "
+            "capture_activations(network, {'params': params}, obs)."
+        )
+    calls: list[Call] = []
+    trace = get_opaque_trace_state()
+
+    def record(
+        method: Callable[..., Tree], args: tuple[Tree, ...], kwargs: dict[str, Tree], context: Any
+    ) -> Tree:
+        given, module = method(*args, **kwargs), context.module
+        taken = [value for value in (*args, *kwargs.values()) if hasattr(value, "shape")]
+        is_call = context.method_name == "__call__" and module.path and get_opaque_trace_state() == trace
+        if is_call and taken and isinstance(given, jax.Array):
+            weights = linen.meta.unbox(dict(module.variables.get("params", {}))).values()
+            if any(getattr(weight, "ndim", 0) >= 2 for weight in weights):
+                calls.append(("/".join(module.path), jnp.asarray(taken[0]), given))
+        return given
+
+    with linen.intercept_methods(record):
+        network.apply(*args, **{"mutable": True, **kwargs})  # such as batch statistics, which are dropped
+    return calls
+
+
+def _nnx_calls(network: Any, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> list[Call]:
     copy: Any = nnx.clone(network)
     calls: list[Call] = []
     trace = get_opaque_trace_state()

@@ -1,45 +1,91 @@
-"""Signals from all the devices of a `shard_map` or `pmap` axis, as one."""
+"""The axes over which one run is spread, and its signals from all of them as one."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec, auto_axes, get_abstract_mesh
 
+from rollscope.core.errors import InputError
 from rollscope.core.signals import Minibatch
 from rollscope.reducers.tree import Tree, is_random_key
 
+Axes = tuple[str, ...]
 
-def gathered(place: str, signal: Tree, axis_name: str) -> Tree:
-    """The same signal on every device. Parameters and gradients are replicated, so one copy is taken."""
-    if place in ("params", "optimizer") or not _is_bound(axis_name):  # outside, signals are global already
+
+def bound_axes(names: Axes) -> Axes:
+    """All of them inside their maps, and none outside, where signals are global already."""
+    bound = tuple(filter(_is_bound, names))
+    if bound != names and (around := dict.fromkeys((*bound, *get_abstract_mesh().manual_axes))):
+        unbound = [name for name in names if name not in bound]
+        raise InputError(
+            f"`axis_name` has {unbound}, but no map around the monitor is called so. Those that rollscope "
+            f"can see are {list(around)}."
+        )
+    return bound
+
+
+def gathered(place: str, signal: Tree, axes: Axes) -> Tree:
+    """The same signal on every replica. Parameters and gradients are replicated, so one copy is taken."""
+    if place in ("params", "optimizer") or not axes:
         return signal
     if isinstance(signal, Minibatch):
         local = signal.replace(grads=None, updates=None, clip_range=None, learning_rate=None)
-        joined = jax.tree.map(lambda leaf: _joined(leaf, 0, axis_name), local)
+        joined = jax.tree.map(lambda leaf: _joined(leaf, 0, axes), local)
         shared = ("grads", "updates", "clip_range", "learning_rate")
         return joined.replace(**{field: getattr(signal, field) for field in shared})
-    return jax.tree.map(lambda leaf: _joined(leaf, int(place == "rollout"), axis_name), signal)
+    return jax.tree.map(lambda leaf: _joined(leaf, int(place == "rollout"), axes), signal)
 
 
-def on_first_device(axis_name: str | None) -> jax.Array | bool:
-    return lax.axis_index(axis_name) == 0 if axis_name and _is_bound(axis_name) else True
+def replica_index(axes: Axes) -> jax.Array:
+    """It leaves out the axes of a `shard_map` that checks replication, which hands back one copy itself."""
+    copied = tuple(
+        name
+        for name in axes
+        if jax.typeof(index := lax.axis_index(name)) == jax.typeof(lax.psum(index, name))
+    )
+    return lax.axis_index(copied) if copied else jnp.int32(0)
 
 
-def _is_bound(axis_name: str) -> bool:
+def mean_over(values: jax.Array, axes: Axes) -> jax.Array:
+    return _over(lax.pmean, values.astype(float), axes)
+
+
+def sharded_by_the_compiler(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """With explicit axes, each reshape would have to state its sharding. The results are replicated."""
+
+    def call(*arguments: Tree) -> Tree:
+        if not (explicit := get_abstract_mesh().explicit_axes):
+            return function(*arguments)
+        return auto_axes(function, axes=explicit, out_sharding=PartitionSpec())(*arguments)
+
+    return call
+
+
+def _is_bound(name: str) -> bool:
     try:
-        lax.axis_size(axis_name)
+        lax.axis_size(name)
     except NameError:
         return False
     return True
 
 
-def _joined(leaf: jax.Array, axis: int, axis_name: str) -> jax.Array | None:
+def _joined(leaf: jax.Array, axis: int, axes: Axes) -> jax.Array | None:
     if is_random_key(leaf):
         return None
     leaf = jnp.asarray(leaf)
     if leaf.ndim <= axis:
-        return lax.pmean(leaf.astype(float), axis_name)
+        return mean_over(leaf, axes)
     # A psum, unlike all_gather, is known to shard_map as the same on every device.
-    own = jnp.arange(lax.axis_size(axis_name)) == lax.axis_index(axis_name)
+    own = jnp.arange(lax.axis_size(axes)) == lax.axis_index(axes)
     padded = jnp.where(own.reshape(-1, *[1] * (leaf.ndim - axis)), jnp.expand_dims(leaf, axis), 0)
-    whole = lax.psum(padded, axis_name).astype(leaf.dtype)
+    whole = _over(lax.psum, padded, axes).astype(leaf.dtype)
     return whole.reshape(*leaf.shape[:axis], -1, *leaf.shape[axis + 1 :])
+
+
+def _over(collective: Callable[..., jax.Array], values: jax.Array, axes: Axes) -> jax.Array:
+    """One axis at a time, since JAX cannot mix those of `vmap` and of devices in one call."""
+    for name in axes:
+        values = collective(values, name)
+    return values

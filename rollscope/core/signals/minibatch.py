@@ -19,10 +19,12 @@ class Minibatch(struct.PyTreeNode):
         clip_range: PPO's epsilon.
         entropy: Of the policy: for each sample, or their mean.
         value: The critic's present prediction, for each sample.
-        valid: False for the samples that do not count.
+        valid: False for the samples that do not count. A single False skips the whole step, as before a
+            replay buffer has filled.
         grads: Before any clipping.
         updates: What the optimiser adds to the parameters.
         advantage: For each sample, as the loss used it.
+        metrics: Any other arrays by name, such as Q-values and TD errors. `valid` masks their leading axes.
     """
 
     losses: Tree = None
@@ -36,6 +38,18 @@ class Minibatch(struct.PyTreeNode):
     updates: Tree = None
     learning_rate: Tree = None
     advantage: Tree = None
+    metrics: Tree = None
+
+
+def any_valid(minibatch: Minibatch) -> Tree:
+    """Whether any sample counts, for each leaf of `valid`: the mask of what is a mean over samples."""
+    return jax.tree.map(lambda part: jnp.asarray(part).astype(bool).any(), minibatch.valid)
+
+
+def is_taken(minibatch: Minibatch) -> jax.Array | None:
+    """Whether the step counts at all, where `valid` is one flag for the whole of it."""
+    is_flag = isinstance(minibatch.valid, jax.Array) and minibatch.valid.ndim == 0
+    return minibatch.valid.astype(bool) if is_flag else None
 
 
 def masked_mean(name: str, values: jax.Array, valid: Tree) -> jax.Array:

@@ -1,10 +1,14 @@
 """A batch of experience, and where its episodes end."""
 
+from collections.abc import Sequence
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from rollscope.core.errors import InputError
+from rollscope.core.signals.transition import fields_of
 from rollscope.reducers.tree import Tree, named_arrays
 
 WHOLE_ENV = "__all__"
@@ -25,6 +29,9 @@ class Rollout(struct.PyTreeNode):
         value_target: What the critic is trained towards.
         advantage: Before any normalising.
         task_id: An integer from 0, such as a level or a goal.
+        episode_return: The env's own score, where a wrapper changes `reward`. It is read where an episode
+            ends. A NaN on a terminated step says that the env's own episode goes on, as after a lost life.
+        is_success: `[time, env]`: whether an episode succeeded, read where it ends. NaN if that is unknown.
     """
 
     reward: Tree
@@ -41,13 +48,42 @@ class Rollout(struct.PyTreeNode):
     net_metrics: Tree = None
     task_id: Tree = None
     abandoned: Tree = None
+    episode_return: Tree = None
+    is_success: Tree = None
+
+    @classmethod
+    def of(cls, transition: object, *, agents: int | Sequence[str] | None = None, **fields: Tree) -> Self:
+        """From a loop's own stacked transitions, by the usual names of their fields.
+
+        >>> ones = jnp.ones((2, 1))
+        >>> info = {"returned_episode_returns": 15 * ones, "coins": ones}
+        >>> rollout = Rollout.of({"reward": ones, "done": ones, "info": info}, advantage=ones)
+        >>> rollout.episode_return.tolist(), list(rollout.env_metrics)
+        ([[15.0], [15.0]], ['coins'])
+
+        Args:
+            transition: A named tuple, dataclass or dict of `[time, env, ...]` arrays. From its `info` come
+                the ends and scores of a `LogWrapper`, and the other entries are env metrics.
+            agents: Their number or names, where the second axis holds each agent's envs in turn.
+            **fields: Fields of the rollout, which override what the transition has.
+        """
+        return cls(**fields_of(transition, agents, fields))
 
 
 def time_and_envs(rollout: Rollout) -> tuple[int, int]:
     """The rollout's leading shape, which the fields that define episodes must share."""
     shapes = {
         name: array.shape
-        for field in ("reward", "terminated", "truncated", "valid", "task_id", "abandoned")
+        for field in (
+            "reward",
+            "terminated",
+            "truncated",
+            "valid",
+            "task_id",
+            "abandoned",
+            "episode_return",
+            "is_success",
+        )
         for name, array in named_arrays(getattr(rollout, field), field).items()
     }
     leading = {shape[:2] for shape in shapes.values()}
@@ -63,6 +99,14 @@ def by_agent(flags: Tree) -> jax.Array:
     leaves = named_arrays(flags)
     chosen = [leaves[WHOLE_ENV]] if WHOLE_ENV in leaves else leaves.values()
     return jnp.concatenate([leaf.astype(bool).reshape(*leaf.shape[:2], -1) for leaf in chosen], axis=-1)
+
+
+def mask_of(rollout: Rollout, field: str, leaf: jax.Array) -> Tree:
+    """`valid` for one array of a field. Its agent axis applies only to what each agent has by definition."""
+    of_the_env = field.endswith("_metrics") or (field == "obs" and leaf.ndim <= 3)
+    if not of_the_env or all(part.ndim <= 2 for part in jax.tree.leaves(rollout.valid)):
+        return rollout.valid
+    return jax.tree.map(lambda part: part.astype(bool).any(axis=tuple(range(2, part.ndim))), rollout.valid)
 
 
 def agent_flags(rollout: Rollout) -> tuple[jax.Array, jax.Array, jax.Array]:

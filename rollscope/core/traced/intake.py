@@ -1,20 +1,35 @@
 """From the arguments of `observe` to the signals that callbacks see."""
 
+import difflib
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from flax import nnx
 
 from rollscope.core.callback import PLACES, Signals
-from rollscope.core.errors import InputError
+from rollscope.core.errors import InputError, warn_user
 from rollscope.core.signals import Minibatch, Rollout
 from rollscope.core.signals.activations import Activations
-from rollscope.core.signals.devices import gathered
+from rollscope.core.signals.devices import Axes, gathered
+from rollscope.core.signals.minibatch import is_taken
 from rollscope.core.signals.parameters import GradientLog, Gradients, named_parameters
 from rollscope.core.signals.rollout import time_and_envs, without_dummy_steps
 from rollscope.core.traced.state import Carry
 from rollscope.reducers.counter import Counter
 from rollscope.reducers.tree import Tree, as_pytree, named_leaves
+
+_ARGUMENTS = ("rollout", "minibatch", "params", "optimizer", "activations")
+
+
+def check_names(given: Collection[str], read: Collection[str]) -> None:
+    """A signal that no callback reads is a slip of the pen, or of no use."""
+    for name in sorted({*given} - {*_ARGUMENTS, *read}):
+        if near := difflib.get_close_matches(name.lower(), {*_ARGUMENTS, *read} - {*given}, 1, 0.75):
+            raise InputError(f"There is no signal called {name!r}. Did you mean {near[0]!r}?")
+        warn_user(
+            f"No callback reads the signal {name!r}. rollscope's own are {', '.join(_ARGUMENTS)}. Under "
+            "monitored_scan, return your loop's own outputs as a third result, and they come back stacked."
+        )
 
 
 def traceable(signals: Mapping[str, Tree]) -> dict[str, Tree]:
@@ -38,16 +53,17 @@ def by_place(
     carry: Carry,
     given: Mapping[str, Tree],
     step: Counter | None,
-    axis_name: str | None,
+    axes: Axes,
     skip_dummy_steps: bool,
 ) -> tuple[Carry, dict[str, Signals]]:
     """The carry with its clock moved on, and what callbacks see at each place, in the order of data flow."""
-    given = {place: gathered(place, each, axis_name) if axis_name else each for place, each in given.items()}
+    given = {place: gathered(place, each, axes) for place, each in given.items()}
     if (log := given.pop("optimizer", None)) is not None:
         given["gradients"] = log.since(carry.gradient_steps)
         carry = carry.replace(gradient_steps=log.count)
     elif (minibatch := given.get("minibatch")) and minibatch.grads is not None:
-        given["gradients"] = Gradients.of_step(minibatch.grads, minibatch.updates)
+        gradients, taken = Gradients.of_step(minibatch.grads, minibatch.updates), is_taken(minibatch)
+        given["gradients"] = gradients and gradients.replace(fresh=None if taken is None else taken[None])
 
     clock = carry.clock
     if rollout := given.get("rollout"):

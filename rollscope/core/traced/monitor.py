@@ -1,8 +1,8 @@
 """Runs the traced half of callbacks inside a loop, and turns their packets into records."""
 
 import logging
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
 from typing import Literal
 
 import jax
@@ -13,9 +13,10 @@ from jax.custom_batching import custom_vmap
 from rollscope.core.callback import Callback, Preset, Signals
 from rollscope.core.errors import InputError
 from rollscope.core.records import Record
+from rollscope.core.signals.devices import bound_axes, replica_index, sharded_by_the_compiler
 from rollscope.core.signals.rollout import agent_flags
 from rollscope.core.traced.clock import Clock
-from rollscope.core.traced.intake import by_place, traceable
+from rollscope.core.traced.intake import by_place, check_names, traceable
 from rollscope.core.traced.members import Member, check_distinct, members_of
 from rollscope.core.traced.packet import Packet
 from rollscope.core.traced.state import IDLE, OBSERVED, STEPPED, Carry, MonitorState
@@ -42,8 +43,9 @@ class Monitor:
     Args:
         autoreset: `"next_step"` when the step after an episode's end is a dummy, as in Gymnasium's
             vector envs. It is then masked for you.
-        axis_name: The `shard_map` axis over which envs are split. Statistics cover all its devices, and
-            the state and packets are replicated. Arrays that are sharded under plain `jit` need nothing.
+        axis_name: The axis of `shard_map`, `pmap` or `vmap` over which one run's envs are split, or several.
+            Statistics cover all of these replicas. Along any other mapped axis lie separate runs. Arrays that
+            are sharded under plain `jit` need nothing.
     """
 
     def __init__(
@@ -51,7 +53,7 @@ class Monitor:
         callbacks: Iterable[Callback],
         *,
         autoreset: Literal["same_step", "next_step"] = "same_step",
-        axis_name: str | None = None,
+        axis_name: str | Sequence[str] | None = None,
     ) -> None:
         if autoreset not in ("same_step", "next_step"):
             raise InputError(f"`autoreset` must be 'same_step' or 'next_step', not {autoreset!r}.")
@@ -65,8 +67,12 @@ class Monitor:
             )
         self.report_every = next(iter(intervals), 1)
         self._skips_dummy_steps, self.axis_name = autoreset == "next_step", axis_name
-        self._observe = jax.jit(self._add_signals)
-        self._drain = jax.jit(self._take_report, static_argnames="force")
+        self.replica_axes = (axis_name,) if isinstance(axis_name, str) else tuple(axis_name or ())
+        self._observe = jax.jit(sharded_by_the_compiler(self._add_signals))
+        self._drain = {
+            force: jax.jit(sharded_by_the_compiler(partial(self._take_report, force=force)))
+            for force in (False, True)
+        }
 
     def init(self, *, step: int = 0, **examples: Tree) -> MonitorState:
         """The first state. Give an example of every signal that `observe` will get.
@@ -77,11 +83,14 @@ class Monitor:
             step: Env steps that were taken before.
         """
         examples = traceable(examples)
+        check_names(examples, {place for member in self.members.values() for place in member.places})
 
         def blank(leaf: Tree) -> jax.Array:
             return jnp.zeros(getattr(leaf, "shape", ()), jnp.result_type(leaf))
 
-        return jax.jit(lambda: self._first_state(jax.tree.map(blank, examples), step))()
+        return jax.jit(
+            sharded_by_the_compiler(lambda: self._first_state(jax.tree.map(blank, examples), step))
+        )()
 
     def observe(
         self, state: MonitorState, *, step: int | jax.Array | Counter | None = None, **signals: Tree
@@ -110,7 +119,7 @@ class Monitor:
         Args:
             force: Report whatever is unreported now, as after a loop's last update.
         """
-        return self._drain(state, force=force)
+        return self._drain[bool(force)](state)
 
     def decode(self, packet: Packet, errors: list[Exception] | None = None) -> list[Record]:
         """One record for each report and seed, from a packet that may be stacked, vmapped or both.
@@ -133,7 +142,7 @@ class Monitor:
 
     def _first_state(self, examples: dict[str, Tree], step: int) -> MonitorState:
         carry = Carry(Clock.start(step), {}, jnp.uint32(0), jnp.uint32(0), None)
-        _, places = by_place(carry, examples, None, self.axis_name, self._skips_dummy_steps)
+        _, places = by_place(carry, examples, None, bound_axes(self.replica_axes), self._skips_dummy_steps)
         everything = Signals(carry.clock, {place: signals.given[place] for place, signals in places.items()})
         members = self._select(everything)
         for member in members:
@@ -156,6 +165,7 @@ class Monitor:
             window=window.emptied(room),
             unreported=jnp.bool_(False),
             progress=jnp.int32(IDLE),
+            replica=jnp.int32(0),
         )
 
     def _select(self, signals: Signals) -> list[Member]:
@@ -170,7 +180,8 @@ class Monitor:
         carry, clock = state.carry, state.carry.clock
         if step and "rollout" not in state.signals:
             carry = carry.replace(clock=choose(step.low != clock.steps.low, clock.after_update(0), clock))
-        carry, places = by_place(carry, given, step, self.axis_name, self._skips_dummy_steps)
+        axes = bound_axes(self.replica_axes)
+        carry, places = by_place(carry, given, step, axes, self._skips_dummy_steps)
         own, window = _measure(
             [self.members[name] for name in state.window.callbacks], carry.callbacks, places
         )
@@ -179,6 +190,7 @@ class Monitor:
             window=state.window.merge(window),
             unreported=state.unreported | True,
             progress=jnp.maximum(state.progress, STEPPED if step else OBSERVED),
+            replica=replica_index(axes) if axes else state.replica,
         )
 
     def _take_report(self, state: MonitorState, force: bool) -> tuple[MonitorState, Packet]:
@@ -189,11 +201,13 @@ class Monitor:
         carry = state.carry.replace(drains=index + (is_update if force else 1), clock=clock)
         state = state.replace(carry=carry, progress=jnp.full_like(state.progress, IDLE))
         if force or state.report_every in (1, "auto"):
-            packet = Packet.open(state.window, index, state.unreported if force else True, clock.steps)
+            packet = Packet.open(
+                state.window, index, state.replica, state.unreported if force else True, clock.steps
+            )
             return state.emptied(), packet if state.report_every == "auto" and not force else packet.sealed()
 
         due = (index + 1) % state.report_every == 0
-        packet = Packet.open(state.window, index, due, clock.steps)
+        packet = Packet.open(state.window, index, state.replica, due, clock.steps)
 
         def report() -> tuple[MonitorState, Packet]:
             return choose(due, state.emptied(), state), packet.sealed()

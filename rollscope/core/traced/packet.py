@@ -16,14 +16,14 @@ from jax.tree_util import PyTreeDef
 from rollscope.core.traced.window import ROOM_UNDER_AUTO, Window
 from rollscope.reducers.counter import Counter
 
-_INDEX, _DUE, _STEP_LOW, _STEP_HIGH = range(_HEADER := 4)
+_INDEX, _REPLICA, _DUE, _STEP_LOW, _STEP_HIGH = range(_HEADER := 5)
 
 
 class Packet(struct.PyTreeNode):
     """A header and a finished window, bit-cast into `words` so that they reach the host in a single transfer.
 
-    `scan` and `vmap` may add any leading axes. The header tells them apart: the index of the drain changes
-    along time and stays the same across seeds.
+    `scan`, `vmap` and `pmap` may add any leading axes. The header tells them apart: the index of the drain
+    changes along time, that of the replica along a run's copies, and neither across runs.
 
     Attributes:
         window: Only while the packet is open, which is how `report_every="auto"` sends it. Open packets stay
@@ -38,10 +38,11 @@ class Packet(struct.PyTreeNode):
     )
 
     @classmethod
-    def open(cls, window: Window, index: jax.Array, due: jax.Array | bool, step: Counter) -> Self:
-        return cls(
-            jnp.stack([jnp.asarray(word, jnp.uint32) for word in (index, due, step.low, step.high)]), window
-        )
+    def open(
+        cls, window: Window, index: jax.Array, replica: jax.Array, due: jax.Array | bool, step: Counter
+    ) -> Self:
+        header = (index, replica, due, step.low, step.high)
+        return cls(jnp.stack([jnp.asarray(word, jnp.uint32) for word in header]), window)
 
     @property
     def due(self) -> jax.Array:
@@ -59,40 +60,47 @@ class Packet(struct.PyTreeNode):
         """Percentiles, histograms and singular values are computed here, and nowhere else."""
         return _compiled(_sealed, self.words.ndim - 1)(self) if self.window else self
 
-    def only_if(self, condition: jax.Array | bool) -> Self:
-        """Otherwise, a packet that decodes to no record."""
-        is_flag = jnp.arange(self.words.shape[-1]) == _DUE
-        return self.replace(words=jnp.where(condition | ~is_flag, self.words, 0))
-
     def by_time(self) -> Iterator[Self]:
-        """On the host: the packet of each drain in turn, with one leading axis of runs."""
-        index = np.asarray(self.words)[..., _INDEX]
+        """On the host: the packet of each drain in turn. The leading axes that are left are those of runs."""
+        header = np.asarray(self.words)
+        index, replica = header[..., _INDEX], header[..., _REPLICA]
         if not index.size:
             return
-        seed_axes = [axis for axis in range(index.ndim) if (index == index.take([0], axis)).all()]
-        runs = math.prod(index.shape[axis] for axis in seed_axes)
+        time_axes = axes_of_change(index)
+        copy_axes = axes_of_change(replica.max(tuple(time_axes), keepdims=True))
+        axes = [*copy_axes, *time_axes]
 
         def ordered(leaf: jax.Array | np.ndarray) -> np.ndarray:
-            moved = np.moveaxis(np.asarray(leaf), seed_axes, range(index.ndim - len(seed_axes), index.ndim))
-            return moved.reshape(index.size // runs, runs, *leaf.shape[index.ndim :])
+            moved = np.moveaxis(np.asarray(leaf), axes, range(len(axes)))[(0,) * len(copy_axes)]
+            return moved.reshape(math.prod(moved.shape[: len(time_axes)]), *moved.shape[len(time_axes) :])
 
         leaves, structure = jax.tree.flatten(jax.tree.map(ordered, self))
-        for moment in np.argsort(ordered(index)[:, 0], kind="stable"):
+        drains = ordered(index)
+        for moment in np.argsort(drains.reshape(len(drains), -1)[:, 0], kind="stable"):
             yield jax.tree.unflatten(structure, [leaf[moment] for leaf in leaves])
+
+    def run_shape(self) -> tuple[int, ...]:
+        """On the host: the size of each leading axis that has several runs."""
+        return tuple(size for size in next(self.by_time()).words.shape[:-1] if size > 1)
 
     def unpack(self) -> Iterator[tuple[int, int, int, Window]]:
         """`(step, run, number of runs, window)` for each report that was due, by time and then by run."""
         for moment in self.sealed().by_time():
-            for run, row in enumerate(np.ascontiguousarray(moment.words)):
+            rows = np.ascontiguousarray(moment.words).reshape(-1, moment.words.shape[-1])
+            for run, row in enumerate(rows):
                 if row[_DUE] and moment.structure:
                     leaves = [
                         row[start:stop].view(dtype).reshape(shape)
                         for start, stop, dtype, shape in moment.leaves
                     ]
-                    yield _step(row), run, len(moment.words), jax.tree.unflatten(moment.structure, leaves)
+                    yield _step(row), run, len(rows), jax.tree.unflatten(moment.structure, leaves)
 
     def latest_step(self) -> int:
         return max(map(_step, np.asarray(self.words).reshape(-1, self.words.shape[-1])))
+
+
+def axes_of_change(values: np.ndarray) -> list[int]:
+    return [axis for axis in range(values.ndim) if (values != values.take([0], axis)).any()]
 
 
 @cache

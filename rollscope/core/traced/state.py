@@ -63,6 +63,7 @@ class MonitorState(struct.PyTreeNode):
         room: How many values each of the window's samples holds at least.
         unreported: Whether anything was observed since the last report.
         progress: Since the last call of `drain`: `IDLE`, `OBSERVED`, or `STEPPED` if a step was given too.
+        replica: Which of a run's copies this is, under `pmap` or a named `vmap`.
     """
 
     signals: tuple[str, ...] = struct.field(pytree_node=False)
@@ -72,6 +73,7 @@ class MonitorState(struct.PyTreeNode):
     window: Window
     unreported: jax.Array
     progress: jax.Array
+    replica: jax.Array
 
     @property
     def step(self) -> Counter:

@@ -56,7 +56,7 @@ def watch(
         function, given = resolved(train, args, kwargs)
         schedule = Schedule.of(given, relay.metrics.report_every)
         if relay.metrics.report_every == "auto" and relay.wants(READS_ROLLOUTS):
-            warn_of_fixed_interval(schedule.report_every, stacklevel=2)
+            warn_of_fixed_interval(schedule.report_every)
         settings = {key: value for key, value in given.items() if isinstance(value, str | int | float)}
         running = relay.running(
             settings,

@@ -11,6 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
 
 from rollscope.callbacks.episodes.finished import Episode
+from rollscope.callbacks.episodes.live import REWARD_SUM
 from rollscope.core.signals import Rollout
 
 _TRUNCATED = "TimeLimit.truncated"
@@ -43,6 +44,8 @@ class EpisodeCounter:
             summed = {"r": self._returns[env], "l": self._lengths[env]} if self._whole[env] else None
             if totals := info.get("episode") if self._monitored else summed:
                 extras = {key: value for key, value in totals.items() if key not in ("r", "l", "t")}
+                if self._monitored and summed:
+                    extras[REWARD_SUM] = summed["r"]
                 episode = Episode(
                     reward=float(totals["r"]),
                     length=int(totals["l"]),
@@ -50,7 +53,8 @@ class EpisodeCounter:
                     metrics=numbers_in({"is_success": info.get("is_success"), **extras}),
                 )
                 episodes.append(episode)
-            self._returns[env], self._lengths[env], self._whole[env] = 0, 0, True
+            if totals or not self._monitored:  # otherwise only a life was lost
+                self._returns[env], self._lengths[env], self._whole[env] = 0, 0, True
         return episodes
 
 
