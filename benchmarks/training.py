@@ -20,7 +20,7 @@ def endless(workload):
 
 def program_for(workload, monitor):
     config = endless(workload)
-    return Program(workload.env.vectorized(config.num_envs, 0), config, None, None, monitor, None)
+    return Program(workload.env.vectorized(config.num_envs, 0), config, {}, None, None, monitor, None)
 
 
 class EndOfBlock(TrainerCallback):
@@ -41,7 +41,8 @@ class Training:
             "wandb": lambda: WandbLogger(dir=folder),
             "tensorboard": lambda: TensorBoardLogger(f"{folder}/tb"),
         }
-        self._run = Run(workload.env, endless(workload), monitor, program_for(workload, monitor), updates=0)
+        program = program_for(workload, monitor)
+        self._run = Run(workload.env, endless(workload), {}, monitor, program, updates=0)
         self._reporter = Reporter(monitor, [makers[name]() for name in trackers], total_steps=ENDLESS)
         self._run.state, self._run.metrics = self._run.program.init()
         for _ in range(3):  # compiles, opens the trackers, and lets the pace settle

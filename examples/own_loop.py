@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import optax
 from flax.training.train_state import TrainState
 
-from rollscope import ALL, MetricsCallback, Minibatch, Monitor, Reporter, Rollout
+from rollscope import ALL, MetricsCallback, Minibatch, Monitor, Reporter, Rollout, monitored_scan
 from rollscope.envs import make
 from rollscope.integrations.optax import watch
-from rollscope.integrations.scan import monitored_scan
 from rollscope.loggers import ConsoleLogger, TensorBoardLogger
 
 ENVS, STEPS, EPOCHS, CLIP = 32, 64, 8, 0.2
@@ -80,9 +79,7 @@ def train(key):
     )
     keys = jax.random.split(key, UPDATES)
     runner = (learner, env_state, obs)
-    return monitored_scan(monitor, update, runner, keys, minibatch_axes=1, stream=reporter)[
-        0
-    ]  # + for lax.scan
+    return monitored_scan(monitor, update, runner, keys, minibatch_axes=1, stream=reporter)[0]  # +
 
 
 monitor = Monitor([MetricsCallback(level=ALL)])  # +

@@ -1,4 +1,4 @@
-"""The shapes that other people's loops have: wrapped rewards, flat agents, skipped steps, outputs of their own."""
+"""Other people's loops: wrapped rewards, flat agents, skipped steps, outputs of their own."""
 
 from typing import NamedTuple
 

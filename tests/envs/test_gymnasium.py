@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from rollscope.callbacks import EvalCallback
 from rollscope.core.errors import InputError
 from rollscope.envs import Discrete, make
 from tests.envs.adapters import assert_life_cycle, play, run_example, series, total, train
@@ -176,3 +177,52 @@ def test_a_missing_library_says_what_to_install(monkeypatch):
 @pytest.mark.slow
 def test_the_example(tmp_path):
     assert 9 < run_example("gymnasium_cartpole.py", tmp_path, 1024) <= 500
+
+
+class Scores(gym.Env):
+    """Pays 5 and 10 and then nothing, and says that it succeeded only on its fourth and last step."""
+
+    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+
+    def __init__(self, success=True):
+        self.success = success
+
+    def reset(self, *, seed=None, options=None):
+        self.clock = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.clock += 1
+        info = {"is_success": self.success} if self.clock == 4 else {}
+        return np.float32([self.clock]), {1: 5.0, 2: 10.0}.get(self.clock, 0.0), self.clock == 4, False, info
+
+
+def clipped_scores():
+    return gym.wrappers.ClipReward(gym.wrappers.RecordEpisodeStatistics(Scores()), -1, 1)
+
+
+def means(records, *keys):
+    return [set(series(records, f"{key}/mean")) for key in keys]
+
+
+@pytest.mark.parametrize("autoreset", MODES)
+def test_the_score_inside_a_clipping_wrapper_is_the_return(autoreset):
+    records = train(make("gymnasium:scores", env=clipped_scores, autoreset=autoreset), 2, EvalCallback(64, 2))
+    keys = ["episode/return", "episode/reward_sum", "episode/length", "episode/is_success"]
+    assert means(records, *keys) == means(records, *(f"eval/{key}" for key in keys)) == [{15}, {2}, {4}, {1}]
+
+
+@pytest.mark.parametrize("mode", [gym.vector.AutoresetMode.SAME_STEP, gym.vector.AutoresetMode.NEXT_STEP])
+def test_a_vector_wrappers_score_and_numpys_booleans_are_read(mode):
+    def vector(count):
+        envs = gym.vector.SyncVectorEnv([partial(Scores, np.True_)] * count, autoreset_mode=mode)
+        return gym.wrappers.vector.ClipReward(gym.wrappers.vector.RecordEpisodeStatistics(envs), -1, 1)
+
+    records = train(make("gymnasium:scores", vector_env=vector), 2)
+    assert means(records, "episode/return", "episode/reward_sum", "episode/is_success") == [{15}, {2}, {1}]
+
+
+def test_an_evaluation_that_is_cut_before_the_score_says_so():
+    with pytest.warns(UserWarning, match="has no score for an evaluation episode"):
+        records = train(make("gymnasium:scores", env=clipped_scores), 1, EvalCallback(64, 2, max_steps=3))
+    assert means(records, "eval/episode/return") == [{2}]

@@ -85,3 +85,16 @@ def test_bad_input_is_named(task, options, message):
 
 def test_the_example(tmp_path):
     assert run_example("gymnax_breakout.py", tmp_path, 4096) > 0
+
+
+def test_a_log_wrappers_score_is_the_return_when_an_outer_wrapper_scales_rewards():
+    class Scaled(wrappers.purerl.GymnaxWrapper):
+        def step(self, *arguments):
+            obs, state, reward, *rest = self._env.step(*arguments)
+            return obs, state, reward / 10, *rest
+
+    env = Scaled(wrappers.LogWrapper(gymnax.make("CartPole-v1")[0]))
+    records = train(make("gymnax:scaled", env=env, max_steps_in_episode=20), 4)
+    lengths = series(records, "episode/length/mean")
+    assert series(records, "episode/return/mean") == pytest.approx(lengths)
+    assert series(records, "episode/reward_sum/mean") == pytest.approx(lengths / 10)

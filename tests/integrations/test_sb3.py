@@ -258,3 +258,17 @@ def test_the_model_itself_is_refused():
 
 def test_the_example(tmp_path):
     assert_example_runs("sb3_ppo.py", tmp_path, 1024)
+
+
+def test_the_monitors_score_is_the_return_with_the_clipped_sum_beside_it():
+    class Scores(Countdown):
+        def step(self, action):
+            self.time += 1
+            info = {"is_success": True} if self.time == 4 else {}
+            return np.float32([0, 0]), {1: 5.0, 2: 10.0}.get(self.time, 0.0), self.time == 4, False, info
+
+    memory = Memory()
+    model = make_ppo(envs_of(lambda: gym.wrappers.ClipReward(Monitor(Scores()), -1, 1)))
+    watch(model.learn, [memory], "episodes")(STEPS)
+    found = [memory.values(f"episode/{key}/mean") for key in ("return", "reward_sum", "is_success")]
+    assert found == [[15], [2], [1]]
