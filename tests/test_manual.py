@@ -55,7 +55,7 @@ def test_the_readmes_commands(clone):
         ("quick_start", "Mean return after"),
         ("own_callback", "Saturated actions"),
         ("own_loop", "IQM of 4 seeds"),
-        ("dqn", "No problem found"),
+        ("dqn", "No alarm fired"),
         ("task_profile", "goal 20: always_fails"),
     ],
 )

@@ -48,6 +48,8 @@ def test_a_run_from_a_file_and_flags_and_its_resume(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "file", "message"),
     [
+        (["--sweep", "gamma"], "", "takes setting=values"),
+        ([], "sweep: {num_envs: [4, 8]}", "'num_envs' cannot be swept"),
         (["--level", "most"], "", "Choose from: none, losses"),
         (["--env", "pong"], "", "Choose from: cartpole, pendulum"),
         (["--percentiles", "50,101"], "", "percentiles is '101'"),

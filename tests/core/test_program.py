@@ -30,7 +30,9 @@ def test_the_reader_of_programs_sees_what_makes_a_gpu_wait():
 @pytest.mark.parametrize(("report_every", "settings"), [(1, {}), ("auto", {"recurrent": "gru", "seeds": 2})])
 def test_the_trainers_update_has_no_open_loop_no_cond_in_a_loop_and_no_svd(report_every, settings):
     config = tiny_config(**settings)
-    program = Program(make("cartpole").vectorized(8, 0), config, {}, None, None, everything(report_every), None)
+    program = Program(
+        make("cartpole").vectorized(8, 0), config, {}, None, None, everything(report_every), None
+    )
     update = operations_for_cuda(program.update, *program.shapes)
     assert {found for found in update if found[0] != "loop"} <= {("cond", ())}
     assert {name for name, _ in operations_for_cuda(program.drain, program.shapes[1])} == {"loop", "svd"}

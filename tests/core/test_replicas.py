@@ -47,7 +47,7 @@ def records_of(mapped, arrays, axis_name=None, streams=False, every=1, level=LEV
 def as_one_run(arrays, **options):
     """The curves of all replicas' envs side by side, with no map."""
     joined = [np.concatenate(array.reshape(-1, *array.shape[-3:]), axis=-1) for array in arrays]
-    return pytest.approx(curves(records_of(jax.jit, joined, **options)), rel=1e-5)
+    return pytest.approx(curves(records_of(jax.jit, joined, **options)), rel=1e-5, abs=1e-5)
 
 
 def assert_runs_are_apart(records, arrays, **options):

@@ -218,7 +218,7 @@ def test_a_vector_wrappers_score_and_numpys_booleans_are_read(mode):
         envs = gym.vector.SyncVectorEnv([partial(Scores, np.True_)] * count, autoreset_mode=mode)
         return gym.wrappers.vector.ClipReward(gym.wrappers.vector.RecordEpisodeStatistics(envs), -1, 1)
 
-    records = train(make("gymnasium:scores", vector_env=vector), 2)
+    records = train(make("gymnasium:scores", vector=vector), 2)
     assert means(records, "episode/return", "episode/reward_sum", "episode/is_success") == [{15}, {2}, {1}]
 
 

@@ -1,5 +1,6 @@
 """How far each gradient step has moved the policy, and how random it still is."""
 
+import jax
 import jax.numpy as jnp
 
 from rollscope.callbacks.part import Part
@@ -19,11 +20,10 @@ class PolicyShift(Part):
     needs = ("minibatch.log_ratio",)
 
     def measure(self, signals: Signals) -> dict[str, Stats]:
-        minibatch, first = signals.minibatch, signals.clock.first_minibatch
+        minibatch, counts = signals.minibatch, any_valid(signals.minibatch)
+        first = signals.clock.first_minibatch & jnp.array(jax.tree.leaves(counts) or [True]).any()
         return {
-            "policy/approx_kl": Stats(
-                approx_kl(minibatch), mask=any_valid(minibatch), fields=("mean", "std", "max")
-            ),
+            "policy/approx_kl": Stats(approx_kl(minibatch), mask=counts, fields=("mean", "std", "max")),
             "policy/first_ratio_error": Stats(ratio_error(minibatch), mask=first, only="max"),
         }
 
