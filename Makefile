@@ -15,7 +15,7 @@ $(UV):
 
 .venv/.installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt --group dev \
-		--editable '.[tensorboard,viewer,servers,parquet,gymnasium,nnx-ppo]'
+		--editable '.[tensorboard,plot,workspace,mlflow,viewer,servers,parquet,gymnasium,nnx-ppo]'
 	touch $@
 
 demo: install
@@ -74,7 +74,7 @@ test-%: .venv-%/.installed
 
 constraints: | $(UV)
 	$(UV) pip compile --quiet pyproject.toml --python-version 3.11 --no-header --no-annotate --group dev --group bench \
-		$(addprefix --extra ,tensorboard viewer servers parquet gymnasium nnx-ppo) --output-file constraints.txt
+		$(addprefix --extra ,tensorboard plot workspace mlflow viewer servers parquet gymnasium nnx-ppo) --output-file constraints.txt
 
 clean:
 	rm -rf .venv .venv-* .*_cache

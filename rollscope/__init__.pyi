@@ -21,3 +21,4 @@ from .ppo.config import PPOConfig as PPOConfig
 from .ppo.trainer import Trainer as Trainer
 from .reducers.describe import describe as describe
 from .reducers.stats import Stats as Stats
+from .runs.frame import load_runs as load_runs

@@ -11,6 +11,7 @@ from rollscope.core.errors import InputError, MissingExtraError
 _COMMANDS = {
     "train": "Train PPO and log the run to wandb, TensorBoard and JSONL.",
     "diagnose": "Say whether a stored run learnt, and if not, why.",
+    "plot": "Draw the learning curves of stored runs, and rank their settings.",
     "profile": "Profile the rewards of each task in rollout files.",
     "compare": "Compare two reward profiles task by task.",
     "stats": "Print the aggregate metrics of a task or rollout file.",

@@ -35,7 +35,7 @@ def train(
         config: A YAML file of these settings. Flags override it.
         resume: Go on from the last checkpoint in the logdir, with its settings.
     """
-    options = options or TrainOptions()
+    options, logdir = options or TrainOptions(), logdir and logdir.expanduser()
     if config:
         options = options.over(config)
     if resume:
@@ -66,6 +66,8 @@ def train(
         if (group := key.partition("/")[0]) and key == f"{group}/{_RETURN}" and "=" in group:
             print(f"  {group}: a mean return of {value:.1f}")
     print(how_to_open(logdir))
+    if options.sweep:
+        print(f"Rank the settings: rollscope plot {shlex.quote(str(logdir))} --output ranking.pdf")
     return 0
 
 
@@ -95,10 +97,11 @@ def _trainer(options: TrainOptions, logdir: Path) -> "Trainer":
 
     if options.devices > jax.device_count():
         raise InputError(f"--devices is {options.devices}, but JAX sees {jax.device_count()}.")
+    loggers = loggers_in(logdir, project=options.project, intervals=options.intervals)
     trainer = Trainer(
         make(options.env, **options.env_options()),
         options.ppo_config(),
-        loggers=[*loggers_in(logdir, project=options.project), ConsoleLogger(), SettingsFile()],
+        loggers=[*loggers, ConsoleLogger(), SettingsFile()],
         mesh=jax.sharding.Mesh(jax.devices()[: options.devices], ("envs",)),
         sweep=options.ppo_sweep(),
     )

@@ -44,6 +44,8 @@ class TrainOptions(PPOConfig):
     """key=value for the env's adapter. May be repeated."""
     sweep: Annotated[tuple[str, ...], BeforeValidator(_as_flags), Parameter(negative=())] = ()
     """setting=values to train side by side, such as learning_rate=1e-4,1e-3. Repeat it for a grid."""
+    intervals: Literal["all", "overview"] = "all"
+    """With several seeds, the keys whose interval bounds go to TensorBoard, where each is a chart."""
     level: Annotated[str, BeforeValidator(lambda level: ",".join(_listed(level)))] = "all"
     """What to log: all, basic, none, or flags such as losses,weights or all,~layers."""
     percentiles: Annotated[

@@ -3,10 +3,13 @@
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from rollscope.core.errors import InputError
 from rollscope.core.records import Record
+from rollscope.core.settings import unpacked
+
+Ending = Literal["finished", "alarm", "interrupted", "failed"]
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,7 @@ class RunInfo:
     """What a logger knows before the first record.
 
     Attributes:
-        config: Hyperparameters.
+        config: Hyperparameters. A config object, such as a `Namespace`, becomes a mapping of its fields.
         total_steps: Where the run will end, if known.
         id: The run's identity in the trackers. A resumed run has the same one.
         resume_step: Set when the run continues: what was written after this step is void.
@@ -24,6 +27,11 @@ class RunInfo:
     total_steps: int | None = None
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     resume_step: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(config := unpacked(self.config), Mapping):
+            raise InputError(f"`config` must be a dict or a config object, not {type(config).__name__}.")
+        object.__setattr__(self, "config", config)
 
 
 class Logger:
@@ -48,6 +56,9 @@ class Logger:
 
     def write_diagnosis(self, text: str, step: int, group: str) -> None:
         """Take the summary of a run that has `Level.HEALTH`: after the last record, once for each group."""
+
+    def write_ending(self, ending: Ending) -> None:
+        """Learn how the run ended, just before `close`. `"alarm"` says that one stopped it."""
 
     def flush(self) -> None:
         """Make what was written readable by others."""

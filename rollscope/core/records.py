@@ -66,16 +66,24 @@ class Video:
 
     @classmethod
     def of(cls, frames: Iterable[ArrayLike], fps: float = 25) -> Self:
-        """Encode uint8 frames shaped `[height, width, 3]`."""
+        """Encode uint8 frames shaped `[height, width, 3]`, or grey ones. Above 50 fps, some are left out."""
         import io
 
         from PIL import Image
 
-        images = [Image.fromarray(np.asarray(frame)) for frame in frames]
-        if not images:
+        arrays = [np.asarray(frame) for frame in frames]
+        if not arrays:
             raise ValueError("A video needs at least one frame.")
+        if not 0 < fps < np.inf:
+            raise ValueError(f"`fps` must be a positive number, not {fps!r}.")
+        # A GIF counts in hundredths of a second, and browsers slow down a frame that lasts under two.
+        hundredths = max(round(100 * len(arrays) / fps), 2)
+        count = min(len(arrays), hundredths // 2)
+        shown = (arrays[index] for index in np.linspace(0, len(arrays) - 1, count).round().astype(int))
+        images = [Image.fromarray(frame[..., 0] if frame.shape[2:] == (1,) else frame) for frame in shown]
+        milliseconds = (10 * np.diff(np.arange(count + 1) * hundredths // count)).tolist()
         gif = io.BytesIO()
-        images[0].save(gif, "GIF", save_all=True, append_images=images[1:], duration=1000 / fps, loop=0)
+        images[0].save(gif, "GIF", save_all=True, append_images=images[1:], duration=milliseconds, loop=0)
         return cls(gif.getvalue(), *images[0].size)
 
 

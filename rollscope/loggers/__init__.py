@@ -3,10 +3,13 @@
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Alarm, Histogram, Table, Video
 from rollscope.loggers.console import ConsoleLogger
-from rollscope.loggers.jsonl import JsonlLogger, read_jsonl
+from rollscope.loggers.jsonl import JsonlLogger
+from rollscope.loggers.jsonl_reader import read_jsonl
 from rollscope.loggers.memory import MemoryLogger
+from rollscope.loggers.mlflow import MlflowLogger
 from rollscope.loggers.tensorboard import TensorBoardLogger
 from rollscope.loggers.wandb import WandbLogger
+from rollscope.loggers.workspace import wandb_workspace
 
 __all__ = [
     "Alarm",
@@ -15,10 +18,12 @@ __all__ = [
     "JsonlLogger",
     "Logger",
     "MemoryLogger",
+    "MlflowLogger",
     "RunInfo",
     "Table",
     "TensorBoardLogger",
     "Video",
     "WandbLogger",
     "read_jsonl",
+    "wandb_workspace",
 ]

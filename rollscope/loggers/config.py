@@ -1,17 +1,17 @@
 """Hyperparameters as plain values, which every destination stores in the same way."""
 
-import dataclasses
 import enum
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from rollscope.core.settings import unpacked
 from rollscope.loggers.names import encodable
 
 
 def plain(value: object) -> Any:
     """The value as strict JSON can hold it. What has no such form becomes its name or its text."""
-    match value:
+    match value := unpacked(value):
         case enum.Enum():
             return value.name or str(value)
         case None | bool() | int():
@@ -26,8 +26,4 @@ def plain(value: object) -> Any:
             return value.__name__
     if hasattr(value, "tolist"):  # NumPy and JAX
         return plain(value.tolist())
-    if hasattr(value, "model_dump"):  # pydantic
-        return plain(value.model_dump())
-    if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     return encodable(str(getattr(value, "__name__", value)))

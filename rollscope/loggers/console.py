@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from rollscope.core.host.delivery import place_of
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import SUMMARY_RUN, Record, seed_of
-from rollscope.loggers.names import HEADLINES
 
 if TYPE_CHECKING:
     from rollscope.loggers.progress_bar import ProgressBar
@@ -16,6 +15,15 @@ if TYPE_CHECKING:
 LINE_SECONDS = 10.0
 OTHER_KEYS_SHOWN = 4
 GROUPS_SHOWN = 12
+_SHOWN = {
+    "episode/return/mean": "return",
+    "eval/episode/return/mean": "eval return",
+    "episode/length/mean": "length",
+    "losses/actor/mean": "actor loss",
+    "losses/critic/mean": "critic loss",
+    "policy/approx_kl/mean": "KL",
+    "throughput/train_sps": "steps/s",
+}
 
 
 class ConsoleLogger(Logger):
@@ -112,14 +120,16 @@ class _Headlines:
             else f"seed {seed}" * (seed is not None)
         )
         self._heading = ", ".join(filter(None, (record.group, who)))
-        for key in (HEADLINES.keys() & record.scalars.keys()) or _first_keys(record.scalars):
+        for key in (_SHOWN.keys() & record.scalars.keys()) or _first_keys(record.scalars):
             for shown in (key, f"{key}/ci_low", f"{key}/ci_high"):
                 if shown in record.scalars:
                     self._latest[shown] = record.scalars[shown]
+                else:  # an earlier interval need not hold this value
+                    self._latest.pop(shown, None)
 
     def line(self) -> str:
         latest, parts = self._latest, [f"{self._heading}:"] * bool(self._heading)
-        labels = {key: label for key, label in HEADLINES.items() if key in latest}
+        labels = {key: label for key, label in _SHOWN.items() if key in latest}
         for key, label in (labels or {key: key for key in _first_keys(latest)}).items():
             low, high = latest.get(f"{key}/ci_low"), latest.get(f"{key}/ci_high")
             has_interval = low is not None and high is not None and "return" in key

@@ -1,6 +1,7 @@
 """Local files that stay readable after a kill or a full disk, and that two runs cannot share."""
 
 import os
+import re
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
@@ -12,9 +13,9 @@ from rollscope.core.errors import InputError
 def local_path(path: str | os.PathLike[str]) -> Path:
     """The path made absolute, so that a later change of directory does not move the run."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise InputError(f"Expected a path to log to, not {path!r}.")
-    if "://" in os.fspath(path):
-        raise InputError(f"{path} is not a local path. Log to a local or mounted folder.")
+        raise InputError(f"Expected a path, not {path!r}.")
+    if re.match(r"[\w+.-]{2,}:/|.*://", os.fspath(path)):  # pathlib leaves a URL one of its two slashes
+        raise InputError(f"{path} is not a local path. Use a local or mounted folder.")
     return Path(path).expanduser().absolute()
 
 

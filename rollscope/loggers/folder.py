@@ -7,15 +7,17 @@ from pathlib import Path
 from rollscope.core.logger import Logger
 from rollscope.loggers.files import local_path
 from rollscope.loggers.jsonl import JsonlLogger
-from rollscope.loggers.tensorboard import TensorBoardLogger
+from rollscope.loggers.tensorboard import Intervals, TensorBoardLogger
 from rollscope.loggers.wandb import WandbLogger
 
 
-def loggers_in(logdir: str | os.PathLike[str], *, project: str = "rollscope") -> list[Logger]:
+def loggers_in(
+    logdir: str | os.PathLike[str], *, project: str = "rollscope", intervals: Intervals = "all"
+) -> list[Logger]:
     """Loggers that write `tensorboard/`, `metrics.jsonl` and `wandb/` under `logdir`."""
     folder = local_path(logdir)
     return [
-        TensorBoardLogger(folder / "tensorboard"),
+        TensorBoardLogger(folder / "tensorboard", intervals=intervals),
         JsonlLogger(folder / "metrics.jsonl"),
         WandbLogger(project=project, dir=folder, name=folder.name),
     ]

@@ -11,10 +11,11 @@ Run = TypeVar("Run")
 HEADLINES = {
     "episode/return/mean": "return",
     "eval/episode/return/mean": "eval return",
-    "episode/length/mean": "length",
     "losses/actor/mean": "actor loss",
     "losses/critic/mean": "critic loss",
     "policy/approx_kl/mean": "KL",
+    "policy/entropy/mean": "entropy",
+    "critic/explained_variance": "explained variance",
     "throughput/train_sps": "steps/s",
 }
 """The keys on a run's first screen, with their short labels."""

@@ -1,24 +1,20 @@
-"""The wandb logger: which runs exist, and how they begin and end."""
+"""The wandb logger: which runs exist, and how they end."""
 
 import inspect
 import logging
-import netrc
-import os
 import shlex
 import threading
-from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 from rollscope.core.errors import InputError
-from rollscope.core.logger import Logger, RunInfo
+from rollscope.core.logger import Ending, Logger, RunInfo
 from rollscope.core.records import Record
 from rollscope.loggers.config import plain
-from rollscope.loggers.files import local_path, make_writable
-from rollscope.loggers.names import SUMMARY_NAME, RunName, digest, encodable, main_run, shortened
+from rollscope.loggers.names import SUMMARY_NAME, RunName, main_run
+from rollscope.loggers.wandb_opener import Opener
+from rollscope.loggers.wandb_traffic import Traffic
 
 if TYPE_CHECKING:
     import wandb
@@ -27,38 +23,21 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("rollscope")
 
-_DEFAULT_SETTINGS = {
-    "init_timeout": 15.0,
-    "finish_timeout": 30.0,
-    "finish_timeout_raises": True,
-    "x_transaction_log_flush_interval": 1.0,  # the default, 15 s, is what a SIGKILL would lose
-    "console": "off",  # it would record every redraw of a progress bar
-    "quiet": True,
-}
-_SETTING_OF_ARGUMENT = {
-    "dir": "root_dir",
-    "group": "run_group",
-    "id": "run_id",
-    "mode": "mode",
-    "name": "run_name",
-    "project": "project",
-}
-_LONGEST_NAME = 128
-_LOGIN_VARIABLES = ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")
-_FORMER_HOST = "api.wandb.ai"  # wandb still takes a key saved under this name for its default server
+_EXIT_CODES = {"finished": 0, "failed": 1, "alarm": 2, "interrupted": 255}  # wandb shows 255 as killed
 
 
 class WandbLogger(Logger):
     """Logs to Weights & Biases, with env steps as the x-axis.
 
-    Without a login or a server, it logs offline and says how to upload the run later.
+    Without a login or a server, it logs offline and says how to upload the run later. In a sweep
+    agent's trial, everything goes to the trial's run.
 
     Args:
         run: A run of your own to log to. It is never finished here.
         **init_kwargs: Arguments of `wandb.init`, such as `project`, for a run that the logger owns.
     """
 
-    patience = 90.0  # opening a run for each seed takes seconds apiece, and finishing may take 30
+    patience = 120.0  # opening a run for each seed takes seconds apiece, and finishing may take 90
 
     def __init__(self, run: "wandb.Run | None" = None, **init_kwargs: Any) -> None:
         import wandb
@@ -72,16 +51,20 @@ class WandbLogger(Logger):
         self._users_run = run
         self._init_kwargs = init_kwargs
         self._runs: dict[RunName, WandbRun] = {}
+        self._owned: list[wandb.Run] = []
+        self._ending: Ending = "finished"
         self._is_started = False
 
     def start(self, info: RunInfo) -> None:
         import wandb
 
+        self._shared, self._ending, self._traffic = self._users_run, "finished", Traffic()
         try:
-            if self._users_run is not None:
-                self._users_run.config.update(plain(info.config), allow_val_change=True)
-            else:
-                self._opener = _Opener(self._init_kwargs, info)
+            if self._shared is None:
+                self._opener = Opener(self._init_kwargs, info)
+                self._shared = self._opener.users_run()
+            if self._shared is not None:
+                self._shared.config.update(plain(info.config), allow_val_change=True)
         except (wandb.Error, TypeError, ValueError) as error:
             raise InputError(f"WandbLogger cannot start: {error}") from None
         self._is_started = True
@@ -96,17 +79,19 @@ class WandbLogger(Logger):
         if run := main_run(self._runs, group):
             run.write_diagnosis(text)
 
+    def write_ending(self, ending: Ending) -> None:
+        self._ending = ending
+
     def close(self) -> None:
-        clients = [run.client for run in self._runs.values()]
-        self._runs, self._is_started = {}, False
-        if self._users_run is not None:
-            return
+        owned, self._owned, self._runs, self._is_started = self._owned, [], {}, False
         # Side by side, so that an outage costs one time-out and not one for each seed.
-        threads = [threading.Thread(target=_finish, args=[client], daemon=True) for client in clients[1:]]
+        threads = [
+            threading.Thread(target=_finish, args=[run, self._ending], daemon=True) for run in owned[1:]
+        ]
         for thread in threads:
             thread.start()
-        if clients:
-            _finish(clients[0])
+        if owned:
+            _finish(owned[0], self._ending)
         for thread in threads:
             thread.join()
 
@@ -115,115 +100,22 @@ class WandbLogger(Logger):
 
         if not self._is_started:
             raise RuntimeError("WandbLogger.write needs start first.")
-        if self._users_run is None:
-            return WandbRun(self._opener.open(name, settings))
+        if self._shared is None:
+            if not self._opener.is_trial:
+                self._owned.append(self._opener.open(name, settings))
+                return WandbRun(self._owned[-1], self._traffic)
+            self._shared = self._opener.open(RunName("", ""), {})
+            self._owned.append(self._shared)
         prefix = (name._replace(member="") if name.member == SUMMARY_NAME else name).joined("/")
-        return WandbRun(self._users_run, prefix=prefix and f"{prefix}/")
+        return WandbRun(self._shared, self._traffic, prefix=prefix and f"{prefix}/")
 
 
-class _Opener:
-    """Checks the arguments of `wandb.init` at once, and opens runs later, when the seeds are known."""
-
-    def __init__(self, init_kwargs: Mapping[str, Any], info: RunInfo) -> None:
-        import wandb
-
-        kwargs = {key: value for key, value in init_kwargs.items() if value is not None}
-        given = kwargs.pop("settings", {})
-        if not isinstance(given, Mapping):
-            given = {key: getattr(given, key) for key in given.model_fields_set}
-        named = {
-            setting: str(kwargs.pop(key)) for key, setting in _SETTING_OF_ARGUMENT.items() if key in kwargs
-        }
-        defaults = {
-            key: value for key, value in _DEFAULT_SETTINGS.items() if f"WANDB_{key.upper()}" not in os.environ
-        }
-        self._settings = {**defaults, **given, **named}
-
-        # This also starts wandb's helper process, whose exit hook must be older than the one that closes us.
-        ambient, own = wandb.setup().settings, wandb.Settings(**self._settings)
-        effective = ambient.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
-        self._id = effective.run_id or info.id
-        self._name, self._group = effective.run_name, effective.run_group
-        self._folder = local_path(effective.root_dir) / "wandb"
-        self._settings["root_dir"] = str(self._folder.parent)
-        self._is_online = effective.mode not in ("offline", "dryrun", "disabled")
-        if effective.mode != "disabled":
-            make_writable(self._folder)
-
-        config = kwargs.pop("config", {})
-        if isinstance(config, str):
-            raise InputError("config must hold the values, not the name of a file.")
-        config = plain(vars(config) if isinstance(config, Namespace | SimpleNamespace) else config)
-        self._kwargs = {"reinit": "create_new", **kwargs, "config": {**plain(info.config), **config}}
-        if info.resume_step is not None and not kwargs.keys() & {"resume_from", "fork_from"}:
-            self._kwargs.setdefault("resume", "allow")
-        self._lacks_login = self._is_online and not _has_login(effective)
-
-    def open(self, name: RunName, settings: Mapping[str, object]) -> "wandb.Run":
-        """The lone run, or one in a group of seeds."""
-        import wandb
-
-        identity = {"id": self._id}
-        if any(name):
-
-            def dashed(*parts: str | None) -> str:
-                return shortened(encodable("-".join(filter(None, parts))), _LONGEST_NAME)
-
-            identity = {
-                "id": dashed(self._id, name.group and digest(name.group), name.member),
-                "name": dashed(self._name, *name),
-                "group": dashed(self._group or self._id, name.group),
-                "job_type": self._kwargs.get(
-                    "job_type", SUMMARY_NAME if name.member == SUMMARY_NAME else "seed"
-                ),
-            }
-        kwargs = {**self._kwargs, **identity, "config": {**self._kwargs["config"], **plain(settings)}}
-        if self._is_online and self._lacks_login:
-            self._go_offline("You are not logged in to wandb (run `wandb login`)")
-        if self._is_online:
-            try:
-                return wandb.init(**kwargs, settings=self._settings)
-            except (wandb.Error, TimeoutError) as error:
-                self._go_offline(f"wandb could not open the run online ({error})")
-                # The failed run holds its id until the process ends, and no public call of wandb frees it.
-                wandb.setup().ensure_service().inform_finish(kwargs["id"])
-        return wandb.init(**kwargs, settings={**self._settings, "silent": True})
-
-    def _go_offline(self, reason: str) -> None:
-        self._is_online = False
-        self._settings["mode"] = "offline"
-        runs = f"{shlex.quote(str(self._folder))}/offline-run-*"
-        log.warning("%s, so it logs offline. To upload later: wandb sync %s", reason, runs)
-
-
-def _has_login(settings: "wandb.Settings") -> bool:
-    """Whether there are credentials in one of the places that `wandb.login` documents.
-
-    `wandb.login(prompt=False)` will not do: it calls the server, and says no while another run is active.
-    """
-    import wandb
-
-    if settings.api_key or settings.identity_token_file or any(map(os.environ.get, _LOGIN_VARIABLES)):
-        return True
-    hosts = [urlsplit(settings.base_url).netloc]
-    if settings.base_url == wandb.Settings().base_url:
-        hosts.append(_FORMER_HOST)
-    files = [os.environ["NETRC"]] if os.environ.get("NETRC") else ["~/.netrc", "~/_netrc"]
-    for file in files:
-        try:
-            logins = netrc.netrc(Path(file).expanduser())
-        except FileNotFoundError:
-            continue
-        except (OSError, netrc.NetrcParseError):
-            return False
-        return any(password for _, _, password in filter(None, map(logins.authenticators, hosts)))
-    return False
-
-
-def _finish(client: "wandb.Run") -> None:
+def _finish(client: "wandb.Run", ending: Ending) -> None:
     folder = shlex.quote(str(Path(client.dir).parent))
     try:
-        client.finish()
+        if ending != "finished":
+            client.summary["ending"] = ending
+        client.finish(_EXIT_CODES[ending])
     except Exception as error:
         log.warning(
             "wandb could not finish the run (%r). To upload what it saved: wandb sync %s", error, folder

@@ -2,12 +2,15 @@
 
 import html
 import io
+import math
 import re
 import time
+from typing import Any
 
 import wandb
 
 from rollscope.core.records import Record, Table
+from rollscope.loggers.glossary import is_detail
 from rollscope.loggers.names import (
     DIAGNOSIS_KEY,
     HEADLINES,
@@ -17,9 +20,12 @@ from rollscope.loggers.names import (
     digest,
     encodable,
 )
+from rollscope.loggers.wandb_traffic import Traffic
 
 X_AXIS = "env_step"
 _RESERVED_KEYS = (X_AXIS, "_step", "_timestamp", "_runtime", "_wandb")
+
+_RANKED_BY = ("episode/return/mean", "eval/episode/return/mean")
 
 _SLOW_TABLE_SECONDS = 10.0
 _TABLE_RETRY_SECONDS = 600.0
@@ -30,9 +36,11 @@ _Media = wandb.Html | wandb.Table | wandb.Video
 class WandbRun:
     """Writes records to the wandb run `client`, with `prefix` before each key."""
 
-    def __init__(self, client: wandb.Run, *, prefix: str = "") -> None:
+    def __init__(self, client: wandb.Run, traffic: Traffic, *, prefix: str = "") -> None:
         self.client = client
-        self._prefix = prefix
+        self._traffic, self._prefix = traffic, prefix
+        earlier: Any = client.summary if client.resumed else {}
+        self._best = {key: earlier.get(f"{prefix}best/{key}", -math.inf) for key in _RANKED_BY}
         self._names = RunNames(_RESERVED_KEYS)
         self._notes = SeriesNames("note", self._names.taken)
         self._defined = {X_AXIS}
@@ -52,6 +60,10 @@ class WandbRun:
             }
         row.update(self._media_of(record))
         self._log(row, record.step)
+        # wandb's own `summary="max"` would replace the last value, which sweeps and programs read.
+        for key, best in self._best.items():
+            if record.scalars.get(key, best) > best:
+                self.client.summary[f"{self._prefix}best/{key}"] = self._best[key] = record.scalars[key]
         for alarm in record.alarms:
             self.client.alert(
                 encodable(self._prefix + alarm.name)[:63], encodable(alarm.message), level="WARN"
@@ -89,12 +101,15 @@ class WandbRun:
         # wandb's own `step=` silently drops a row whose step is not the highest so far.
         row[X_AXIS] = step
         self.client.log(row)
+        self._traffic.add(self.client.id, len(row))
 
     def _define(self, row: dict[str, object]) -> None:
         """Give new keys the x-axis one by one, since `*` would also take over the user's own charts."""
         for name in sorted(row.keys() - self._defined, key=lambda name: (name not in HEADLINES, name)):
             head, star, _ = name.partition("*")  # wandb takes a star only at the end, as a wildcard
-            self.client.define_metric(head + star, step_metric=X_AXIS)
+            key = name.removeprefix(self._prefix)
+            is_hidden = key not in HEADLINES and not star and isinstance(row[name], float) and is_detail(key)
+            self.client.define_metric(head + star, step_metric=X_AXIS, hidden=is_hidden or None)
             self._defined.add(name)
 
     def _log_table(self, name: str, table: Table, step: int) -> None:

@@ -178,6 +178,8 @@ class Trainer:
                 state, metrics = resuming.restored(checkpoint, state, metrics, envs.on_host)
             self._run = run
             run.train(state, metrics, reporter, interrupts)
+            if interrupts.received and not run.complete:
+                reporter.delivery.ending = "interrupted"
         interrupts.exit_if_received()
         return self._result(run)
 

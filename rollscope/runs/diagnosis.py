@@ -23,6 +23,8 @@ _SYMPTOMS = {
 _SURE_CAUSES = (causes.learning_rate_too_low, causes.learning_rate_too_high, causes.exploration_ended)
 _LIKELY_CAUSES = (causes.critic_swamps_actor, causes.every_step_clipped, causes.actions_at_bounds)
 _RANKS = {rule.__name__: 1 for rule in (*_SURE_CAUSES, *_LIKELY_CAUSES)} | dict.fromkeys(_SYMPTOMS, 2)
+_CHECKS_OF_PPO = ("kl_spike", "critic_explains_nothing")  # no other algorithm's records list them
+_RULES_OF_PPO = {rule.__name__ for rule in (*_SURE_CAUSES, causes.critic_swamps_actor)}
 _WORST_FIRST = ("failed", "not run", "undecided", "passed")
 
 
@@ -87,16 +89,12 @@ def _diagnosis_of(group: str, history: History, config: Mapping[str, Any]) -> Di
     ]
     findings = sorted(_merged(findings), key=_rank)
     found = {finding.name for finding in findings}
-    not_judged = {name: wanted for name, wanted in judge.not_judged.items() if name not in found}
+    checks = _checks(history)
+    is_other_than_ppo = checks and not any(check.alarm in _CHECKS_OF_PPO for check in checks)
+    moot = found | (_RULES_OF_PPO if is_other_than_ppo else set())
+    not_judged = {name: wanted for name, wanted in judge.not_judged.items() if name not in moot}
     return Diagnosis(
-        group,
-        history.first_step,
-        history.last_step,
-        len(runs),
-        results,
-        findings,
-        not_judged,
-        _checks(history),
+        group, history.first_step, history.last_step, len(runs), results, findings, not_judged, checks
     )
 
 

@@ -19,6 +19,8 @@ from rollscope import (
     capture_activations,
 )
 from rollscope.integrations.scan import monitored_scan
+from rollscope.runs.diagnosis import diagnoses_of
+from rollscope.runs.history import Histories
 from tests.helpers import one_env, reports, scalars
 
 NAN = np.nan
@@ -188,6 +190,8 @@ def test_a_loop_that_is_not_ppo_is_not_asked_for_ppos_signals():
     signals = {"rollout": one_env([1], action=[0]), "minibatch": Minibatch({"td": 1.0}, metrics={"q": 1.0})}
     notice, (record,) = notice_for(**signals), reports("health", signals)
     wanted = notice + str([check.detail for check in record.checks if check.status == "not run"])
+    (histories := Histories()).add(record)
+    wanted += str(diagnoses_of(histories, {})[0].not_judged)
     assert "params" in notice
     assert "rollout.obs" in wanted
     assert not [

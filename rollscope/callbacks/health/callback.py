@@ -121,6 +121,8 @@ class Health(Part):
     def on_report(self, record: Record, reporter: Reporter) -> None:
         for alarm in record.alarms:
             if alarm.name in CONSEQUENCES and alarm.name not in (*REMARKS, *self._config.ignore):
+                if self._config.action in ("raise", "stop"):
+                    reporter.delivery.ending = "alarm"
                 if self._config.action == "raise":
                     raise AlarmError(alarm.message)
                 if self._config.action == "stop":

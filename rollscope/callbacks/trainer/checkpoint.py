@@ -3,7 +3,6 @@
 import logging
 import tempfile
 from os import PathLike
-from pathlib import Path
 from typing import Literal
 
 import jax
@@ -15,6 +14,7 @@ from rollscope.callbacks.trainer.training import TrainerCallback, Training
 from rollscope.core.errors import InputError, checked_count
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Record
+from rollscope.loggers.files import local_path
 
 _LOGGER_DEADLINE = 5.0
 
@@ -40,7 +40,7 @@ class CheckpointCallback(TrainerCallback):
         best_key: str | None = "episode/return/mean",
         mode: Literal["max", "min"] = "max",
     ) -> None:
-        self.directory = Path(directory)
+        self.directory = local_path(directory)
         self._every = None if every_steps is None else checked_count("every_steps", every_steps)
         self._keep = checked_count("keep_last", keep_last)
         self._watcher = KeyWatcher(best_key, mode) if best_key else None

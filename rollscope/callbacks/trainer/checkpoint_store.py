@@ -15,6 +15,7 @@ from jax.experimental import multihost_utils
 
 from rollscope.core.errors import InputError
 from rollscope.core.traced.upgrade import carry_from_format_1
+from rollscope.loggers.files import local_path
 from rollscope.reducers.tree import Tree, is_random_key, named_leaves
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def _on_host(leaf: jax.Array) -> np.ndarray:
 
 def saved_steps(directory: str | PathLike[str]) -> list[int]:
     """Those of the complete checkpoints: orbax gives a folder its plain name last."""
-    return sorted(int(path.name) for path in Path(directory).glob("*") if path.name.isdigit())
+    return sorted(int(path.name) for path in local_path(directory).glob("*") if path.name.isdigit())
 
 
 def _manager(directory: str | PathLike[str], **options: object) -> "CheckpointManager":
@@ -95,7 +96,7 @@ def _manager(directory: str | PathLike[str], **options: object) -> "CheckpointMa
     settings = ocp.CheckpointManagerOptions(
         enable_async_checkpointing=False, best_fn=lambda metrics: metrics["score"], **options
     )
-    return ocp.CheckpointManager(Path(directory).absolute(), options=settings)
+    return ocp.CheckpointManager(local_path(directory), options=settings)
 
 
 def save(

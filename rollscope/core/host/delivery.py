@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Self
 
+from rollscope.core.host.ending import ExceptionWatch
 from rollscope.core.host.pace import Durations
-from rollscope.core.logger import Logger, RunInfo, checked_loggers
+from rollscope.core.logger import Ending, Logger, RunInfo, checked_loggers
 from rollscope.core.records import Record, seed_of
 
 log = logging.getLogger("rollscope")
@@ -31,6 +32,9 @@ class Delivery:
 
     A worker lets records gather for a moment. Written one by one between updates, each would find cold caches
     and wake the tracker's own threads, which costs more.
+
+    Attributes:
+        ending: How the run ended, where the exception at `close`, or the lack of one, would not show it.
     """
 
     def __init__(self, loggers: Iterable[Logger], info: RunInfo) -> None:
@@ -42,6 +46,8 @@ class Delivery:
             started.pop_all()
         self._channels = [_Channel(logger) for logger in loggers]
         self.info = info
+        self.ending: Ending | None = None
+        self._watch = ExceptionWatch()
         self._closed = False
         # Exit hooks run last in, first out: this one precedes any that a tracker added in `start`.
         atexit.register(self.close)
@@ -93,7 +99,7 @@ class Delivery:
             return
         began = time.monotonic()
         for channel in self._channels:
-            channel.request_close()
+            channel.request_close(self.ending or self._watch.ending())
         # If Ctrl-C cuts this wait short, the exit hook takes it up again.
         for channel in self._channels:
             channel.await_close(began, timeout)
@@ -180,9 +186,9 @@ class _Channel:
             elif not self._changed.wait_for(is_flushed, _seconds_left(began, timeout)):
                 self._show_once("flush", f"did not flush within {timeout:g} s.")
 
-    def request_close(self) -> None:
+    def request_close(self, ending: Ending) -> None:
         with self._changed:
-            self._closing = True
+            self._closing, self._ending = True, ending
             self._changed.notify_all()
 
     def await_close(self, began: float, timeout: float | None) -> None:
@@ -242,6 +248,7 @@ class _Channel:
                 flush_at = time.monotonic() + FLUSH_SECONDS
         for group, (text, step) in self.diagnoses.items():
             self._call(self._logger.write_diagnosis, text, step, group)
+        self._call(self._logger.write_ending, self._ending)
         self._flush(self._taken)
         self._call(self._logger.close)
 

@@ -9,8 +9,8 @@ from rollscope.core.errors import warn_user
 from rollscope.core.records import Record
 
 _SHARE_OF_TIME = 0.01  # half of a budget of 2%, since measuring at every update takes time too
-# wandb advises under 1,000 rows and 100,000 values a minute for a run. Half is left for `_POINTS`.
-_ROWS_A_MINUTE, _VALUES_A_MINUTE = 500, 50_000
+ADVISED_ROWS, ADVISED_VALUES = 1_000, 100_000  # by wandb, for one run in a minute
+_ROWS_A_MINUTE, _VALUES_A_MINUTE = ADVISED_ROWS / 2, ADVISED_VALUES / 2  # half is left for `_POINTS`
 _POINTS, _VALUES_OF_POINTS = 50, 40_000
 _POINTS_OF_A_COMPILED_LOOP = 100
 
@@ -80,6 +80,7 @@ class Pace:
             return
         self._costs.add(seconds)
         values = max(max(sum(map(len, record.entries())) for record in records), 1)
+        values *= 3 if records[-1].num_runs > 1 else 1  # a summary has two bounds beside each value
         wait = max(self._costs.typical / _SHARE_OF_TIME, 60 / _ROWS_A_MINUTE, 60 * values / _VALUES_A_MINUTE)
         points = min(_POINTS, _VALUES_OF_POINTS / values)
         if self._total_steps and steps > 0:

@@ -18,6 +18,7 @@ from rollscope.core.host.runs import RunsOfALoop, Settings
 from rollscope.core.host.stopwatch import Stopwatch
 from rollscope.core.logger import Logger, RunInfo, checked_loggers
 from rollscope.core.records import Record
+from rollscope.core.settings import unpacked
 from rollscope.core.traced.members import Member
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.packet import Packet
@@ -39,7 +40,7 @@ class Reporter:
     Among several hosts, only process 0 starts its loggers.
 
     Args:
-        config: Hyperparameters for the trackers.
+        config: Hyperparameters for the trackers: a dict, or a config object such as a `Namespace`.
         total_steps: For the progress bar, and for `report_every="auto"` to spread a short run's reports.
         run_id: The trackers' identity of a run that is resumed: the earlier reporter's `run_id`.
         resume_step: The step from which it continues. What was logged after it is void.
@@ -57,7 +58,7 @@ class Reporter:
         monitor: Monitor,
         loggers: Logger | Iterable[Logger],
         *,
-        config: Mapping[str, object] | None = None,
+        config: object = None,
         total_steps: int | None = None,
         run_id: str | None = None,
         resume_step: int | None = None,
@@ -78,7 +79,8 @@ class Reporter:
         self._lock = threading.RLock()  # streamed packets arrive in the runtime's threads
         self._started: list[Member] = []
 
-        loggers, info = checked_loggers(loggers), RunInfo(config or {}, total_steps, self.run_id, resume_step)
+        loggers = checked_loggers(loggers)
+        info = RunInfo(unpacked(config) or {}, total_steps, self.run_id, resume_step)
         self.stopwatch = Stopwatch()
         self.pace = Pace(monitor.report_every, total_steps, self.step, self.stopwatch.training_seconds)
         try:
@@ -193,6 +195,8 @@ class Reporter:
         finally:
             self._end()
             atexit.unregister(self.close)
+            if self._errors:
+                self.delivery.ending = self.delivery.ending or "failed"
             self.delivery.close()
         self._raise_first_error()
 

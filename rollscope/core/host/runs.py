@@ -12,6 +12,7 @@ import numpy as np
 from rollscope.core.errors import InputError, warn_user
 from rollscope.core.host.seeds import summarize_seeds
 from rollscope.core.records import Record
+from rollscope.core.settings import flattened, unpacked
 
 Settings = Mapping[str, object]
 
@@ -37,7 +38,11 @@ class Runs:
     @classmethod
     def of(cls, runs: Iterable[Settings]) -> Self:
         """Runs that differ only in `seed`, or not at all, are a group."""
-        listed = [] if isinstance(runs, Mapping | str) or not isinstance(runs, Iterable) else list(runs)
+        listed = (
+            []
+            if isinstance(runs, Mapping | str) or not isinstance(runs, Iterable)
+            else [*map(unpacked, runs)]
+        )
         if not listed or not all(isinstance(run, Mapping) for run in listed):
             raise InputError(
                 "`runs` must be a list with a dict of settings for each run, such as "
@@ -112,7 +117,7 @@ class RunsOfALoop:
 
 def group_names(runs: Sequence[Settings]) -> list[str]:
     """For each run, the settings that vary other than `seed`, such as `lr=0.001,gamma=0.9`."""
-    flat = [dict(_flattened(run)) for run in runs]
+    flat = [{key: getattr(value, "__name__", value) for key, value in flattened(run, ".")} for run in runs]
     keys = dict.fromkeys(key for run in flat for key in run if key != "seed")
     varying = [key for key in keys if len({repr(run.get(key)) for run in flat}) > 1]
     names = [",".join(f"{key}={run.get(key)}" for key in varying) for run in flat]
@@ -137,17 +142,9 @@ def _seeds(group: Sequence[Settings]) -> Sequence[int | None]:
     return seeds
 
 
-def _flattened(settings: Settings, prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, getattr(value, "__name__", value)
-
-
 def _simplest(value: object) -> object:
     """An array's number as it was written: 0.001 in float32 would read 0.0010000000474974513."""
-    if isinstance(value, Mapping):
+    if isinstance(value := unpacked(value), Mapping):
         return {str(key): _simplest(child) for key, child in value.items()}
     dtype = getattr(value, "dtype", None)
     if not isinstance(dtype, np.dtype):

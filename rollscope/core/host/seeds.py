@@ -31,14 +31,25 @@ def summarize_seeds(records: Sequence[Record]) -> Record:
         settings={key: value for key, value in records[0].settings.items() if key != "seed"},
     )
     for size, keys in by_size.items():
-        ordered = np.sort([by_key[key] for key in keys], axis=1)
-        summary.scalars.update(zip(keys, ordered[:, _middle(size)].mean(axis=1).tolist(), strict=True))
+        table = np.transpose([by_key[key] for key in keys])
+        summary.scalars.update(zip(keys, interquartile_mean(table).tolist(), strict=True))
         if size > 1:
-            resampled = np.sort(np.einsum("ks,rs->kr", ordered, _resampling_weights(size)), axis=1)
-            for name, index in (("ci_low", _RESAMPLES // 40), ("ci_high", -1 - _RESAMPLES // 40)):
-                names = (f"{key}/{name}" for key in keys)
-                summary.scalars.update(zip(names, resampled[:, index].tolist(), strict=True))
+            for name, bounds in zip(
+                ("ci_low", "ci_high"), bootstrap_interval(table, _RESAMPLES), strict=True
+            ):
+                summary.scalars.update(zip((f"{key}/{name}" for key in keys), bounds.tolist(), strict=True))
     return summary
+
+
+def interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """The 25% trimmed mean along the first axis, as in rliable."""
+    return np.sort(values, axis=0)[_middle(len(values))].mean(axis=0)
+
+
+def bootstrap_interval(values: np.ndarray, resamples: int) -> np.ndarray:
+    """The low and the high end of that mean's 95% percentile interval, for each column."""
+    resampled = np.einsum("sk,rs->kr", np.sort(values, axis=0), _resampling_weights(len(values), resamples))
+    return np.sort(resampled, axis=1)[:, [resamples // 40, -1 - resamples // 40]].T
 
 
 def _middle(size: int) -> slice:
@@ -46,7 +57,9 @@ def _middle(size: int) -> slice:
 
 
 @cache
-def _resampling_weights(size: int) -> np.ndarray:
+def _resampling_weights(size: int, resamples: int) -> np.ndarray:
     """Each resample's trimmed mean as weights on the sorted values, so that all keys share one product."""
-    picks = np.sort(np.random.default_rng(0).integers(size, size=(_RESAMPLES, size)), axis=1)
-    return (picks[:, _middle(size), None] == np.arange(size)).mean(axis=1)
+    picks = np.sort(np.random.default_rng(0).integers(size, size=(resamples, size)), axis=1)
+    kept, weights = picks[:, _middle(size)], np.zeros((resamples, size))
+    np.add.at(weights, (np.arange(resamples)[:, None], kept), 1)
+    return weights / kept.shape[1]
