@@ -11,6 +11,7 @@ atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
 os.environ.pop("WANDB_API_KEY", None)
 os.environ.update(
     JAX_PLATFORMS="cpu",
+    MLFLOW_DISABLE_TELEMETRY="true",
     RAY_USAGE_STATS_ENABLED="0",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",

@@ -42,6 +42,9 @@ class Run:
 class TensorBoardRun(Run):
     html_tags: set = field(default_factory=set)  # every element in the rendered text
     layout: object = None
+    overview: dict = field(default_factory=_series)  # the copies on the first screen
+    descriptions: dict = field(default_factory=dict)
+    session_group: str = ""
 
 
 @dataclass
@@ -54,7 +57,8 @@ class WandbRun(Run):
     alerts: list = field(default_factory=list)  # of (title, text)
     summary: dict = field(default_factory=dict)  # what was set there directly
     x_axes: dict = field(default_factory=dict)
-    finished: bool = False
+    hidden: set = field(default_factory=set)
+    exit_code: int | None = None
 
 
 def read_tensorboard(folder):
@@ -71,12 +75,16 @@ def read_tensorboard(folder):
     for tag in events.Tags()["tensors"]:
         plugin = events.SummaryMetadata(tag).plugin_data
         if plugin.plugin_name == "hparams":
-            hparams = parse_session_start_info_plugin_data(plugin.content).hparams
+            session = parse_session_start_info_plugin_data(plugin.content)
+            hparams, run.session_group = session.hparams, session.group_name
             run.config = {key: getattr(value, value.WhichOneof("kind")) for key, value in hparams.items()}
             continue
+        run.descriptions[tag] = events.SummaryMetadata(tag).summary_description
         for event in events.Tensors(tag):
             array = make_ndarray(event.tensor_proto)
             match plugin.plugin_name:
+                case _ if tag.startswith("0 overview/"):
+                    run.overview[tag].append((event.step, array.ravel()[-1]))
                 case "scalars":
                     run.scalars[tag].append((event.step, array.item()))
                 case "histograms":
@@ -96,6 +104,41 @@ def read_tensorboard(folder):
                     else:
                         run.texts[tag].append((event.step, page.text.removesuffix("\n")))
     return run._sealed()
+
+
+def mlflow_uri(folder):
+    return f"sqlite:///{folder}/mlflow.db"
+
+
+def read_mlflow_runs(uri, experiment):
+    """Every run by name, with its keys as MLflow has them."""
+    from mlflow import MlflowClient
+
+    client, runs = MlflowClient(uri), {}
+    for stored in client.search_runs([client.get_experiment_by_name(experiment).experiment_id]):
+        assert stored.info.run_name not in runs
+        run = runs[stored.info.run_name] = Run(config=stored.data.params)
+        run.status = stored.info.status
+        for key in stored.data.metrics:
+            history = client.get_metric_history(stored.info.run_id, key)
+            run.scalars[key] = sorted((point.step, point.value) for point in history)
+        root = Path(stored.info.artifact_uri.removeprefix("file://"))
+        for file in sorted(file for file in root.glob("*/**/*") if file.is_file()):
+            kind, *parts, _ = file.relative_to(root).parts
+            key, step, data = "/".join(parts), int(file.stem.partition("-")[0]), file.read_bytes()
+            if kind == "histograms":
+                for key, each in json.loads(data).items():
+                    run.histograms[key].append((step, Histogram(tuple(each["edges"]), tuple(each["counts"]))))
+            elif kind == "tables":
+                table = json.loads(data)
+                run.tables[key].append(
+                    (step, Table(tuple(table["columns"]), tuple(map(tuple, table["data"]))))
+                )
+            elif file.suffix == ".gif":
+                run.videos[key].append((step, data))
+            else:
+                run.texts[key].append((step, data.decode()))
+    return {name: run._sealed() for name, run in runs.items()}
 
 
 def read_wandb(folder):
@@ -123,10 +166,11 @@ def read_wandb_runs(folder):
                     run.summary |= _wandb_items(record.summary.update)
                 case "metric":
                     run.x_axes[record.metric.name or record.metric.glob_name] = record.metric.step_metric
+                    run.hidden |= {record.metric.name} if record.metric.options.hidden else set()
                 case "alert":
                     run.alerts.append((record.alert.title, record.alert.text))
                 case "exit":
-                    run.finished = True
+                    run.exit_code = record.exit.exit_code
                 case "history":
                     _add_wandb_row(run, _wandb_items(record.history.item), file.parent / "files")
         run.config.pop("_wandb", None)

@@ -56,7 +56,9 @@ class TensorBoardLogger(Logger):
             if self._info is None:
                 raise RuntimeError("TensorBoardLogger.write needs start first.")
             folder = self._logdir / shortened(quote(encodable(name.group), safe="=,+() "), 200) / name.member
-            info = replace(self._info, config={**self._info.config, **record.settings})
+            # HParams has one row for a group, in which any one seed would be misleading.
+            own = {key: value for key, value in record.settings.items() if key != "seed" or not name.member}
+            info = replace(self._info, config={**self._info.config, **own})
             run = TensorBoardRun(folder, info, name)
             self._opened.callback(run.close)
             self._runs[name] = run

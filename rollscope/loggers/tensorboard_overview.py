@@ -11,22 +11,22 @@ from rollscope.core.records import Video
 from rollscope.loggers.glossary import BOUNDS
 from rollscope.loggers.names import HEADLINES
 
-_LABELS = (*HEADLINES.values(), "diagnosis")
-*_COPIES, VERDICT_TAG = (
-    f"0 overview/{place} {label.replace('/', ' a ')}" for place, label in enumerate(_LABELS, 1)
-)
-COPIES = dict(zip(HEADLINES, _COPIES, strict=True))
+VERDICT_TAG = "0 overview/3 diagnosis"
+COPIES = {
+    key: f"0 overview/{place} {label.replace('/s', ' a second')}"
+    for place, (key, label) in zip((1, 2, 4, 5, 6, 7, 8, 9), HEADLINES.items(), strict=True)
+}
 
 _WIDTH, _LINE_HEIGHT, _LEAST_LINES, _COLUMNS = 800, 40, 8, 52
 
 
-def layout(has_intervals: bool) -> dict[str, Mapping[str, object]]:
+def layout(has_seeds: bool) -> dict[str, Mapping[str, object]]:
     """For the Custom Scalars tab, which alone can draw a band."""
     lines = {label: ["Multiline", [f"^{key}$"]] for key, label in HEADLINES.items()}
     bands = {label: ["Margin", [key, *(key + bound for bound in BOUNDS)]] for key, label in HEADLINES.items()}
     return (
         {"IQM over seeds, with a 95% interval": bands, "Overview": lines}
-        if has_intervals
+        if has_seeds
         else {"Overview": lines}
     )
 

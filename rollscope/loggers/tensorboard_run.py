@@ -97,9 +97,8 @@ def _opening_events(info: RunInfo, name: RunName) -> Iterator[Message]:
     # The Python loader voids all points from a START's step on, but only from the second START in a run.
     first_step = 0 if info.resume_step is None else info.resume_step + 1
     yield Event(wall_time=now, step=first_step, session_log={"status": "START"})
-    is_summary = name.member == SUMMARY_NAME
-    yield Event(wall_time=now, summary=summaries.custom_scalars(layout(has_intervals=is_summary)))
-    if info.config and not is_summary:  # HParams averages a group's seeds by itself
+    yield Event(wall_time=now, summary=summaries.custom_scalars(layout(has_seeds=bool(name.member))))
+    if info.config and name.member != SUMMARY_NAME:  # HParams averages a group's seeds by itself
         yield Event(wall_time=now, summary=_session(info, name))
 
 

@@ -72,7 +72,7 @@ def test_every_logger_has_each_run_under_its_name_with_its_settings(tmp_path, ca
     )
 
     board = read_tensorboard(tmp_path / "tb/lr=0.001/seed_6")
-    assert (board.values(KEY)[-1], board.config) == (101, {"lr": 0.001, "seed": 6, "env": "same"})
+    assert (board.values(KEY)[-1], board.config) == (101, {"lr": 0.001, "env": "same"})
     summary = read_tensorboard(tmp_path / "tb/lr=0.0001/summary")
     assert summary.values(KEY)[-1] == 0.5
     assert "Diagnosis of 2 seeds of lr=0.0001" in summary.texts["diagnosis"][0][1]

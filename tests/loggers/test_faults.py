@@ -11,7 +11,7 @@ import pytest
 
 from rollscope.loggers import read_jsonl
 from tests.loggers.wandb_server import WandbServer
-from tests.readback import read_tensorboard, read_wandb
+from tests.readback import mlflow_uri, read_mlflow_runs, read_tensorboard, read_wandb, read_wandb_runs
 
 pytestmark = pytest.mark.slow
 
@@ -86,6 +86,69 @@ def test_wandb_delivers_every_row_after_500_and_429(run_online):
     assert [row["env_step"] for row in server.rows] == [*range(50)]
 
 
+def test_wandb_waits_out_a_rate_limit_at_the_end(launch):
+    server = WandbServer(statuses=[429])
+    script = "with Delivery([WandbLogger(project='p', dir='.')], RunInfo()) as delivery: send(range(50))"
+    try:
+        shown = launch(script, **server.environment).communicate(timeout=150)[1]
+    finally:
+        server.stop()
+    assert (server.statuses, [row["env_step"] for row in server.rows]) == ([], [*range(50)]), shown
+
+
+TRIAL = """
+import wandb
+from rollscope.core.records import SUMMARY_RUN
+
+def trial():
+    if os.environ["OWN_INIT"]:
+        wandb.init()
+    with Delivery([WandbLogger()], RunInfo({"lr": 9, "gamma": 0.9})) as delivery:
+        for step in range(5):
+            for run in (0, 1, 2, SUMMARY_RUN):
+                delivery.send(Record(step, {"episode/return/mean": 10.0 * run + step}, run=run, num_runs=3))
+    if os.environ["OWN_INIT"]:
+        wandb.log({"later": 1})
+
+wandb.agent("e/p/sweep", trial, count=2)
+"""
+
+
+@pytest.mark.parametrize("own_init", ["", "yes"])
+def test_a_sweep_agents_trials_lose_no_record(launch, tmp_path, own_init):
+    server = WandbServer(trials={"first": {"lr": 0.1}, "second": {"lr": 0.2}})
+    try:
+        process = launch(TRIAL, OWN_INIT=own_init, WANDB_DIR=str(tmp_path), **server.environment)
+        shown = process.communicate(timeout=120)[1]
+    finally:
+        server.stop()
+    assert len(server.rows) == 2 * (20 + bool(own_init)), shown
+    runs = read_wandb_runs(tmp_path)
+    assert {name: (run.config["lr"], run.config["gamma"]) for name, run in runs.items()} == {
+        "first": (0.1, 0.9),
+        "second": (0.2, 0.9),
+    }
+    for name, run in runs.items():
+        assert run.values("seed_2/episode/return/mean") == [20, 21, 22, 23, 24]
+        assert server.summaries[name]["episode/return/mean"] == -6
+
+
+@pytest.mark.parametrize("seeds", [False, True])
+def test_the_workspace_is_saved_with_the_return_first(launch, seeds):
+    server = WandbServer()
+    try:
+        script = f"wandb_workspace('e', 'p', seeds={seeds}).save()"
+        shown = launch(script, **server.environment).communicate(timeout=60)[1]
+    finally:
+        server.stop()
+    assert "View saved" in shown, shown
+    (view,) = server.views
+    charts = [panel["config"] for panel in view["section"]["panelBankConfig"]["sections"][0]["panels"]]
+    assert (charts[0]["metrics"], charts[0]["xAxis"]) == (["episode/return/mean"], "env_step")
+    assert charts[0].get("groupArea") == ("minmax" if seeds else None)
+    assert ("jobType" in str(view["section"]["runSets"])) == seeds
+
+
 def test_wandb_keeps_rows_on_disk_after_400(run_online, tmp_path):
     shown = run_online(WandbServer(statuses=[400]), finish_seconds=20)
     assert read_wandb(tmp_path).steps("x") == [*range(50)]
@@ -142,13 +205,20 @@ def test_wandb_helper_killed(run_online):
     ids=["exit", "exception", "sigkill"],
 )
 def test_the_last_points_arrive_without_close(launch, tmp_path, ending, code):
-    process = launch(f"delivery = Delivery(loggers_in('.'), RunInfo())\nsend(range(500))\n{ending}")
+    loggers = f"[*loggers_in('.'), MlflowLogger(tracking_uri={mlflow_uri(tmp_path)!r})]"
+    process = launch(f"delivery = Delivery({loggers}, RunInfo())\nsend(range(500))\n{ending}")
     with suppress(subprocess.TimeoutExpired):
         process.communicate(timeout=60)
     assert process.poll() == code
     assert len(read_jsonl(tmp_path / "metrics.jsonl")) == 500
     assert read_tensorboard(tmp_path / "tensorboard").steps("x") == [*range(500)]
-    assert read_wandb(tmp_path).steps("x") == [*range(500)]
+    (in_mlflow,), in_wandb = (
+        read_mlflow_runs(mlflow_uri(tmp_path), "rollscope").values(),
+        read_wandb(tmp_path),
+    )
+    assert in_mlflow.steps("x") == in_wandb.steps("x") == [*range(500)]
+    assert in_mlflow.status == {0: "FINISHED", 1: "FAILED"}.get(code, "RUNNING")
+    assert code < 0 or in_wandb.exit_code == code
 
 
 def test_a_full_disk_costs_only_the_records_written_while_it_is_full(launch, tmp_path):

@@ -1,6 +1,7 @@
 """Every logger that stores records, through the same life cycle, read back by its own reader."""
 
 import math
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from rollscope.loggers import (
     Histogram,
     JsonlLogger,
     MemoryLogger,
+    MlflowLogger,
     RunInfo,
     Table,
     TensorBoardLogger,
@@ -21,10 +23,12 @@ from rollscope.loggers import (
     WandbLogger,
     read_jsonl,
 )
-from tests.readback import Run, read_tensorboard, read_wandb_runs
+from rollscope.loggers.mlflow import mlflow_key
+from tests.readback import Run, mlflow_uri, read_mlflow_runs, read_tensorboard, read_wandb_runs
 
 INFO = RunInfo({"lr": np.float32(0.5), "net": {"sizes": (64, 64)}}, id="abc")
 AWKWARD = ["a b", "a_b", "a^b", "é/λ", "../..", "/x", "<b>x</b>", "*a*b", "k" * 300, "k" * 301, "p99.9"]
+AWKWARD += ["critic_R^2", "critic_R_2", mlflow_key("critic_R^2"), "é" * 200, "x/", "a\n"]
 MARKUP = "__init__ *a* `b` ``` <img src=x> ![i](x) [l](x) <script>1</script> &amp; | # é\n- two"
 
 
@@ -36,7 +40,9 @@ class Destination:
             "jsonl": lambda: JsonlLogger(folder / "metrics.jsonl"),
             "tensorboard": lambda: TensorBoardLogger(folder),
             "wandb": lambda: WandbLogger(project="tests", dir=folder),
+            "mlflow": lambda: MlflowLogger(folder.name, tracking_uri=mlflow_uri(folder.parent)),
         }[kind]()
+        self.spelling = mlflow_key if kind == "mlflow" else str
 
     def log(self, *records, info=INFO):
         with Delivery([self.logger], info) as delivery:
@@ -50,6 +56,10 @@ class Destination:
             return read_tensorboard(self.folder / name)
         if self.kind == "wandb":
             return read_wandb_runs(self.folder)[f"abc-{name}" if name else "abc"]
+        if self.kind == "mlflow":
+            return read_mlflow_runs(mlflow_uri(self.folder.parent), self.folder.name)[
+                f"abc-{name}".strip("-")
+            ]
         if self.kind == "jsonl":
             records = read_jsonl(self.folder / "metrics.jsonl")
         else:
@@ -66,8 +76,9 @@ class Destination:
         return run
 
 
-@pytest.fixture(params=["memory", "jsonl", "tensorboard", "wandb"])
-def destination(request, tmp_path):
+@pytest.fixture(params=["memory", "jsonl", "tensorboard", "wandb", "mlflow"])
+def destination(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path.parent)  # where MLflow puts artifacts
     return Destination(request.param, tmp_path)
 
 
@@ -79,16 +90,17 @@ def test_late_rows_new_keys_and_large_steps(destination):
         Record(200),
         Record(2_200_000_000, {"train": 3.0}),
     )
-    expected = {"train": [(100, 1), (2_200_000_000, 3)], "eval": [(50, 2)], "other": [(100, math.inf)]}
+    infinity = sys.float_info.max if destination.kind == "mlflow" else math.inf
+    expected = {"train": [(100, 1), (2_200_000_000, 3)], "eval": [(50, 2)], "other": [(100, infinity)]}
     assert destination.read().scalars == expected
 
 
 def test_a_resume_does_not_double_back(destination):
     destination.log(*(Record(step, {"x": 0.0}) for step in range(1, 6)))
     destination.log(*(Record(step, {"x": 1.0}) for step in range(4, 7)), info=replace(INFO, resume_step=3))
-    kept = 5 if destination.kind == "wandb" else 3  # wandb cannot take rows back
-    assert destination.read().values("x") == [0] * kept + [1] * 3
-    assert destination.read().steps("x")[-3:] == [4, 5, 6]
+    kept = 5 if destination.kind in ("wandb", "mlflow") else 3  # these cannot take rows back
+    expected = [(step, 0) for step in range(1, kept + 1)] + [(4, 1), (5, 1), (6, 1)]
+    assert destination.read().scalars["x"] == (sorted(expected) if destination.kind == "mlflow" else expected)
 
 
 def test_no_histogram_ends_the_run(destination):
@@ -116,7 +128,10 @@ def test_awkward_keys_keep_their_spelling(destination, kind):
 
     values = {key: value(index) for index, key in enumerate(AWKWARD)}
     destination.log(Record(1).add(values))
-    expected = {key: [(1, getattr(value, "gif", value))] for key, value in values.items()}
+    expected = {
+        destination.spelling(key): [(1, getattr(value, "gif", value))] for key, value in values.items()
+    }
+    assert len(expected) == len(AWKWARD)
     assert getattr(destination.read(), kind) == expected
 
 
@@ -135,6 +150,23 @@ def test_text_stays_text(destination):
     assert run.texts == {"text": [(1, MARKUP)], "alarms/nan": [(1, MARKUP)]}
     assert run.tables == {"table": [(1, table)]}
     assert not getattr(run, "html_tags", set()) & {"a", "img", "em", "strong", "li"}
+
+
+def test_mlflow_has_parameters_and_says_how_the_run_ended(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    destination = Destination("mlflow", tmp_path)
+    for resume_step, error, status in [(None, KeyError, "FAILED"), (1, KeyboardInterrupt, "KILLED")]:
+        info = replace(INFO, resume_step=resume_step)
+        with pytest.raises(error), Delivery([destination.logger], info) as delivery:  # noqa: PT012
+            delivery.send(Record(1, {"episode/return/p99.9": 1.0}))
+            raise error
+        assert destination.read().status == status
+    destination.log(Record(2), info=replace(INFO, config={"lr": 9}, resume_step=1))
+    run = destination.read()
+    assert (run.status, run.config) == ("FINISHED", {"lr": "0.5", "net.sizes": "[64, 64]"})
+    assert list(run.scalars) == ["episode/return/p99.9"]
+    with pytest.raises(InputError, match=r"MlflowLogger cannot start.*nowhere"):
+        MlflowLogger(tracking_uri="nowhere://x").start(INFO)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "tensorboard", "wandb"])
@@ -175,7 +207,7 @@ def test_wandb_runs_in_one_process_and_folder_stay_apart(tmp_path):
     users, own = (read_wandb_runs(tmp_path)[run_id] for run_id in ("users", "own"))
     assert (users.values("later"), users.scalars["x"], own.scalars) == ([2], [(5, 1)], {"x": [(5, 1)]})
     assert own.config == {"lr": 0.5, "net": {"sizes": [64, 64]}, "extra": 1} == {**users.config, "extra": 1}
-    assert (own.finished, own.alerts, own.x_axes["x"]) == (True, [("nan", "Look.")], "env_step")
+    assert (own.exit_code, own.alerts, own.x_axes["x"]) == (0, [("nan", "Look.")], "env_step")
     assert not users.x_axes.keys() & {"later", "*"}
 
 

@@ -22,7 +22,7 @@ def test_a_resume_does_not_double_back(tmp_path, load_fast):
             [TensorBoardLogger(tmp_path)], RunInfo({"lr": 0.5}, resume_step=resume_step)
         ) as delivery:
             for step in steps:
-                delivery.send(Record(step, {"x": value}))
+                delivery.send(Record(step, {"x": value, "critic/bias": 0.0, "episode/return/mean": 1.0}))
     command = [
         sys.executable,
         "-m",
@@ -46,8 +46,11 @@ def test_a_resume_does_not_double_back(tmp_path, load_fast):
                 time.sleep(0.2)
                 points = get("scalars/scalars?run=.&tag=x") if get("scalars/tags") else []
             experiment = get("hparams/experiment?request=%7B%7D")
+            tags = get("scalars/tags")["."]
         finally:
             server.terminate()
     assert [(step, value) for _, step, value in points] == [(1, 0), (2, 0), (3, 0), (4, 1), (5, 1), (6, 1)]
     assert [hparam["name"] for hparam in experiment["hparamInfos"]] == ["lr"]
-    assert [metric["name"]["tag"] for metric in experiment["metricInfos"]] == ["x"]
+    metrics = [metric["name"]["tag"] for metric in experiment["metricInfos"]]
+    assert metrics == ["0 overview/1 return", "critic/bias", "episode/return/mean", "x"]
+    assert "V is the critic" in tags["critic/bias"]["description"]

@@ -12,11 +12,12 @@ from rollscope.envs import Box, Discrete, Env, Step, make
 from rollscope.envs.batched import Batched
 from rollscope.envs.cartpole import CartPole
 from rollscope.loggers import MemoryLogger, TensorBoardLogger, WandbLogger
+from rollscope.loggers.glossary import description_of
 from rollscope.ppo.distributions import Categorical, Gaussian
 from rollscope.ppo.normalizers import Normalizer
 from rollscope.ppo.rollout import advantages
 from rollscope.ppo.shuffle import shuffles
-from tests.helpers import ROOT, curves, tiny_config, train
+from tests.helpers import curves, tiny_config, train
 from tests.readback import read_tensorboard, read_wandb
 
 
@@ -58,14 +59,11 @@ def test_the_last_updates_are_reported_and_the_update_compiles_once(full_run):
 
 
 def test_every_key_is_in_the_manual_and_every_flag_gives_keys(full_run):
-    keys, manual = full_run[1][-1].scalars.keys(), (ROOT / "docs/keys.md").read_text()
+    keys = full_run[1][-1].scalars.keys()
     groups = {key.split("/")[0] for key in keys}
     assert groups >= {"losses", "policy", "critic", "rollout_batch", "env", "net", "grad_norm", "weights"}
     assert groups >= {"layers", "episode", "throughput", "loglikelihood", "learning_rate"}
-    for key in keys:
-        *path, last = key.split("/")
-        name = path[-1] if last in ("mean", "std", "min", "max", "p0", "p50", "p99.9") else last
-        assert name in manual, key
+    assert [key for key in keys if not description_of(key)] == []
 
 
 def test_logging_does_not_change_training(full_run):

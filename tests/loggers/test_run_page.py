@@ -1,0 +1,153 @@
+"""What a newcomer sees first in each tracker, and what it says of the run's settings and end."""
+
+import io
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from omegaconf import OmegaConf
+from PIL import Image, ImageSequence
+
+from rollscope import InputError, MetricsCallback, Monitor, Reporter
+from rollscope.callbacks import AlarmError, CheckpointCallback, HealthConfig
+from rollscope.cli import main
+from rollscope.core.host.delivery import Delivery
+from rollscope.core.records import Record
+from rollscope.loggers import ConsoleLogger, Logger, RunInfo, TensorBoardLogger, Video, WandbLogger
+from rollscope.loggers.config import plain
+from tests.helpers import one_env
+from tests.readback import read_tensorboard, read_wandb
+
+RETURN = "episode/return/mean"
+
+
+def log_three_seeds(*loggers):
+    with Reporter(Monitor([]), loggers, config={"lr": 0.5}) as reporter:
+        reporter.log([{"critic/bias": 1, RETURN: score} for score in (1, 2, 6)], 8)
+        reporter.delivery.send_diagnosis("Diagnosis\nThe return went from 1 to 2.", 8, "", 0)
+
+
+@pytest.mark.parametrize(("intervals", "charts"), [("all", 6), ("overview", 4)])
+def test_tensorboard_opens_on_the_return_with_a_band(tmp_path, intervals, charts):
+    log_three_seeds(TensorBoardLogger(tmp_path, intervals=intervals))
+    summary, *seeds = (read_tensorboard(tmp_path / name) for name in ("summary", "seed_0", "seed_2"))
+    assert min([*summary.overview, *summary.scalars]) == "0 overview/1 return"
+    assert summary.overview["0 overview/1 return"] == summary.scalars[RETURN] == [(8, 3)]
+    assert summary.overview["0 overview/3 diagnosis"][0][1].startswith(b"GIF")
+    assert summary.descriptions["0 overview/1 return"].startswith("Each episode's return")
+    assert len(summary.scalars) == charts
+    band = seeds[0].layout.category[0].chart[0].margin.series[0]
+    assert [summary.values(key) for key in (band.lower, band.value, band.upper)] == [[1], [3], [6]]
+    assert seeds[0].session_group == seeds[1].session_group != summary.session_group == ""
+
+
+def test_wandb_hides_details_and_keeps_the_best_return(tmp_path):
+    with Delivery([WandbLogger(dir=tmp_path)], RunInfo()) as delivery:
+        for step, score in enumerate([-5.0, -2.0, np.nan, -3.0]):
+            delivery.send(Record(step, {RETURN: score, "episode/return/std": 1.0, "mine/std": 1.0}))
+    run = read_wandb(tmp_path)
+    assert run.hidden == {"env_step", "episode/return/std"}
+    assert (run.summary[f"best/{RETURN}"], run.values(RETURN)[-1]) == (-2, -3)
+
+
+def test_wandb_warns_once_of_too_many_values(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("rollscope.loggers.wandb_traffic.ADVISED_VALUES", 100)
+    with Delivery([WandbLogger(dir=tmp_path)], RunInfo()) as delivery:
+        for step in range(150):
+            delivery.send(Record(step, {"x": 1.0}))
+    (warning,) = caplog.messages
+    assert "51 rows with 102 values" in warning
+    assert 'report_every="auto"' in warning
+
+
+class Ends(Logger):
+    def write(self, record):
+        pass
+
+    def write_ending(self, ending):
+        self.ending = ending
+
+
+@pytest.mark.parametrize(
+    ("error", "ending", "code"),
+    [(KeyError(), "failed", 1), (KeyboardInterrupt(), "interrupted", 255), (SystemExit(0), None, 0)],
+)
+def test_wandb_shows_how_the_loop_ended(tmp_path, error, ending, code):
+    with suppress(type(error)), Reporter(Monitor([]), WandbLogger(dir=tmp_path)) as reporter:
+        reporter.log({"x": 1})
+        raise error
+    run = read_wandb(tmp_path)
+    assert (run.summary.get("ending"), run.exit_code) == (ending, code)
+
+
+def test_a_finally_sees_the_failure_and_a_retry_does_not():
+    first, retry = Ends(), Ends()
+    reporter = Reporter(Monitor([]), first)
+    try:
+        try:
+            sys.exit(3)
+        finally:
+            reporter.close()
+    except SystemExit:
+        Reporter(Monitor([]), retry).close()
+    assert (first.ending, retry.ending) == ("failed", "finished")
+
+
+@pytest.mark.filterwarnings("ignore:Not logged")
+@pytest.mark.parametrize(("action", "ending"), [("stop", "alarm"), ("raise", "alarm"), ("warn", "finished")])
+def test_a_stop_by_an_alarm_is_an_ending_of_its_own(action, ending):
+    monitor, rollout = (
+        Monitor([MetricsCallback("health", health=HealthConfig(action=action))]),
+        one_env([np.nan]),
+    )
+    with suppress(AlarmError), Reporter(monitor, ends := Ends()) as reporter:
+        reporter.report(monitor.drain(monitor.observe(monitor.init(rollout=rollout), rollout=rollout))[1])
+    assert ends.ending == ending
+
+
+def test_config_objects_give_their_fields_at_any_depth(tmp_path):
+    from ml_collections import ConfigDict
+
+    hydra = OmegaConf.create({"lr": 0.5, "sizes": [8, "${lr}"], "later": "???", "out": "${hydra:run.dir}"})
+    config = Namespace(hydra=hydra, more=[{"net": ConfigDict({"a": {"b": Namespace(c=1)}})}])
+    assert plain(config) == {
+        "hydra": {"lr": 0.5, "sizes": [8, 0.5], "later": "???", "out": "${hydra:run.dir}"},
+        "more": [{"net": {"a": {"b": {"c": 1}}}}],
+    }
+    with Reporter(Monitor([]), TensorBoardLogger(tmp_path), config=config) as reporter:
+        reporter.log({"x": 1})
+    assert read_tensorboard(tmp_path).config["hydra/sizes"] == "[8, 0.5]"
+    with pytest.raises(InputError, match="dict or a config object, not str"):
+        Reporter(Monitor([]), [], config="settings.yaml")
+
+
+@pytest.mark.parametrize("fps", [0.5, 25, 30, 45, 60, 120])
+@pytest.mark.parametrize("channels", [(), (1,), (3,)])
+def test_a_video_lasts_as_long_as_its_frames(fps, channels):
+    video = Video.of([np.full((4, 6, *channels), 3 * index, np.uint8) for index in range(70)], fps)
+    frames = ImageSequence.all_frames(Image.open(io.BytesIO(video.gif)))
+    milliseconds = [frame.info["duration"] for frame in frames]
+    assert sum(milliseconds) == pytest.approx(70_000 / fps, rel=0.02)
+    assert min(milliseconds) >= 20
+    assert (video.width, frames[-1].convert("L").getpixel((0, 0))) == (6, 207)
+
+
+def test_remote_paths_are_refused_before_training(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for path in ("gs://bucket/run", Path("s3://bucket/run")):
+        for taker in (CheckpointCallback, TensorBoardLogger):
+            with pytest.raises(InputError, match="not a local path"):
+                taker(path)
+    assert main(["train", "--logdir", "gs://bucket/run"]) == 2
+    assert "not a local path" in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_console_shows_no_earlier_interval_beside_a_new_value(capsys):
+    with Reporter(Monitor([]), ConsoleLogger()) as reporter:
+        reporter.log([{RETURN: 5}, {RETURN: 7}], 1)
+        reporter.log([{RETURN: 1}, {}], 2)
+    assert capsys.readouterr().err.endswith("return 1\n")
