@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-_STATISTIC = r"(?:/(?P<statistic>mean|std|min|max|nonfinite|p[\d.e-]+))?"
+_ANY_STATISTIC = r"mean|std|min|max|nonfinite|p[\d.e-]+"
+_STATISTIC = f"(?:/(?P<statistic>{_ANY_STATISTIC}))?"
+_PLACEHOLDER = f"(?!(?:{_ANY_STATISTIC})$).+?"  # `episode/return/mean` has no part named "mean"
 _STATISTICS = {
     "mean": "the mean",
     "std": "the standard deviation",
@@ -25,7 +27,7 @@ class Entry:
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
-        name = re.sub("<.*?>", ".+?", re.escape(self.key.removesuffix("…")))
+        name = _PLACEHOLDER.join(map(re.escape, re.split("<.*?>", self.key.removesuffix("…"))))
         # An array that is a tree has a key for each leaf.
         return re.compile(f"{name}(?:/.+?)??{_STATISTIC}" if self.key.endswith("…") else f"{name}(?:/.+)?")
 
@@ -129,10 +131,10 @@ SYMBOLS = {
     "G": "G is the critic's target",
 }
 
-# So that `episode/count` is no `episode/<name>`, and `episode/return/mean` has no part named "mean".
+# So that `episode/count` is no `episode/<name>`.
 _MOST_FIXED_FIRST = sorted(
     (entry for entries in ENTRIES.values() for entry in entries),
-    key=lambda entry: ("<" in entry.key, -len(entry.key.partition("<")[0])),
+    key=lambda entry: -len(entry.key.removesuffix("…").partition("<")[0]),
 )
 _RARELY_READ = ("layers/", "rollout_batch/", "weights", "loglikelihood", "critic/bias", "throughput/")
 

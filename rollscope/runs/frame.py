@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rollscope.core.errors import require, warn_user
+from rollscope.loggers.names import encodable
 from rollscope.runs.groups import groups_of, varying_settings
 from rollscope.runs.tables import read_tables
 
@@ -32,18 +33,20 @@ def load_runs(*paths: str | os.PathLike[str], keys: str | Iterable[str] | None =
     for note in notes:
         warn_user(note)
     by_run = {
-        "run": [table.name for table in tables],
-        "group": groups,
+        "run": [encodable(table.name) for table in tables],
+        "group": list(map(encodable, groups)),
         "seed": pandas.array([table.seed for table in tables], "Int64"),
     }
     for name in varying_settings(tables):
-        column = _free(name, "setting/", [*_OWN_COLUMNS, *by_run])
-        by_run[column] = [_hashable(table.settings.get(name)) for table in tables]
+        column = _free(encodable(name), "setting/", [*_OWN_COLUMNS, *by_run])
+        by_run[column] = [_cell(table.settings.get(name)) for table in tables]
     owners = np.repeat(np.arange(len(tables)), [len(table.steps) for table in tables])
     labels = pandas.DataFrame(by_run).take(owners).reset_index(drop=True)
     labels.insert(3, "step", np.concatenate([table.steps for table in tables]))
 
-    parts = [pandas.DataFrame(table.values, columns=list(table.keys), copy=False) for table in tables]
+    parts = [
+        pandas.DataFrame(table.values, columns=[*map(encodable, table.keys)], copy=False) for table in tables
+    ]
     numbers = pandas.concat(parts, ignore_index=True)
     taken = [*labels, *numbers]
     numbers.columns = [_free(key, "logged/", taken) if key in labels else key for key in numbers]
@@ -54,8 +57,8 @@ def _free(name: str, prefix: str, taken: list[str]) -> str:
     return _free(prefix + name, prefix, taken) if name in taken else name
 
 
-def _hashable(value: object) -> object:
-    """So that `groupby` takes a setting such as the layers' sizes."""
+def _cell(value: object) -> object:
+    """Hashable, so that `groupby` takes a setting such as the layers' sizes."""
     if isinstance(value, list):
-        return tuple(map(_hashable, value))
-    return str(value) if isinstance(value, dict) else value
+        return tuple(map(_cell, value))
+    return encodable(str(value)) if isinstance(value, dict | str) else value

@@ -58,7 +58,7 @@ def test_wandb_warns_once_of_too_many_values(tmp_path, caplog, monkeypatch):
     with Delivery([WandbLogger(dir=tmp_path)], RunInfo()) as delivery:
         for step in range(150):
             delivery.send(Record(step, {"x": 1.0}))
-    (warning,) = caplog.messages
+    (warning,) = (record.message for record in caplog.records if record.name == "rollscope")
     assert "51 rows with 102 values" in warning
     assert 'report_every="auto"' in warning
 

@@ -163,9 +163,18 @@ def test_checks_are_grouped_and_the_latest_of_each_seed_stands():
     wanted = "rollout.value, rollout.advantage"
     first = [CheckState("gae", "undecided", "no episode ended"), CheckState("keys", "passed")]
     records = [
-        Record(1, checks=[*first, CheckState("a", "not run", wanted), CheckState("b", "not run", wanted)]),
-        Record(1, run=1, checks=[CheckState("keys", "undecided", "too few draws")]),
-        Record(2, checks=[CheckState("gae", "passed", "γ = 0.99")], alarms=[Alarm("own", "\x1b[2Jgone")]),
+        Record(
+            1,
+            num_runs=2,
+            checks=[*first, CheckState("a", "not run", wanted), CheckState("b", "not run", wanted)],
+        ),
+        Record(1, run=1, num_runs=2, checks=[CheckState("keys", "undecided", "too few draws")]),
+        Record(
+            2,
+            num_runs=2,
+            checks=[CheckState("gae", "passed", "γ = 0.99")],
+            alarms=[Alarm("own", "\x1b[2Jgone")],
+        ),
     ]
     text = as_text(diagnosed(records))
     assert "1 check passed.\n  Inferred: γ = 0.99\n" in text
@@ -183,7 +192,7 @@ def test_values_that_overflow_still_give_strict_json():
 def test_a_long_history_stays_small_and_keeps_its_means_and_extremes():
     history = history_of(
         Record(step, {"episode/return/mean": step, "episode/return/max": step}) for step in range(1, 20_001)
-    )
+    ).groups[""]
     assert len(msgspec.json.encode(history)) < 20_000
     steps, means = history.seeds[0].curve("episode/return/mean")
     assert means == pytest.approx((np.r_[0, steps[:-1]] + 1 + steps) / 2)
