@@ -10,6 +10,7 @@ NAMES = (
     "compile_time",
     "startup",
     "growth",
+    "loading",
     "profile_speed",
     "diagnosis",
 )

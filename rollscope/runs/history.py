@@ -12,6 +12,7 @@ from rollscope.runs.keys import watched
 _OPENING_ROWS = 16  # never merged, since a long run may do all its learning in them
 _MOST_ROWS = _OPENING_ROWS + 128
 _MOST_ALARMS = 64
+_EARLIER = " (earlier in the run)"
 
 
 class Row(msgspec.Struct):
@@ -56,6 +57,14 @@ class Fired(msgspec.Struct):
     message: str
 
 
+def _standing(earlier: CheckState, later: CheckState) -> CheckState:
+    """What was inferred outlasts a later blur, such as that of a reward scale which keeps moving."""
+    is_blurred = later.status == "undecided" or (later.status == "passed" and not later.detail)
+    if is_blurred and earlier.status == "passed" and earlier.detail:
+        return CheckState(later.alarm, "passed", earlier.detail.removesuffix(_EARLIER) + _EARLIER)
+    return later
+
+
 class Seed(msgspec.Struct):
     """One seed's curves, alarms and checks. When the rows run out, neighbours merge."""
 
@@ -68,7 +77,8 @@ class Seed(msgspec.Struct):
         for alarm in record.alarms:
             if len(self.alarms) < _MOST_ALARMS:
                 self.alarms.setdefault(alarm.name, Fired(record.step, alarm.message))
-        self.checks.update((check.alarm, check) for check in record.checks)
+        for check in record.checks:
+            self.checks[check.alarm] = _standing(self.checks.get(check.alarm, check), check)
         if values := watched(record.scalars):
             row = self._row_for(record.step)
             for key, value in values.items():

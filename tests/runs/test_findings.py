@@ -184,6 +184,20 @@ def test_checks_are_grouped_and_the_latest_of_each_seed_stands():
     assert "Alarm own at step 2 in seed 0: \\x1b[2Jgone" in text
 
 
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [
+        ([("passed", ""), ("undecided", "no fit")], ("passed", "γ = 0.99 (earlier in the run)")),
+        ([("passed", ""), ("passed", "γ = 0.9")], ("passed", "γ = 0.9")),
+        ([("failed", "")], ("failed", "")),
+    ],
+)
+def test_what_was_inferred_outlasts_a_blur(later, expected):
+    states = [("passed", "γ = 0.99"), *later]
+    records = [Record(step, checks=[CheckState("gae", *state)]) for step, state in enumerate(states)]
+    assert list(diagnosed(records).checks) == [CheckState("gae", *expected)]
+
+
 def test_values_that_overflow_still_give_strict_json():
     records = [Record(step, {"episode/return/mean": (-1) ** step * 1e308}) for step in range(1, 300)]
     assert json.loads(as_json([diagnosed(records)]), parse_constant=pytest.fail)["findings"] == []
