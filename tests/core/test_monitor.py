@@ -185,7 +185,7 @@ def test_a_loop_may_have_signals_of_its_own():
 
 def test_a_missing_signal_is_an_error_by_name_and_one_notice_under_a_preset():
     rollout = one_env([1])
-    with pytest.raises(ValueError, match=r"ROLLOUT_OBS needs rollout\.obs"):
+    with pytest.raises(ValueError, match=r"ROLLOUT_OBS needs Rollout\.obs"):
         Monitor([MetricsCallback(BASIC | Level.ROLLOUT_OBS)]).init(rollout=rollout)
     for level in (ALL, BASIC, ALL & ~Level.HEALTH):
         with pytest.warns(UserWarning, match=r"LOSSES \(minibatch\.losses") as notices:
