@@ -1,5 +1,6 @@
 """The `rollscope` command. A command's module is imported only when that command is asked for."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from rollscope.core.errors import InputError, MissingExtraError
 
 _COMMANDS = {
     "train": "Train PPO and log the run to wandb, TensorBoard and JSONL.",
+    "eval": "Score a run's saved policy, and film it.",
     "diagnose": "Say whether a stored run learnt, and if not, why.",
     "plot": "Draw the learning curves of stored runs, and rank their settings.",
     "profile": "Profile the rewards of each task in rollout files.",
@@ -39,6 +41,8 @@ def _app(asked_for: Sequence[str]) -> App:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # such as γ, where the locale lacks it
     try:
         return _app(arguments[:1])(arguments, exit_on_error=False, print_error=False) or 0
     except CycloptsError as error:

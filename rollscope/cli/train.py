@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import yaml
 from cyclopts import Parameter
 
+from rollscope.atomic import replacing
 from rollscope.cli.train_options import TrainOptions
 from rollscope.core.errors import InputError
 from rollscope.core.levels import Level
@@ -33,25 +35,31 @@ def train(
     Args:
         logdir: The run's folder. The default is a new one under runs/.
         config: A YAML file of these settings. Flags override it.
-        resume: Go on from the last checkpoint in the logdir, with its settings.
+        resume: Go on from the last checkpoint in the logdir, with its settings. Where there is none yet, start
+            afresh, so that one command serves a job at every requeue.
     """
     options, logdir = options or TrainOptions(), logdir and logdir.expanduser()
     if config:
         options = options.over(config)
-    if resume:
-        if not logdir or not (logdir / "config.yaml").is_file():
-            raise InputError(
-                f"--resume needs the --logdir of an earlier run{f', and {logdir} holds none' * bool(logdir)}."
-            )
+    if resume and not logdir:
+        raise InputError("--resume needs the --logdir in which to go on.")
+    if resume and logdir and (logdir / "config.yaml").is_file():
         options = options.over(logdir / "config.yaml")
+    if options.eval_at_start and not options.eval_every:
+        raise InputError("--eval-at-start needs --eval-every.")
     Level.parse(options.level), options.ppo_sweep()  # before JAX takes its seconds to load
     logdir = logdir or Path("runs", re.sub(r"\W+", "-", options.env) + time.strftime("-%Y%m%d-%H%M%S"))
 
-    from rollscope.callbacks import AlarmError
+    from rollscope.callbacks import AlarmError, CheckpointCallback
     from rollscope.loggers.folder import how_to_open
 
+    every = options.checkpoint_every or -(-options.total_steps // 10)
+    best = f"eval/{_RETURN}" if options.eval_every else _RETURN
+    checkpoints = CheckpointCallback(logdir / "checkpoints", every, best_key=best)
     try:
-        result = _trainer(options, logdir).fit(resume=logdir / "checkpoints" if resume else None)
+        trainer = _trainer(options, logdir)
+        trainer.add_callback(checkpoints)
+        result = trainer.fit(resume=checkpoints.directory if resume else None)
     except (KeyboardInterrupt, SystemExit):
         print(f"Stopped. To go on: rollscope train --resume --logdir {shlex.quote(str(logdir))}")
         raise
@@ -65,6 +73,13 @@ def train(
     for key, value in result.scalars.items():
         if (group := key.partition("/")[0]) and key == f"{group}/{_RETURN}" and "=" in group:
             print(f"  {group}: a mean return of {value:.1f}")
+    losses = {
+        "its metrics are lost, as they were deleted": not (logdir / "metrics.jsonl").exists(),
+        "its last checkpoint could not be saved": checkpoints.failed,
+    }
+    if lost := " and ".join(words for words, happened in losses.items() if happened):
+        print(f"rollscope: The run in {logdir} ended, but {lost}.", file=sys.stderr)
+        return 1
     print(how_to_open(logdir))
     if options.sweep:
         print(f"Rank the settings: rollscope plot {shlex.quote(str(logdir))} --output ranking.pdf")
@@ -76,13 +91,11 @@ def _trainer(options: TrainOptions, logdir: Path) -> "Trainer":
 
     from rollscope import Trainer
     from rollscope.callbacks import (
-        CheckpointCallback,
         EvalCallback,
         HealthConfig,
         MetricsCallback,
         VideoCallback,
     )
-    from rollscope.envs import make
     from rollscope.loggers import ConsoleLogger, Logger, RunInfo
     from rollscope.loggers.folder import loggers_in
 
@@ -90,7 +103,8 @@ def _trainer(options: TrainOptions, logdir: Path) -> "Trainer":
         """As the last logger, it starts only once the others have accepted the folder."""
 
         def start(self, info: RunInfo) -> None:
-            (logdir / "config.yaml").write_text(yaml.safe_dump(options.model_dump(mode="json")), "utf-8")
+            with replacing(logdir / "config.yaml", is_only_writer=True) as draft:
+                draft.write_text(yaml.safe_dump(options.model_dump(mode="json")), "utf-8")
 
         def write(self, record: object) -> None:
             pass
@@ -99,7 +113,7 @@ def _trainer(options: TrainOptions, logdir: Path) -> "Trainer":
         raise InputError(f"--devices is {options.devices}, but JAX sees {jax.device_count()}.")
     loggers = loggers_in(logdir, project=options.project, intervals=options.intervals)
     trainer = Trainer(
-        make(options.env, **options.env_options()),
+        options.make_env(),
         options.ppo_config(),
         loggers=[*loggers, ConsoleLogger(), SettingsFile()],
         mesh=jax.sharding.Mesh(jax.devices()[: options.devices], ("envs",)),
@@ -116,10 +130,7 @@ def _trainer(options: TrainOptions, logdir: Path) -> "Trainer":
         )
     )
     if options.eval_every:
-        trainer.add_callback(EvalCallback(options.eval_every, **shown))
+        trainer.add_callback(EvalCallback(options.eval_every, at_start=options.eval_at_start, **shown))
     if options.video_every:
         trainer.add_callback(VideoCallback(options.video_every))
-    every = options.checkpoint_every or -(-options.total_steps // 10)
-    best = f"eval/{_RETURN}" if options.eval_every else _RETURN
-    trainer.add_callback(CheckpointCallback(logdir / "checkpoints", every, best_key=best))
     return trainer

@@ -1,16 +1,30 @@
 """The settings of `rollscope train`, from flags and from a YAML file."""
 
+import re
+import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_origin
 
 import yaml
 from cyclopts import Parameter
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from rollscope.cli._validation import explained
 from rollscope.core.errors import InputError
 from rollscope.ppo.config import PPOConfig
 from rollscope.ppo.sweep import Sweep, checked_sweep
+
+if TYPE_CHECKING:
+    from rollscope.envs.env import BaseEnv
 
 
 def _listed(value: Any) -> Any:
@@ -26,8 +40,13 @@ def _as_flags(sweep: Any) -> Any:
     return [sweep] if isinstance(sweep, str) else sweep
 
 
-def _number(value: Any) -> Any:
-    return float(value) if isinstance(value, str) else value
+class _ExponentLoader(yaml.SafeLoader):
+    """PyYAML follows YAML 1.1, in which `1e-3` is text."""
+
+
+_ExponentLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
 
 
 _COMMAS_OR_SPACES = Parameter(consume_multiple=True, negative=())
@@ -36,10 +55,10 @@ _COMMAS_OR_SPACES = Parameter(consume_multiple=True, negative=())
 class TrainOptions(PPOConfig):
     """PPO's settings, and what is logged."""
 
-    total_steps: Annotated[PositiveInt, BeforeValidator(_number)] = PPOConfig().total_steps
+    total_steps: PositiveInt = PPOConfig().total_steps
     """Env steps for each seed, such as 300000 or 1e6. Rounded up to whole updates."""
     env: str = "cartpole"
-    """cartpole, pendulum, or library:name, such as gymnax:CartPole-v1."""
+    """cartpole, pendulum, library:name such as gymnax:CartPole-v1, or module:Class for your own."""
     env_option: Annotated[tuple[str, ...], Parameter(negative=())] = ()
     """key=value for the env's adapter. May be repeated."""
     sweep: Annotated[tuple[str, ...], BeforeValidator(_as_flags), Parameter(negative=())] = ()
@@ -62,6 +81,8 @@ class TrainOptions(PPOConfig):
     """What follows a health alarm."""
     eval_every: PositiveInt | None = None
     """Env steps between evaluations."""
+    eval_at_start: bool = False
+    """With --eval-every, also evaluate the untrained policy."""
     video_every: PositiveInt | None = None
     """Env steps between videos."""
     checkpoint_every: PositiveInt | None = None
@@ -72,6 +93,23 @@ class TrainOptions(PPOConfig):
     """The wandb project."""
     hidden_sizes: Annotated[tuple[PositiveInt, ...], BeforeValidator(_listed), _COMMAS_OR_SPACES] = (64, 64)
     """Layers of the actor, and of the separate critic."""
+
+    conv_channels: Annotated[tuple[PositiveInt, ...], BeforeValidator(_listed), _COMMAS_OR_SPACES] = ()
+    """Convolutions for image observations, such as 16,32, before the hidden layers."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields[str(info.field_name)]
+        if isinstance(value, bool) and field.annotation is not bool:
+            raise ValueError("it takes a value, not true or false")
+        if value is None and info.field_name == "hidden_sizes":
+            raise ValueError("give the layers' sizes, or [] for no hidden layer")
+        if not isinstance(value, str) or field.annotation is str or get_origin(field.annotation) is tuple:
+            return value
+        if value.lower() in ("none", "null") and type(None) in get_args(field.annotation):
+            return None
+        return float(value) if re.fullmatch(r"[\d.]+e\+?\d+", value.lower()) else value.lower()
 
     @model_validator(mode="after")
     def _sizes_divide(self) -> Self:
@@ -94,7 +132,14 @@ class TrainOptions(PPOConfig):
         if malformed := [option for option in self.env_option if "=" not in option]:
             raise InputError(f"--env-option takes key=value, not {malformed[0]!r}.")
         pairs = (option.split("=", 1) for option in self.env_option)
-        return {key: _parsed(value, f"--env-option {key}") for key, value in pairs}
+        return {key: _parsed(value, f"--env-option {key}", _ExponentLoader) for key, value in pairs}
+
+    def make_env(self) -> "BaseEnv":
+        from rollscope.envs import make
+
+        if str(Path.cwd()) not in sys.path:  # for module:Class, since a command does not look there
+            sys.path.append(str(Path.cwd()))
+        return make(self.env, **self.env_options())
 
     def over(self, file: Path) -> Self:
         """The file's settings, overridden by those that were set here."""
@@ -108,9 +153,9 @@ class TrainOptions(PPOConfig):
         return _validated(type(self), named | self.model_dump(exclude_unset=True), f"{file}: ")
 
 
-def _parsed(text: str | bytes, source: str) -> Any:
+def _parsed(text: str | bytes, source: str, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
     try:
-        return yaml.safe_load(text)
+        return yaml.load(text, loader)
     except yaml.YAMLError as error:
         raise InputError(f"{source} is not valid YAML: {error}") from error
 

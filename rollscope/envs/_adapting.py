@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollscope.core.errors import InputError
-from rollscope.envs.spaces import Box, Discrete, Space
+from rollscope.envs.spaces import Box, Discrete, MultiDiscrete, Space
 
 
 def unknown_task(library: str, task: str, tasks: Iterable[str]) -> InputError:
@@ -48,15 +48,22 @@ def check_own_env(name: str, env: object, needs: str, options: Mapping[str, obje
 def kind_of(space: object) -> str:
     """Gymnasium, gymnax and JaxMARL each have their own classes of space, under the same names."""
     names = [cls.__name__ for cls in type(space).__mro__]
-    return next((kind for kind in ("Discrete", "Box") if kind in names), names[0])
+    return next((kind for kind in ("Discrete", "MultiDiscrete", "Box", "Dict") if kind in names), names[0])
 
 
 def action_space_of(name: str, space: Any) -> Space:
     kind = kind_of(space)
     if kind == "Discrete":
         return Discrete(int(space.n))
+    if kind == "MultiDiscrete" and hasattr(space, "nvec"):
+        return MultiDiscrete(space.nvec)
+    if kind == "Dict" and space.spaces:
+        return {key: action_space_of(name, part) for key, part in space.spaces.items()}
     if kind == "Box" and np.issubdtype(space.dtype, np.floating):
         low, high = (np.broadcast_to(bound, space.shape) for bound in (space.low, space.high))
         return Box(low.astype(np.float32), high.astype(np.float32))
     found = f"Box of {np.dtype(space.dtype)}" if kind == "Box" else kind
-    raise InputError(f"{name} has a {found} action space, but the trainer takes Discrete or a Box of floats.")
+    raise InputError(
+        f"{name} has a {found} action space, but the trainer takes Discrete, "
+        "MultiDiscrete, a Box of floats, or a Dict of those."
+    )

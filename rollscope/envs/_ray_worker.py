@@ -74,7 +74,7 @@ class Worker:
             self.reply = self._actor.reset.remote(int(self._seeds.integers(2**30)))
             self.deadline = time.monotonic() + self._supervision.start_timeout
 
-    def send_step(self, action: np.ndarray) -> None:
+    def send_step(self, action: Any) -> None:
         self.reply = self._actor.step.remote(action)
         self.deadline = time.monotonic() + self._supervision.timeout
 

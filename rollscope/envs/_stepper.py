@@ -34,10 +34,9 @@ class Stepper:
         self._ended = np.zeros_like(self._ended)
         return self._encoded(self.envs.reset(seed=seed)[0])
 
-    def step(self, action: np.ndarray) -> dict[str, Any]:
+    def step(self, action: Any) -> dict[str, Any]:
         """The fields of an `Outcome`."""
-        space = self.envs.single_action_space
-        action = np.array(action + getattr(space, "start", 0), space.dtype)
+        action = _shifted(self.envs.single_action_space, action, 1)
         obs, reward, terminated, truncated, info = self.envs.step(action)
         dummy, self._ended = self._ended, np.logical_or(terminated, truncated)
         final_obs, numbers = obs, _numbers(info)
@@ -67,6 +66,10 @@ class Stepper:
             "metrics": {name: np.asarray(numbers.get(name, zeros), np.float32) for name in names} or None,
         }
 
+    def random_action(self) -> Any:
+        self.envs.action_space.seed(0)
+        return _shifted(self.envs.single_action_space, self.envs.action_space.sample(), -1)
+
     def close(self) -> None:
         self.envs.close()
 
@@ -88,6 +91,13 @@ def unsupported_part(space: spaces.Space) -> spaces.Space | None:
         return next((found for found in map(unsupported_part, parts) if found is not None), None)
     fixed = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
     return None if isinstance(space, fixed) else space
+
+
+def _shifted(space: spaces.Space, action: Any, direction: int) -> Any:
+    """Our categories count from 0, and Gymnasium's from `start`."""
+    if isinstance(space, spaces.Dict):
+        return {key: _shifted(part, action[key], direction) for key, part in space.items()}
+    return np.array(action + direction * np.asarray(getattr(space, "start", 0), int), space.dtype)
 
 
 def _encoded(space: spaces.Space, batch: Any) -> Any:

@@ -33,7 +33,7 @@ class Batched(VectorEnv):
         # Weak types would change in the first step, and compile the update a second time.
         return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if leaf.weak_type else leaf, (state, obs))
 
-    def step(self, key: jax.Array, state: BatchState, action: jax.Array) -> tuple[BatchState, Outcome]:
+    def step(self, key: jax.Array, state: BatchState, action: Tree) -> tuple[BatchState, Outcome]:
         keys = jax.random.split(key, self.num_envs)
         step = jax.vmap(self._env.step)(keys, state.envs, self.clipped(action))
         elapsed = state.elapsed + 1
@@ -47,7 +47,8 @@ class Batched(VectorEnv):
         ended = ~alive.reshape(self.num_envs, -1).any(axis=1)
 
         def with_resets(going_on: tuple[BatchState, Tree]) -> tuple[BatchState, Tree]:
-            return where_env(ended, self.reset(jax.random.fold_in(key, self.num_envs)), going_on)
+            fresh = self.reset(jax.random.fold_in(key, self.num_envs))
+            return where_env(ended, jax.tree.map_with_path(_keeping_scores, fresh, going_on), going_on)
 
         going_on = jax.tree.map_with_path(
             _as_at_reset,
@@ -82,6 +83,11 @@ def _logged_score(metrics: Tree) -> jax.Array | None:
     ):
         return None
     return jnp.where(metrics["returned_episode"], metrics["returned_episode_returns"], jnp.nan)
+
+
+def _keeping_scores(path: jax.tree_util.KeyPath, fresh: jax.Array, earlier: jax.Array) -> jax.Array:
+    """A `LogWrapper` remembers its last episode, which a reset from outside would clear."""
+    return earlier if getattr(path[-1], "name", "").startswith("returned_episode_") else fresh
 
 
 def _as_at_reset(path: jax.tree_util.KeyPath, leaf: jax.Array, first: jax.ShapeDtypeStruct) -> jax.Array:

@@ -44,6 +44,7 @@ class GymnasiumEnv(BaseEnv):
     """Making one steps a spare env once, to learn the shapes that the compiled update needs.
 
     Args:
+        kind: The env's class, where `task` is not registered.
         env: A function that makes one env of your own. `task` is then only its name.
         vector: How to step many: in turn, in a process each, or by your function of their number.
         autoreset: By default `"same_step"`, which spends no step on a reset.
@@ -55,6 +56,7 @@ class GymnasiumEnv(BaseEnv):
         self,
         library: str,
         task: str,
+        kind: type[gym.Env] | None = None,
         /,
         *,
         env: Callable[..., gym.Env] | None = None,
@@ -75,7 +77,7 @@ class GymnasiumEnv(BaseEnv):
                 raise InputError(
                     f"The trainer needs many of {self.name}: give `env` a function that makes one."
                 )
-            self._single = partial(env or partial(gym.make, _spec(task)), **options)
+            self._single = partial(env or partial(gym.make, _spec(task, kind)), **options)
             self._mode = _chosen("autoreset", autoreset or "same_step", _MODES)
             self._vector = _repeating(self._single, _chosen("vector", vector, _VECTORS), self._mode)
             spare = _repeating(self._single, gym.vector.SyncVectorEnv, self._mode)
@@ -99,9 +101,7 @@ class GymnasiumEnv(BaseEnv):
         if (part := unsupported_part(envs.single_observation_space)) is not None:
             raise InputError(f"{self.name} observes a {type(part).__name__}, which has no fixed shape.")
         stepper.reset(0)
-        envs.action_space.seed(0)
-        start = getattr(envs.single_action_space, "start", 0)
-        self._example = Outcome(**stepper.step(envs.action_space.sample() - start))
+        self._example = Outcome(**stepper.step(stepper.random_action()))
         self._metrics = tuple(self._example.metrics or ())
         self._filmed_as_made = envs.render_mode == "rgb_array"
         self._has_frames = "rgb_array" in envs.metadata.get("render_modes", ())
@@ -148,7 +148,7 @@ class _LocalVector(HostVector):
         # Gymnasium gives env i the seed plus i, so runs with neighbouring seeds would share most envs.
         return self._stepper.reset(int(self._seeds.integers(2**30)))
 
-    def step_on_host(self, action: np.ndarray) -> Outcome:
+    def step_on_host(self, action: Any) -> Outcome:
         return Outcome(**self._stepper.step(action))
 
     def render(self, state: jax.Array) -> np.ndarray:
@@ -160,8 +160,10 @@ class _LocalVector(HostVector):
         self._stepper.close()
 
 
-def _spec(task: str) -> gym.envs.registration.EnvSpec:
+def _spec(task: str, kind: type[gym.Env] | None) -> gym.envs.registration.EnvSpec:
     """The spec travels to other processes, where a task that the user registered is unknown by name."""
+    if kind:
+        return gym.envs.registration.EnvSpec("Own-v0", kind)
     module, _, name = task.rpartition(":")
     if module:
         try:

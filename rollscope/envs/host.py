@@ -34,7 +34,7 @@ class HostVector(VectorEnv):
         """Start new episodes in all envs, and give their observations."""
         raise NotImplementedError
 
-    def step_on_host(self, action: np.ndarray) -> Outcome:
+    def step_on_host(self, action: Any) -> Outcome:
         raise NotImplementedError
 
     def close_on_host(self) -> None:
@@ -43,7 +43,7 @@ class HostVector(VectorEnv):
     def reset(self, key: jax.Array) -> tuple[jax.Array, Any]:
         return self._call(lambda _: self.reset_on_host(), self._shapes.obs, jnp.uint32(0), jnp.zeros(()))
 
-    def step(self, key: jax.Array, state: jax.Array, action: jax.Array) -> tuple[jax.Array, Outcome]:
+    def step(self, key: jax.Array, state: jax.Array, action: Any) -> tuple[jax.Array, Outcome]:
         return self._call(self.step_on_host, self._shapes, state, self.clipped(action))
 
     def close(self) -> None:
@@ -57,16 +57,16 @@ class HostVector(VectorEnv):
             raise self._failure from self._failure.__cause__
 
     def _call(
-        self, method: Callable[[np.ndarray], Any], shapes: Any, count: jax.Array, action: jax.Array
+        self, method: Callable[[Any], Any], shapes: Any, count: jax.Array, action: Any
     ) -> tuple[jax.Array, Any]:
-        def call(count: jax.Array, action: jax.Array) -> tuple[np.ndarray, Any]:
+        def call(count: jax.Array, action: Any) -> tuple[np.ndarray, Any]:
             with self._in_use:
                 if self._closed:  # nobody will read the rest of this update
                     return np.asarray(count), jax.tree.map(
                         lambda like: np.zeros(like.shape, like.dtype), shapes
                     )
                 try:
-                    result = method(np.asarray(action))
+                    result = method(jax.tree.map(np.asarray, action))
                 except Exception as error:
                     self._failure = self._failure or error
                     raise

@@ -96,8 +96,10 @@ class _JaxMarl(Env):
             return None
         own = getattr(self._env, "get_legal_moves", self._env.get_avail_actions)  # Hanabi has its own name
         with contextlib.suppress(NotImplementedError):
-            jax.eval_shape(own, _unwrapped(state))
-            return own
+            masks = jax.eval_shape(own, _unwrapped(state))
+            # JaxNav's has an entry for each dimension of its continuous actions, whatever its action space.
+            if all(masks[agent].size >= size for agent, size in sizes.items()):
+                return own
         if len(set(sizes.values())) == 1:
             return None
         return lambda _: {agent: jnp.ones(size, bool) for agent, size in sizes.items()}

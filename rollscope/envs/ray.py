@@ -4,6 +4,7 @@ import math
 import numbers
 import time
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -93,11 +94,11 @@ class _RayVector(HostVector):
         self._await_someone()
         return joined([worker.absent() for worker in self._workers]).obs
 
-    def step_on_host(self, action: np.ndarray) -> Outcome:
+    def step_on_host(self, action: Any) -> Outcome:
         stepping = [worker for worker in self._workers if worker.up]
         starting = self._starting()
         for worker in stepping:
-            worker.send_step(action[self._shares[worker]])
+            worker.send_step(jax.tree.map(itemgetter(self._shares[worker]), action))
         outcomes = self._receive(starting, patiently=False)
         while waiting := [worker for worker in stepping if worker.up and worker not in outcomes]:
             outcomes |= self._receive(waiting, patiently=True)

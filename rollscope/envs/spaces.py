@@ -1,6 +1,7 @@
 """What an action may be."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,13 @@ class Discrete:
 
 
 @dataclass(frozen=True, eq=False)
+class MultiDiscrete:
+    """An array of integers, each from 0 to below its entry of `sizes`."""
+
+    sizes: ArrayLike
+
+
+@dataclass(frozen=True, eq=False)
 class Box:
     """Floats between `low` and `high`, whose broadcast shape is the action's. The trainer clips to them."""
 
@@ -28,4 +36,5 @@ class Box:
         return np.broadcast_shapes(np.shape(self.low), np.shape(self.high))
 
 
-Space = Discrete | Box
+Space: TypeAlias = "Discrete | MultiDiscrete | Box | dict[str, Space]"
+"""With a dict of spaces, an action is a dict with the same keys."""

@@ -9,7 +9,7 @@ from flax import struct
 
 from rollscope.core.signals import Rollout
 from rollscope.envs.env import BaseEnv
-from rollscope.envs.spaces import Box
+from rollscope.envs.spaces import Box, Space
 from rollscope.reducers.tree import Tree
 
 
@@ -77,7 +77,7 @@ class VectorEnv:
     def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
         raise NotImplementedError
 
-    def step(self, key: jax.Array, state: Tree, action: jax.Array) -> tuple[Tree, Outcome]:
+    def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Outcome]:
         raise NotImplementedError
 
     def render(self, state: Tree) -> np.ndarray:
@@ -91,13 +91,13 @@ class VectorEnv:
     def close(self) -> None:
         """Let go of processes and windows."""
 
-    def clipped(self, action: jax.Array) -> jax.Array:
-        space = self.action_space
-        if isinstance(space, Box):
-            return jnp.clip(
-                action, jnp.asarray(space.low, action.dtype), jnp.asarray(space.high, action.dtype)
-            )
-        return action
+    def clipped(self, action: Tree) -> Tree:
+        def within(space: Space, part: jax.Array) -> jax.Array:
+            if not isinstance(space, Box):
+                return part
+            return jnp.clip(part, jnp.asarray(space.low, part.dtype), jnp.asarray(space.high, part.dtype))
+
+        return jax.tree.map(within, self.action_space, action)
 
     def as_rollout(self, outcome: Outcome, **more: Tree) -> Rollout:
         """One step or, where the arrays also lead with time, a whole rollout, with agents by name."""

@@ -72,6 +72,8 @@ class AppendFile:
         self.size = self._file.tell()
 
     def append(self, data: bytes) -> None:
+        if not os.fstat(self._file.fileno()).st_nlink and not Path(self._file.name).exists():
+            raise OSError(f"{self._file.name} was deleted during the run.")
         try:
             written = 0
             while written < len(data):

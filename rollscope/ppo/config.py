@@ -30,6 +30,8 @@ class PPOConfig(BaseModel):
 
     hidden_sizes: tuple[PositiveInt, ...] = (64, 64)
     """Layers of the default actor, and of its separate critic."""
+    conv_channels: tuple[PositiveInt, ...] = ()
+    """Convolutions for image observations, such as (16, 32), before the hidden layers."""
     activation: Literal["tanh", "relu", "swish", "elu"] = "tanh"
     """Of the default network."""
     recurrent: Literal["gru", "lstm"] | None = None

@@ -1,4 +1,4 @@
-"""The two action distributions. Any object with their four methods will do, such as distrax's."""
+"""The action distributions. Any object with their four methods will do, such as distrax's."""
 
 import math
 
@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-__all__ = ["Categorical", "Gaussian"]
+from rollscope.reducers.tree import Tree
+
+__all__ = ["Categorical", "Gaussian", "Joint", "MultiCategorical"]
 
 
 class Categorical(struct.PyTreeNode):
@@ -50,3 +52,32 @@ class Gaussian(struct.PyTreeNode):
 
     def _total(self, terms: jax.Array) -> jax.Array:
         return jnp.broadcast_to(terms, self.mean.shape).reshape(len(self.mean), -1).sum(axis=1)
+
+
+class MultiCategorical(Categorical):
+    """Independent choices along the axes between the batch and the last."""
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        return super().log_prob(action).reshape(len(self.logits), -1).sum(axis=1)
+
+    def entropy(self) -> jax.Array:
+        return super().entropy().reshape(len(self.logits), -1).sum(axis=1)
+
+
+class Joint(struct.PyTreeNode):
+    """Independent distributions by name, over dicts of actions."""
+
+    parts: dict[str, Tree]
+
+    def sample(self, *, seed: jax.Array) -> dict[str, Tree]:
+        keys = dict(zip(sorted(self.parts), jax.random.split(seed, len(self.parts)), strict=True))
+        return {name: part.sample(seed=keys[name]) for name, part in self.parts.items()}
+
+    def mode(self) -> dict[str, Tree]:
+        return {name: part.mode() for name, part in self.parts.items()}
+
+    def log_prob(self, action: dict[str, Tree]) -> jax.Array:
+        return jnp.stack([part.log_prob(action[name]) for name, part in self.parts.items()]).sum(axis=0)
+
+    def entropy(self) -> jax.Array:
+        return jnp.stack([part.entropy() for part in self.parts.values()]).sum(axis=0)

@@ -16,7 +16,7 @@ class Batch(struct.PyTreeNode):
     """`[sample, ...]` arrays, or if recurrent `[row, time, ...]` with each row's first `memory`."""
 
     obs: Tree
-    action: jax.Array
+    action: Tree
     log_prob: jax.Array
     advantage: jax.Array
     value_target: jax.Array

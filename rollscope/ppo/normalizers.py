@@ -28,7 +28,7 @@ class Normalizer(struct.PyTreeNode):
             return Moments(count, count, zeros, zeros, zeros, zeros)
 
         def scaled(path: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
-            is_mask = jax.tree_util.keystr(path, simple=True) == "action_mask"
+            is_mask = jax.tree_util.keystr(path[:1], simple=True) == "action_mask"
             return jnp.issubdtype(leaf.dtype, jnp.floating) and not is_mask
 
         leaves = jax.tree.leaves_with_path(batch)

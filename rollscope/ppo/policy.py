@@ -51,7 +51,7 @@ class Policy(struct.PyTreeNode):
         network = self.network
         return network.initial_memory(math.prod(batch_shape)) if hasattr(network, "initial_memory") else None
 
-    def act(self, obs: Tree, memory: Tree = None, key: jax.Array | None = None) -> tuple[jax.Array, Tree]:
+    def act(self, obs: Tree, memory: Tree = None, key: jax.Array | None = None) -> tuple[Tree, Tree]:
         """The action for raw observations with any leading axes, and the next memory.
 
         Without a key, it is the most likely action.
@@ -62,7 +62,7 @@ class Policy(struct.PyTreeNode):
         memory = self.initial_memory(batch_shape) if memory is None else memory
         distribution, _, memory, _ = self.predict(self.normalize(flat), memory)
         action = distribution.mode() if key is None else distribution.sample(seed=key)
-        return action.reshape(batch_shape + action.shape[1:]), memory
+        return unflattened(action, batch_shape), memory
 
     def predict(self, normalized_obs: Tree, memory: Tree) -> Prediction:
         """One call of the network on a flat batch, with what it sowed."""
@@ -87,6 +87,10 @@ class Policy(struct.PyTreeNode):
         return Prediction(
             outputs[0], outputs[1].reshape(batch), None if memory is None else outputs[2], metrics
         )
+
+
+def unflattened(rows: Tree, batch_shape: tuple[int, ...]) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.reshape(batch_shape + leaf.shape[1:]), rows)
 
 
 def _unwrapped(sown: Tree) -> Tree:

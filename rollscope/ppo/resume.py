@@ -16,7 +16,7 @@ from rollscope.reducers.episodes import OpenEpisodes, with_open_episodes
 from rollscope.reducers.tree import named_leaves
 
 FOR_TRAINING = ("env", "sweep", *(name for name in PPOConfig.model_fields if name != "total_steps"))
-FOR_ACTING = ("hidden_sizes", "activation", "recurrent", "normalize_obs", "seeds")
+FOR_ACTING = ("hidden_sizes", "conv_channels", "activation", "recurrent", "normalize_obs", "seeds")
 
 
 def check_settings(

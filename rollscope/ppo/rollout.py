@@ -6,7 +6,7 @@ from flax import struct
 from jax import lax
 
 from rollscope.envs.vector import Outcome, VectorEnv, where_env
-from rollscope.ppo.policy import Policy
+from rollscope.ppo.policy import Policy, unflattened
 from rollscope.reducers.tree import Tree
 
 
@@ -26,7 +26,7 @@ class Experience(struct.PyTreeNode):
     """
 
     obs: Tree
-    action: jax.Array
+    action: Tree
     log_prob: jax.Array
     value: jax.Array
     final_value: jax.Array
@@ -51,9 +51,7 @@ def collect(
             policy.normalize(position.obs), position.memory
         )
         action = distribution.sample(seed=keys[0])
-        state, outcome = envs.step(
-            keys[1], position.envs, action.reshape(envs.batch_shape + action.shape[1:])
-        )
+        state, outcome = envs.step(keys[1], position.envs, unflattened(action, envs.batch_shape))
         final = (as_rows(outcome.final_obs, envs), memory)
         memory = memory_after_restarts(policy, memory, restarts(outcome).ravel())
         kept = outcome.replace(obs=None, final_obs=None)

@@ -50,6 +50,8 @@ class Run:
     ) -> None:
         self.state, self.metrics, self.reporter = state, metrics, reporter
         reporter.pace.start_at(self.updates)
+        if not self.updates:
+            self._call("before_first_update", self._others)
         while not (self.complete or self.ending):
             try:
                 self._update_until_report(interrupts)

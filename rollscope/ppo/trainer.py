@@ -1,5 +1,6 @@
 """The built-in trainer."""
 
+import logging
 import statistics
 import warnings
 from collections import defaultdict
@@ -7,11 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
 
 from rollscope.callbacks.trainer import checkpoint_store
+from rollscope.callbacks.trainer.checkpoint import CheckpointCallback
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.core.callback import Callback
 from rollscope.core.errors import InputError
@@ -23,6 +26,7 @@ from rollscope.core.traced.monitor import Monitor
 from rollscope.envs.env import BaseEnv
 from rollscope.envs.vector import VectorEnv
 from rollscope.loggers import ConsoleLogger
+from rollscope.loggers.files import local_path
 from rollscope.ppo import resume as resuming
 from rollscope.ppo.algorithm import Network, Optimizer
 from rollscope.ppo.config import PPOConfig
@@ -112,7 +116,8 @@ class Trainer:
         `KeyboardInterrupt` or `SystemExit`.
 
         Args:
-            resume: A `CheckpointCallback`'s directory, from whose latest checkpoint to go on.
+            resume: A `CheckpointCallback`'s directory, from whose latest checkpoint to go on. If it has none
+                yet and this trainer saves there, the run starts afresh and voids what was logged before.
         """
         if self._fitting:
             raise InputError("fit is running already.")
@@ -120,7 +125,7 @@ class Trainer:
             warnings.warn("Training had reached total_steps already, so fit did nothing.", stacklevel=2)
             return self._result(self._run)
         if resume is not None:
-            checkpoint: Checkpoint | None = checkpoint_store.load(resume)
+            checkpoint = self._stored(local_path(resume))
         else:
             checkpoint = self._run.snapshot() if self._run else None
         if checkpoint:
@@ -130,7 +135,7 @@ class Trainer:
         self._fitting = True
         try:
             with self._envs() as envs:
-                return self._fit(envs, checkpoint)
+                return self._fit(envs, checkpoint, resumes=bool(checkpoint or resume))
         finally:
             self._fitting = False
 
@@ -143,6 +148,16 @@ class Trainer:
             resuming.refuse(checkpoint.misfits(policy, "train/policy"))
             return checkpoint.filled(policy, "train/policy")
 
+    def _stored(self, folder: Path) -> Checkpoint | None:
+        """None for a job that is new, or was killed before its first checkpoint. Another path is a mistake."""
+        own = (each.directory.resolve() for each in self._callbacks if isinstance(each, CheckpointCallback))
+        if checkpoint_store.saved_steps(folder) or folder.resolve() not in own:
+            return checkpoint_store.load(folder)
+        logging.getLogger("rollscope").warning(
+            "%s holds no checkpoint yet, so training starts afresh.", folder
+        )
+        return None
+
     @contextmanager
     def _envs(self) -> Iterator[VectorEnv]:
         """Outside any mesh that the user has set, since the program has one of its own."""
@@ -152,7 +167,7 @@ class Trainer:
     def _program(self, envs: VectorEnv, monitor: Monitor) -> Program:
         return Program(envs, self.config, self._sweep, self._network, self._optimizer, monitor, self._mesh)
 
-    def _fit(self, envs: VectorEnv, checkpoint: Checkpoint | None) -> FitResult:
+    def _fit(self, envs: VectorEnv, checkpoint: Checkpoint | None, resumes: bool) -> FitResult:
         config = self.config
         monitor = Monitor([_EnvStatus(envs), *self._callbacks, self._latest])
         program = self._program(envs, monitor)
@@ -169,7 +184,7 @@ class Trainer:
             config={"env": self.env.name, **config.model_dump(mode="json")},
             total_steps=config.num_updates * config.steps_per_update,
             run_id=meta.get("run_id"),
-            resume_step=run.step if checkpoint else None,
+            resume_step=run.step if resumes else None,
             runs=runs_of(config, self._sweep) if self._sweep else None,
         )
         with Interrupts() as interrupts, reporter:

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+import textwrap
 from os import PathLike
 from typing import Literal
 
@@ -29,6 +30,9 @@ class CheckpointCallback(TrainerCallback):
         keep_last: How many of the latest checkpoints stay.
         best_key: The best checkpoint stays too, judged by this key's latest value since the one before.
             In a sweep, the best group's value counts.
+
+    Attributes:
+        failed: Whether the latest save failed.
     """
 
     def __init__(
@@ -45,6 +49,7 @@ class CheckpointCallback(TrainerCallback):
         self._keep = checked_count("keep_last", keep_last)
         self._watcher = KeyWatcher(best_key, mode) if best_key else None
         self._score: float | None = None
+        self.failed = False
 
     def on_fit(self, training: Training) -> None:
         super().on_fit(training)
@@ -55,8 +60,13 @@ class CheckpointCallback(TrainerCallback):
             raise InputError(
                 f"Checkpoints cannot be written to {self.directory}: {error.strerror}."
             ) from error
-        if any(step > training.step for step in checkpoint_store.saved_steps(self.directory)):
-            raise InputError(f"{self.directory} already holds a run. Resume it, or choose another folder.")
+        for step in checkpoint_store.saved_steps(self.directory):
+            if step > training.step and not (
+                training.step and checkpoint_store.set_aside_if_damaged(self.directory, step)
+            ):
+                raise InputError(
+                    f"{self.directory} already holds a run. Resume it, or choose another folder."
+                )
 
     def on_report(self, record: Record, reporter: Reporter) -> None:
         if self._watcher and (scores := self._watcher.scores(record)):
@@ -80,6 +90,10 @@ class CheckpointCallback(TrainerCallback):
             return
         try:
             checkpoint_store.save(self.directory, training.step, training.snapshot(), self._score, self._keep)
+            self.failed = False
         except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
-            log.error("The checkpoint at step %d failed: %s", training.step, error)
+            log.error(
+                "The checkpoint at step %d failed: %s", training.step, textwrap.shorten(str(error), 300)
+            )
+            self.failed = True
         self._score = None

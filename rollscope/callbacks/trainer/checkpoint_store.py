@@ -1,13 +1,22 @@
 """Checkpoints on disk, through orbax.
 
-Each is a folder named for its env step, with `arrays` (a flat list) and `meta` (JSON: the format version,
-the arrays' names, and what the trainer and the callbacks asked to keep).
+Each is a folder named for its env step, with `arrays` (a flat list), `meta` (JSON: the format version, the
+arrays' names and checksum, and what the trainer and the callbacks asked to keep) and `metrics` (its score).
+
+orbax's own manager reads every checkpoint when it opens, so that one damaged file would block them all.
 """
 
+import json
+import logging
+import shutil
+import textwrap
+import time
+import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -18,11 +27,15 @@ from rollscope.core.traced.upgrade import carry_from_format_1
 from rollscope.loggers.files import local_path
 from rollscope.reducers.tree import Tree, is_random_key, named_leaves
 
-if TYPE_CHECKING:
-    from orbax.checkpoint import CheckpointManager
+log = logging.getLogger("rollscope")
 
 FORMAT_VERSION = 2
-_UNSCORED = -1e300  # orbax warns of every checkpoint that has no score
+_UNSCORED = -1e300
+_LEFTOVERS = ("*.orbax-checkpoint-tmp*", "*.pruned")
+
+
+class DamagedError(InputError):
+    """A checkpoint whose files cannot be read, or have changed."""
 
 
 @dataclass(frozen=True)
@@ -90,64 +103,103 @@ def saved_steps(directory: str | PathLike[str]) -> list[int]:
     return sorted(int(path.name) for path in local_path(directory).glob("*") if path.name.isdigit())
 
 
-def _manager(directory: str | PathLike[str], **options: object) -> "CheckpointManager":
-    import orbax.checkpoint as ocp  # it takes seconds, which a run without checkpoints is spared
-
-    settings = ocp.CheckpointManagerOptions(
-        enable_async_checkpointing=False, best_fn=lambda metrics: metrics["score"], **options
-    )
-    return ocp.CheckpointManager(local_path(directory), options=settings)
-
-
 def save(
     directory: str | PathLike[str], step: int, checkpoint: Checkpoint, score: float | None, keep: int
 ) -> None:
     """Write a checkpoint, then delete all but the last `keep` and the one with the highest score."""
-    import orbax.checkpoint as ocp
+    import orbax.checkpoint as ocp  # it takes seconds, which a run without checkpoints is spared
 
-    policies = ocp.checkpoint_managers
-    best = policies.BestN(get_metric_fn=lambda metrics: metrics["score"], n=1)
-    arrays, meta = checkpoint.arrays, checkpoint.meta
+    folder, arrays = local_path(directory), checkpoint.arrays
+    about = {"format_version": FORMAT_VERSION, "names": list(arrays), "checksum": _checksum(arrays.values())}
     contents = ocp.args.Composite(
         arrays=ocp.args.PyTreeSave(list(arrays.values())),
-        meta=ocp.args.JsonSave({"format_version": FORMAT_VERSION, "names": list(arrays), **meta}),
+        meta=ocp.args.JsonSave({**checkpoint.meta, **about}),
+        metrics=ocp.args.JsonSave({"score": _UNSCORED if score is None else score}),
     )
-    kept = policies.AnyPreservationPolicy([policies.LatestN(keep), best])
-    with _manager(directory, preservation_policy=kept, cleanup_tmp_directories=True) as manager:
-        manager.save(
-            step, args=contents, metrics={"score": _UNSCORED if score is None else score}, force=True
-        )
+    handler = ocp.CompositeCheckpointHandler(metrics=ocp.JsonCheckpointHandler("metrics"))
+    with ocp.Checkpointer(handler) as checkpointer:
+        checkpointer.save(folder / str(step), contents, force=True)
+    if jax.process_index() == 0:
+        _prune(folder, keep)
+
+
+def _prune(folder: Path, keep: int) -> None:
+    steps = saved_steps(folder)
+    for step in set(steps[:-keep]) - set(_best_first(folder)[:1]):
+        (folder / str(step)).rename(folder / f"{step}.{time.time_ns()}.pruned")  # a kill leaves no half
+    for pattern in _LEFTOVERS:
+        for leftover in folder.glob(pattern):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _best_first(folder: Path) -> list[int]:
+    """The steps of the checkpoints that have a score."""
+    scored = []
+    for step in saved_steps(folder):
+        try:
+            score = float(json.loads((folder / f"{step}/metrics/metrics").read_bytes())["score"])
+        except (FileNotFoundError, KeyError, TypeError, ValueError):
+            log.warning("The checkpoint %s has lost its score.", folder / str(step))
+            continue
+        if score > _UNSCORED:
+            scored.append((score, step))
+    return [step for _, step in sorted(scored, reverse=True)]
 
 
 def load(directory: str | PathLike[str], *, best: bool = False) -> Checkpoint:
-    if not (steps := saved_steps(directory)):
+    """The latest checkpoint that is whole, or the best."""
+    folder = local_path(directory)
+    if not (steps := saved_steps(folder)[::-1]):
         raise InputError(f"{directory} holds no checkpoint.")
+    if best and not (steps := _best_first(folder)):
+        raise InputError(f"No checkpoint in {directory} has a score, so none is the best.")
+    for step, next_choice in zip(steps, steps[1:], strict=False):  # noqa: RUF007
+        try:
+            return _read(folder / str(step))
+        except DamagedError as error:
+            log.warning("%s Trying the one of step %s.", error, f"{next_choice:,}")
+    return _read(folder / str(steps[-1]))
+
+
+def set_aside_if_damaged(directory: Path, step: int) -> bool:
+    """Frees the step's name for a run that resumed from an earlier one, and deletes nothing."""
+    try:
+        _read(path := directory / str(step))
+    except DamagedError:
+        if jax.process_index() == 0:
+            path.rename(directory / f"{step}.{time.time_ns()}.damaged")
+        return True
+    return False
+
+
+def _read(path: Path) -> Checkpoint:
     import orbax.checkpoint as ocp
 
-    with _manager(directory, create=False) as manager:
-        step = manager.best_step() if best else steps[-1]
-        if best and manager.metrics(step)["score"] == _UNSCORED:
-            raise InputError(f"No checkpoint in {directory} has a score, so none is the best.")
+    try:
+        meta = json.loads((path / "meta/metadata").read_bytes())
+        if (version := meta["format_version"]) in range(1, FORMAT_VERSION + 1):
+            as_numpy = [ocp.RestoreArgs(restore_type=np.ndarray) for _ in meta["names"]]
+            with ocp.PyTreeCheckpointer() as checkpointer:
+                stored = checkpointer.restore(path / "arrays", ocp.args.PyTreeRestore(restore_args=as_numpy))
+            arrays = dict(zip(meta["names"], map(np.asarray, stored), strict=True))
+            if meta.get("checksum") not in (None, _checksum(arrays.values())):
+                raise ValueError("its arrays have changed since they were saved")
+            return _from_format_1(Checkpoint(arrays, meta)) if version == 1 else Checkpoint(arrays, meta)
+    except Exception as error:  # orbax and tensorstore have an error for each file
+        reason = textwrap.shorten(f"{type(error).__name__}: {error}", 200)
+        raise DamagedError(f"The checkpoint {path} cannot be read ({reason}).") from error
+    raise InputError(
+        f"The checkpoint in {path.parent} has format version {version}, and this rollscope reads "
+        f"up to {FORMAT_VERSION}. Upgrade rollscope."
+    )
 
-        def restore(**items: Any) -> Any:
-            try:
-                return manager.restore(step, args=ocp.args.Composite(**items))
-            except Exception as error:
-                raise InputError(
-                    f"The checkpoint {Path(directory, str(step))} cannot be read ({error}). "
-                    "Move it away to use the one before."
-                ) from error
 
-        meta = restore(meta=ocp.args.JsonRestore())["meta"]
-        if (version := meta.get("format_version")) not in range(1, FORMAT_VERSION + 1):
-            raise InputError(
-                f"The checkpoint in {directory} has format version {version}, and this rollscope reads "
-                f"up to {FORMAT_VERSION}. Upgrade rollscope."
-            )
-        as_numpy = [ocp.RestoreArgs(restore_type=np.ndarray) for _ in meta["names"]]
-        arrays = restore(arrays=ocp.args.PyTreeRestore(restore_args=as_numpy))["arrays"]
-    checkpoint = Checkpoint(dict(zip(meta["names"], map(np.asarray, arrays), strict=True)), meta)
-    return _from_format_1(checkpoint) if version == 1 else checkpoint
+def _checksum(arrays: Iterable[np.ndarray]) -> int:
+    """tensorstore does not check the values that it reads."""
+    checksum = 0
+    for array in arrays:
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    return checksum
 
 
 def _from_format_1(checkpoint: Checkpoint) -> Checkpoint:

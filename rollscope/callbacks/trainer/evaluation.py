@@ -4,38 +4,23 @@ import time
 from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from rollscope.callbacks.metrics import MetricsCallback
+from rollscope.callbacks.trainer.playing import play_episodes
 from rollscope.callbacks.trainer.training import TrainerCallback, Training
 from rollscope.core.errors import checked_count, warn_user
 from rollscope.core.host.reporter import Reporter
-from rollscope.core.signals import Rollout
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.packet import Packet
-from rollscope.core.traced.state import MonitorState
 from rollscope.reducers.percentiles import checked_percentiles
-from rollscope.reducers.tree import Tree
 
 if TYPE_CHECKING:
     from rollscope.envs.env import BaseEnv
     from rollscope.envs.vector import VectorEnv
     from rollscope.ppo.policy import Policy
-
-_CHUNK = 25
-
-
-class _Game(NamedTuple):
-    envs: Tree
-    obs: Tree
-    memory: Tree
-    playing: jax.Array
-    elapsed: jax.Array
-    earned: jax.Array
 
 
 class EvalCallback(TrainerCallback):
@@ -49,6 +34,7 @@ class EvalCallback(TrainerCallback):
         max_steps: An episode that is still running then counts as truncated.
         env: By default, more of the training env.
         prefix: For a second evaluation's keys.
+        at_start: Also evaluate the untrained policy, at step 0.
     """
 
     def __init__(
@@ -63,6 +49,7 @@ class EvalCallback(TrainerCallback):
         env: "BaseEnv | None" = None,
         prefix: str = "eval",
         seed: int = 0,
+        at_start: bool = False,
     ) -> None:
         self._every = checked_count("every_steps", every_steps)
         self._episodes = checked_count("num_episodes", num_episodes)
@@ -72,6 +59,7 @@ class EvalCallback(TrainerCallback):
             "percentiles": checked_percentiles(percentiles),
             "histograms": histograms,
         }
+        self._at_start = at_start
         self._envs: VectorEnv | None = None
 
     def on_fit(self, training: Training) -> None:
@@ -82,6 +70,11 @@ class EvalCallback(TrainerCallback):
                 options["episode_metrics"] = callback.episode_metrics
                 options["policies"] = None if self._env else callback.policies
         self._monitor = Monitor([MetricsCallback("episodes", **options)])
+
+    def before_first_update(self, training: Training) -> None:
+        if self._at_start:
+            with training.reporter.paused():
+                self._evaluate(training)
 
     def after_report(self, training: Training) -> None:
         if training.due(self._every):
@@ -117,29 +110,6 @@ class EvalCallback(TrainerCallback):
 
     def _play_episodes(self, envs: "VectorEnv", policy: "Policy", seed: jax.Array, step: jax.Array) -> Packet:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self._seed), seed), step)
-        reset_key, play_key = jax.random.split(key)
-
-        def play_step(game: _Game, _: None) -> tuple[_Game, Rollout]:
-            act_key, env_key = jax.random.split(jax.random.fold_in(play_key, game.elapsed))
-            action, memory = policy.act(game.obs, game.memory, None if self._deterministic else act_key)
-            state, outcome = envs.step(env_key, game.envs, action)
-            is_last, earned = game.elapsed + 1 >= self._max_steps, game.earned
-            if (score := outcome.episode_return) is not None:  # its wrapper knows nothing of our limit
-                earned += sum(jax.tree.leaves(outcome.reward))
-                outcome = outcome.replace(episode_return=jnp.where(is_last & ~outcome.ended, earned, score))
-            outcome = outcome.cut_short(is_last).only(game.playing)
-            game = _Game(state, outcome.obs, memory, game.playing & ~outcome.ended, game.elapsed + 1, earned)
-            return game, envs.as_rollout(outcome)
-
-        def play_chunk(both: tuple[_Game, MonitorState]) -> tuple[_Game, MonitorState]:
-            game, rollout = lax.scan(play_step, both[0], length=_CHUNK)
-            return game, self._monitor.observe(both[1], rollout=rollout)
-
-        def unfinished(both: tuple[_Game, MonitorState]) -> jax.Array:
-            return both[0].playing.any() & (both[0].elapsed < self._max_steps)
-
-        memory, playing = policy.initial_memory(envs.batch_shape), jnp.ones(self._episodes, bool)
-        game = _Game(*envs.reset(reset_key), memory, playing, jnp.int32(0), jnp.zeros(self._episodes))
-        example = jax.eval_shape(lambda: lax.scan(play_step, game, length=_CHUNK)[1])
-        _, metrics = lax.while_loop(unfinished, play_chunk, (game, self._monitor.init(rollout=example)))
-        return self._monitor.drain(metrics)[1]
+        return play_episodes(
+            envs, self._monitor, policy, key, deterministic=self._deterministic, max_steps=self._max_steps
+        )

@@ -64,5 +64,8 @@ class TrainerCallback(Callback):
         if not self._in_trainer:
             raise InputError(f"{type(self).__name__} works only with rollscope's Trainer.")
 
+    def before_first_update(self, training: Training) -> None:
+        """At step 0, so not in a run that resumes from a checkpoint."""
+
     def after_report(self, training: Training) -> None:
         """The device may still be at work: do anything slow inside `training.reporter.paused()`."""

@@ -13,6 +13,7 @@ import jax
 
 from rollscope.core.errors import InputError
 from rollscope.core.host.delivery import Delivery
+from rollscope.core.host.ending import ExitOnSigterm
 from rollscope.core.host.pace import Pace, interval_for, warn_of_fixed_interval
 from rollscope.core.host.runs import RunsOfALoop, Settings
 from rollscope.core.host.stopwatch import Stopwatch
@@ -78,6 +79,7 @@ class Reporter:
         self._host_seconds = 0.0
         self._lock = threading.RLock()  # streamed packets arrive in the runtime's threads
         self._started: list[Member] = []
+        self._sigterm = ExitOnSigterm()
 
         loggers = checked_loggers(loggers)
         info = RunInfo(unpacked(config) or {}, total_steps, self.run_id, resume_step)
@@ -127,6 +129,7 @@ class Reporter:
             step: Of those numbers. By default, that of the latest packet.
         """
         self._streamed = True
+        self._sigterm.remove()  # no exception can leave a compiled loop, so the signal would wait for its end
         if isinstance(packet, Mapping):
             numbers = Numbers.of(packet, step, self.monitor.replica_axes)
             to_host(numbers, self._read_numbers, self.monitor.replica_axes)
@@ -201,6 +204,7 @@ class Reporter:
         self._raise_first_error()
 
     def __enter__(self) -> Self:
+        self._sigterm.install()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -210,6 +214,8 @@ class Reporter:
             if error is None:
                 raise
             error.add_note(f"Closing the reporter then raised {later!r}.")
+        finally:
+            self._sigterm.remove()
 
     def _check_open(self) -> None:
         if self._closed:
