@@ -35,8 +35,8 @@ def train(
     Args:
         logdir: The run's folder. The default is a new one under runs/.
         config: A YAML file of these settings. Flags override it.
-        resume: Go on from the last checkpoint in the logdir, with its settings. Where there is none yet, start
-            afresh, so that one command serves a job at every requeue.
+        resume: Go on from the last checkpoint in the logdir, with its settings. Where there is none yet,
+            start afresh, so that one command serves a job at every requeue.
     """
     options, logdir = options or TrainOptions(), logdir and logdir.expanduser()
     if config:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
+import jax
 import numpy as np
 
 from rollscope.core.errors import InputError, checked_count

@@ -149,7 +149,7 @@ class Trainer:
             return checkpoint.filled(policy, "train/policy")
 
     def _stored(self, folder: Path) -> Checkpoint | None:
-        """None for a job that is new, or was killed before its first checkpoint. Another path is a mistake."""
+        """None for a job that has not reached its first checkpoint. Any other empty folder is a mistake."""
         own = (each.directory.resolve() for each in self._callbacks if isinstance(each, CheckpointCallback))
         if checkpoint_store.saved_steps(folder) or folder.resolve() not in own:
             return checkpoint_store.load(folder)

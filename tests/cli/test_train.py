@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from rollscope import PPOConfig
+from rollscope import InputError, PPOConfig
 from rollscope.cli import main
 from rollscope.loggers import read_jsonl
 from tests.helpers import output_of, python
@@ -55,7 +55,12 @@ def test_a_run_from_a_file_and_flags_and_its_resume(tmp_path, capsys):
         (["--percentiles", "50,101"], "", "percentiles is '101'"),
         (["--num-minibatches", "7"], "", "must divide"),
         (["--env-option", "fast"], "", "key=value"),
-        (["--resume"], "", "holds none"),
+        (["--env", "json:JSONDecoder"], "", "json has no subclass of rollscope.envs.Env"),
+        (["--env", "nowhere:Maze"], "", "No module named 'nowhere'"),
+        (["--eval-at-start"], "", "needs --eval-every"),
+        (["--eval-every", "1.5e0"], "", "eval_every is"),
+        ([], "hidden_sizes:", "hidden_sizes is None"),
+        ([], "total_steps: true", "total_steps is True"),
         (["--devices", "64"], "", "JAX sees"),
         ([], "num_env: 3", "there is no setting 'num_env'"),
         ([], "- 3", "setting: value"),
@@ -72,6 +77,22 @@ def test_bad_input_is_named_and_leaves_nothing_behind(flags, file, message, tmp_
     )
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_settings_are_taken_as_people_write_them(monkeypatch):
+    seen = []
+
+    def refuse(options, logdir):
+        seen.append(options)
+        raise InputError("far enough")
+
+    monkeypatch.setattr("rollscope.cli.train._trainer", refuse)
+    flags = "--eval-every 1e5 --max-grad-norm none --activation ReLU --recurrent LSTM --project None"
+    main(["train", *flags.split(), "--env-option", "g=1e-3", "--env-option", "h=[2E1, '1e3', 3]"])
+    (options,) = seen
+    assert (options.eval_every, options.max_grad_norm, options.project) == (100_000, None, "None")
+    assert (options.activation, options.recurrent) == ("relu", "lstm")
+    assert options.env_options() == {"g": 0.001, "h": [20, "1e3", 3]}
 
 
 def test_help_has_every_setting_and_imports_no_jax():

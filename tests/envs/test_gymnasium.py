@@ -147,7 +147,7 @@ def test_a_task_by_name():
         ("CartPole-v1", {"vector": "threads"}, "'sync' or 'async', not 'threads'"),
         ("own", {"env": Countdown()}, "a function that makes one"),
         ("own", {"env": Countdown, "vector": print}, "no use for env"),
-        ("own", {"env": Countdown, "action_space": spaces.MultiDiscrete([2, 2])}, "MultiDiscrete action"),
+        ("own", {"env": Countdown, "action_space": spaces.MultiBinary(2)}, "MultiBinary action"),
         ("own", {"env": Countdown, "action_space": spaces.Box(0, 5, (2,), int)}, "Box of int64 action"),
         ("own", {"env": Countdown, "observation_space": spaces.Dict(say=spaces.Text(5))}, "observes a Text"),
         (

@@ -27,6 +27,7 @@ def test_returns_agree_with_gymnaxs_count():
     )
     plain = train(make("gymnax:CartPole-v1", max_steps_in_episode=20), 8)
     assert series(plain, "episode/total")[-1] > 20
+    assert series(counted, "env/returned_episode_returns/mean")[-1] > 8  # no episode of CartPole is shorter
     for records in (counted, plain):
         assert_same_episodes(records, "return", "returned_episode_returns", counted)
         assert_same_episodes(records, "length", "returned_episode_lengths", counted)

@@ -239,6 +239,23 @@ def test_an_off_policy_algorithm_reports_every_1024_steps(library):
         watch(model.learn, [], "critic_extra")
 
 
+@pytest.mark.parametrize("learning_starts", [1000, 1002])
+def test_a_delayed_actors_loss_is_that_of_its_last_update(learning_starts):
+    env, memory, recorded = envs_of(lambda: Monitor(Countdown())), Memory(), []
+    model = sbx.TD3(
+        "MlpPolicy", env, buffer_size=2000, batch_size=8, learning_starts=learning_starts, **small()
+    )
+
+    def note(*_):
+        recorded.append(model.logger.name_to_value.get("train/actor_loss"))
+        return True
+
+    watch(model.learn, [memory], "losses")(1024, callback=note, log_interval=None)
+    note()
+    assert 0 in recorded[-2:]
+    assert memory.values("losses/actor/mean") == [recorded[-1] or recorded[-2]]
+
+
 def test_a2c_with_a_dict_of_observations_and_discrete_actions():
     def make():
         env = gym.make("CartPole-v1")

@@ -21,6 +21,7 @@ _EVAL_KEYS = {
     "eval/mean_reward": "eval/episode/return/mean",
     "eval/mean_ep_length": "eval/episode/length/mean",
 }
+_DELAYED = ("train/actor_loss", "train/ent_coef_loss")  # SBX records 0 where it skips the actor's update
 _READS_ROLLOUTS = (
     Level.ACTOR_EXTRA | Level.CRITIC_EXTRA | Level.ROLLOUT_STATS | Level.ROLLOUT_OBS | Level.HEALTH
 )
@@ -57,6 +58,7 @@ class UpdateCallback(BaseCallback):
     def _on_training_start(self) -> None:
         coverage = coverage_of(self.model)
         self._off_policy = coverage is OFF_POLICY
+        self._delays_actor = getattr(self.model, "policy_delay", 1) > 1
         self._counter = EpisodeCounter(self.training_env, under_way=self.num_timesteps > 0)
         writer = _Listener(self._on_dump)
         self.logger.output_formats.append(writer)
@@ -71,6 +73,9 @@ class UpdateCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         relay, model = self._relay, self.model
+        if self._delays_actor:
+            latest = self.logger.name_to_value
+            self._dumped |= {key: float(latest[key]) for key in _DELAYED if latest.get(key)}
         if self._off_policy and len(self._steps) * model.n_envs >= OFF_POLICY_STEPS:
             self._update()
         dones, infos = self.locals["dones"], self.locals["infos"]
@@ -96,7 +101,7 @@ class UpdateCallback(BaseCallback):
 
     def _on_dump(self, values: Mapping[str, Any]) -> None:
         evaluation = {}
-        for key, value in numbers_in(values).items():
+        for key, value in self._measured(values).items():
             if key.startswith("eval/"):
                 evaluation[_EVAL_KEYS.get(key, key)] = value
             elif self._off_policy or not key.startswith("train/"):  # those were read one rollout ago
@@ -105,7 +110,7 @@ class UpdateCallback(BaseCallback):
 
     def _update(self) -> None:
         relay, steps, estimates = self._relay, self._steps, self._estimates
-        recorded = self._dumped | numbers_in(self.logger.name_to_value)
+        recorded = self._dumped | self._measured(self.logger.name_to_value)
         self._steps, self._estimates, self._dumped = Steps(), None, {}
         signals: dict[str, Any] = {}
         if estimates is None and not self._off_policy:  # cut short, so nothing was learnt from it
@@ -118,6 +123,10 @@ class UpdateCallback(BaseCallback):
             }
         reduced = translated(self.model, recorded)
         relay.update(steps.end, reduced, episodes=steps.episodes, samples=steps.env_metrics, **signals)
+
+    def _measured(self, values: Mapping[str, Any]) -> dict[str, float]:
+        skipped = _DELAYED if self._delays_actor else ()
+        return {key: value for key, value in numbers_in(values).items() if value or key not in skipped}
 
     def _rollout(self, steps: Steps, estimates: Mapping[str, Any]) -> Rollout | None:
         return steps.rollout(**estimates) if self._relay.wants(_READS_ROLLOUTS) else None
