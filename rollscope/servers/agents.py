@@ -13,7 +13,7 @@ import httpx
 from rollscope.core.errors import InputError
 from rollscope.datasets.rows import Row, parse_row
 from rollscope.datasets.sources import RowError
-from rollscope.servers.config import AGENTS
+from rollscope.servers.config.schema import AGENTS
 from rollscope.servers.masking import Masker
 from rollscope.servers.state import Launch
 

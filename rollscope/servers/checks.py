@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rollscope.core.errors import InputError, require
-from rollscope.servers.config import SERVER_TYPES
-from rollscope.servers.example_data import find_problems
+from rollscope.servers.config.schema import SERVER_TYPES
+from rollscope.servers.example_data import find_problems, gym_accepts
 from rollscope.servers.folders import activation, add_pytest, build_environments, dependency_file, python_of
 from rollscope.servers.masking import Masker
 from rollscope.servers.state import log_folder
@@ -60,9 +60,10 @@ def _server_folders(root: Path) -> Iterator[Path]:
 
 def _validate(folder: Path) -> list[str]:
     problems = find_problems(folder)
+    passes = not problems or gym_accepts(folder)
     for problem in problems:
-        say(problem)
-    return [BAD_DATA] if problems else []
+        say(f"warning: {problem}" if passes else problem)
+    return [] if passes else [BAD_DATA]
 
 
 def _test(given: Path, logs: Path, timeout: float) -> list[str]:
@@ -75,7 +76,7 @@ def _test(given: Path, logs: Path, timeout: float) -> list[str]:
         try:
             if not dependency_file(folder):
                 require("pytest", extra="servers")
-            build_environments([folder], supervisor)
+            build_environments([folder], supervisor, {})
             add_pytest(folder, supervisor)
             command = [python_of(folder), "-m", "pytest", "-q", "--tb=short", "tests"]
             pytest = job = supervisor.start(

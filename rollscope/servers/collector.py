@@ -18,7 +18,7 @@ from rollscope.servers.agents import (
     new_client,
     request_rollout,
 )
-from rollscope.servers.config import AGENTS
+from rollscope.servers.config.schema import AGENTS
 from rollscope.servers.journal import agent_named_in, has_failed, open_journal
 from rollscope.servers.masking import Masker, mask_own_arguments
 from rollscope.servers.tasks import TASK_DIGEST, Job

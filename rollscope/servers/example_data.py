@@ -10,7 +10,7 @@ from rollscope.core.errors import InputError
 from rollscope.datasets import BadLines, aggregate_metrics
 from rollscope.datasets.aggregate import EXAMPLES
 from rollscope.datasets.rows import Row, read_rows
-from rollscope.servers.config import AGENTS, MODELS
+from rollscope.servers.config.schema import AGENTS, MODELS, RESOURCES
 from rollscope.servers.folders import dependency_file
 
 TASKS, METRICS, ROLLOUTS = "example.jsonl", "example_metrics.json", "example_rollouts.jsonl"
@@ -27,12 +27,29 @@ def find_problems(folder: Path) -> list[str]:
         problems.append(str(error))
 
     data = folder / "data"
-    if folder.resolve().parent.name in (AGENTS, MODELS) and not data.exists():
-        return problems  # these serve other folders' tasks
+    if folder.resolve().parent.name in (AGENTS, MODELS):
+        return problems  # these serve other folders' tasks, and their own data has no rules
     problems += [f"{file} is left from a conflict; resolve and delete it" for file in data.glob("*conflict*")]
     task_problems = _check_rows(data / TASKS, _task_problem)
     problems += task_problems or _check_metrics(data / METRICS, aggregate_metrics(data / TASKS))
     return problems + _check_rows(data / ROLLOUTS, _rollout_problem)
+
+
+def gym_accepts(folder: Path) -> bool:
+    """NeMo Gym's own rules, for the places where it looks. They count the lines, and do not read them."""
+    kind, data = folder.resolve().parent.name, folder / "data"
+    try:
+        dependency_file(folder)
+        return kind in (AGENTS, MODELS) or (
+            kind == RESOURCES
+            and all(
+                len((data / name).read_bytes().splitlines()) == _EXAMPLE_COUNT for name in (TASKS, ROLLOUTS)
+            )
+            and json.loads((data / METRICS).read_bytes())[EXAMPLES] == _EXAMPLE_COUNT
+            and not any(data.glob("*conflict*"))
+        )
+    except (InputError, OSError, ValueError, LookupError, TypeError, RecursionError):
+        return False
 
 
 def _check_rows(file: Path, problem_of: Callable[[Row], str | None]) -> list[str]:

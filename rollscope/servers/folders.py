@@ -3,15 +3,18 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from uv import find_uv_bin
 
 from rollscope.core.errors import InputError
-from rollscope.servers.config import Server
+from rollscope.servers import gym
+from rollscope.servers.config.schema import Server
+from rollscope.servers.config.sources import search_roots
 from rollscope.servers.state import try_lock
 from rollscope.servers.supervisor import Supervisor
 
@@ -22,8 +25,8 @@ _STAMP = "built-from"
 
 def find_folder(server: Server, config_files: Sequence[Path]) -> Path:
     """`<type>/<folder>` in the working directory or around a config file, or the config's own folder."""
-    around = [parent for file in config_files for parent in file.resolve().parents]
-    candidates = [root / server.type / server.folder for root in (Path.cwd(), *around)]
+    candidates = [root / server.type / server.folder for root in search_roots(config_files)]
+    around = (parent for file in config_files for parent in file.resolve().parents)
     candidates += [parent for parent in around if parent.name == server.folder]
     folder = next((candidate for candidate in candidates if candidate.is_dir()), None)
     if folder is None:
@@ -50,21 +53,26 @@ def python_of(folder: Path) -> str:
 def activation(folder: Path) -> dict[str, str]:
     """The variables that put the folder's own interpreter and tools first."""
     tools = Path(python_of(folder)).parent
-    path = {"PATH": f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}"}
-    return {**path, "VIRTUAL_ENV": str(tools.parent)} if dependency_file(folder) else path
+    variables = {"PATH": _put_first("PATH", tools, otherwise=os.defpath)}
+    if dependency_file(folder):
+        variables["VIRTUAL_ENV"] = str(tools.parent)
+    if gym.uses_gym(folder):  # its modules are imported as `app`, and as `<type>.<folder>.app`
+        variables["PYTHONPATH"] = _put_first("PYTHONPATH", folder, folder.parent.parent)
+    return variables
 
 
-def build_environments(folders: Iterable[Path], supervisor: Supervisor) -> None:
-    """Build, side by side, each environment that is missing or older than its dependency file."""
+def build_environments(folders: Iterable[Path], supervisor: Supervisor, values: Mapping[str, Any]) -> None:
+    """Build, side by side, each environment that is missing or was built from something else."""
     files = [file for folder in sorted(set(folders)) if (file := dependency_file(folder))]
     with ExitStack() as locks:
         for file in files:  # another launcher may be building the same folder
             supervisor.wait(partial(try_lock, file, locks), f"another build of {file}")
-        stale = {file: digest for file in files if (digest := _digest(file)) != _built_from(file)}
-        _run_uv({file: ["venv", "--clear", "--force", _VENV] for file in stale}, supervisor)
-        _run_uv({file: _install_arguments(file) for file in stale}, supervisor)
-        for file, digest in stale.items():
-            (file.parent / _VENV / _STAMP).write_text(digest)
+        recipes = {file: _recipe(file, values) for file in files}
+        stale = {file: recipe for file, recipe in recipes.items() if recipe.digest != _built_from(file)}
+        _run_uv({file: recipe.create for file, recipe in stale.items()}, supervisor)
+        _run_uv({file: recipe.install for file, recipe in stale.items()}, supervisor)
+        for file, recipe in stale.items():
+            (file.parent / _VENV / _STAMP).write_text(recipe.digest)
 
 
 def add_pytest(folder: Path, supervisor: Supervisor) -> None:
@@ -73,10 +81,28 @@ def add_pytest(folder: Path, supervisor: Supervisor) -> None:
         _run_uv({file: ["pip", "install", "--python", _VENV, "pytest"]}, supervisor)
 
 
-def _install_arguments(file: Path) -> list[str]:
-    if file.name == "pyproject.toml":
-        return ["sync"]
-    return ["pip", "install", "--python", _VENV, "--requirements", file.name]
+class _Recipe(NamedTuple):
+    create: list[str]
+    install: list[str]
+    digest: str
+
+
+def _recipe(file: Path, values: Mapping[str, Any]) -> _Recipe:
+    """The arguments of uv's two steps."""
+    create, install = ["venv", "--clear", "--force", _VENV], ["pip", "install", "--python", _VENV]
+    is_project = file.name == "pyproject.toml"
+    inputs = os.fsencode(file) + file.read_bytes()  # an environment holds absolute paths, and cannot move
+    if gym.uses_gym(file.parent):
+        create += ["--seed", "--python", gym.python_version(file.parent, values)]
+        install += ["--editable", "."] if is_project else ["--requirements", file.name]
+        install += gym.shared_requirements(values)
+        if (overrides := file.with_name("overrides.txt")).is_file():
+            install += ["--overrides", overrides.name]
+            inputs += overrides.read_bytes()
+        inputs += repr(create + install).encode()
+    else:
+        install = ["sync"] if is_project else [*install, "--requirements", file.name]
+    return _Recipe(create, install, hashlib.sha256(inputs).hexdigest())
 
 
 def _run_uv(arguments: dict[Path, list[str]], supervisor: Supervisor) -> None:
@@ -85,7 +111,7 @@ def _run_uv(arguments: dict[Path, list[str]], supervisor: Supervisor) -> None:
         venv = str(file.parent / _VENV)
         # uv takes our Python, unless the folder asks for another.
         variables = {
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+            "PATH": _put_first("PATH", Path(sys.executable).parent, otherwise=os.defpath),
             "UV_PYTHON_PREFERENCE": "system",
             "UV_PROJECT_ENVIRONMENT": venv,
             "VIRTUAL_ENV": venv,
@@ -95,9 +121,8 @@ def _run_uv(arguments: dict[Path, list[str]], supervisor: Supervisor) -> None:
     supervisor.wait_for_each(builds, lambda build: build.exit_code() == 0, "Building")
 
 
-def _digest(file: Path) -> str:
-    # An environment holds absolute paths, so it does not survive a move.
-    return hashlib.sha256(os.fsencode(file) + file.read_bytes()).hexdigest()
+def _put_first(variable: str, *folders: Path, otherwise: str = "") -> str:
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable, otherwise)]))
 
 
 def _built_from(file: Path) -> str | None:

@@ -3,6 +3,7 @@
 import copy
 import os
 import socket
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -13,9 +14,10 @@ import psutil
 from pydantic_core import to_json
 
 from rollscope.core.errors import InputError, require
-from rollscope.servers.config import LOOPBACK, SERVER_TYPES, Config
+from rollscope.servers import gym
+from rollscope.servers.config.schema import LOOPBACK, SERVER_TYPES, Config, Server
 from rollscope.servers.folders import activation, build_environments, find_folder, python_of
-from rollscope.servers.head import serve_head
+from rollscope.servers.head import Head
 from rollscope.servers.masking import Masker, mask_own_arguments
 from rollscope.servers.network import answers, reserve, url_of
 from rollscope.servers.processes import Child
@@ -28,15 +30,20 @@ from rollscope.servers.terminal import print_table, say
 class Launcher:
     def __init__(self, config: Config, state_dir: Path, *, timeout: float, grace: float) -> None:
         self._config, self._state_dir, self._timeout, self._grace = config, state_dir, timeout, grace
-        self._masker = Masker(config.values)
+        self._head = Head()
+        self._masker = Masker([config.values, {"password": self._head.password}])
         mask_own_arguments(self._masker)
         if not config.servers:
             raise InputError(
                 f"the configuration has no servers: no entry holds one of {', '.join(SERVER_TYPES)}"
             )
-        if config.ray:
-            require("ray", extra="ray")
         self._folders = {server.name: find_folder(server, config.files) for server in config.servers}
+        self._gym_folders = list(filter(gym.uses_gym, self._folders.values()))
+        # Given no cluster, each of Gym's servers would start one. Ours must have their Python and their Ray.
+        self._ray = gym.ray_settings(config) if self._gym_folders else config.ray
+        self._ray_python = python_of(self._gym_folders[0]) if self._gym_folders else sys.executable
+        if self._ray and self._ray_python == sys.executable:
+            require("ray", extra="ray")
 
     def run(self) -> int:
         """Return the exit status, once no child is left."""
@@ -70,26 +77,30 @@ class Launcher:
         config, launch = self._config, self._launch
         listeners = self._reserve_ports(stack)
         ports = {name: listener.getsockname()[1] for name, listener in listeners.items()}
-        build_environments(self._folders.values(), supervisor)
+        build_environments(self._folders.values(), supervisor, config.values)
 
         deadline = time.monotonic() + self._timeout
-        shared = start_ray(config.ray, supervisor, deadline) if config.ray else {}
+        shared = start_ray(self._ray, self._ray_python, supervisor, deadline) if self._ray else {}
         launch.ray_address = shared.get("RAY_ADDRESS")
         launch.head_url = url_of(LOOPBACK, ports["head_server"])
         values = self._with_addresses(ports)
         launch.private_config.write_bytes(to_json(values, indent=2))
 
+        # The head server is first, since a server may ask it for the configuration as it starts.
+        shown = self._masker.tree(values)
+        pages = {
+            "/server_instances": launch.instances,
+            "/config": shown,
+            gym.CONFIG_ROUTE: gym.as_yaml(shown),
+        }
+        private = {gym.CONFIG_ROUTE: gym.as_yaml(values)}
+        stack.enter_context(self._head.serve(listeners["head_server"], pages, private))
+
         urls: dict[Child, str] = {}
+        stack.callback(lambda: supervisor.stop(list(urls)))  # while Ray and the head server still answer them
         for server in config.servers:
             folder, port = self._folders[server.name], ports[server.name]
-            variables = {
-                **shared,
-                **activation(folder),
-                "ROLLSCOPE_SERVER": server.name,
-                "ROLLSCOPE_HOST": server.host,
-                "ROLLSCOPE_PORT": str(port),
-                CONFIG_VARIABLE: str(launch.private_config),
-            }
+            variables = shared | self._variables(server, port, values)
             listeners[server.name].close()
             child = supervisor.start(
                 server.name, [python_of(folder), str(folder / server.entrypoint)], folder, variables
@@ -100,12 +111,22 @@ class Launcher:
             )
         launch.write(self._state_dir)
 
-        pages = {"/server_instances": launch.instances, "/config": self._masker.tree(values)}
-        stack.enter_context(serve_head(listeners["head_server"], pages))
-        stack.callback(supervisor.stop, list(urls))  # first, while Ray and the head server still answer them
         supervisor.wait_for_each(list(urls), lambda child: answers(urls[child]), "Starting", deadline)
         launch.ready = True
         launch.write(self._state_dir)
+
+    def _variables(self, server: Server, port: int, values: dict[str, Any]) -> dict[str, str]:
+        folder = self._folders[server.name]
+        if folder in self._gym_folders:
+            values = values | {"head_server": values["head_server"] | {"host": self._head.host_with_login}}
+        return {
+            **activation(folder),
+            **(gym.variables_for(server.name, values) if gym.reads_gym_variables(folder) else {}),
+            "ROLLSCOPE_SERVER": server.name,
+            "ROLLSCOPE_HOST": server.host,
+            "ROLLSCOPE_PORT": str(port),
+            CONFIG_VARIABLE: str(self._launch.private_config),
+        }
 
     def _reserve_ports(self, stack: ExitStack) -> dict[str, socket.socket]:
         wanted = [("head_server", LOOPBACK, self._config.head.port)]
@@ -120,7 +141,10 @@ class Launcher:
             values["ray"] = {"address": self._launch.ray_address}
         for server in self._config.servers:
             values[server.name][server.type][server.folder].update(host=server.host, port=ports[server.name])
-        return values
+        if not self._gym_folders:
+            return values
+        values[gym.RAY_ADDRESS] = self._launch.ray_address
+        return gym.with_defaults(values, self._gym_folders[0], list(ports.values()))
 
     def _remember(self, child: Child) -> None:
         """Should we be killed outright, this record is how `down` finds the child."""

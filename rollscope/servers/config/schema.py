@@ -1,20 +1,15 @@
-"""Merge YAML files and `key=value` overrides into one validated configuration."""
+"""What a resolved configuration must look like: its servers, their references, the head server and Ray."""
 
 import difflib
-import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-import yaml
-from omegaconf import DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import GrammarParseError, OmegaConfBaseException
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from rollscope.core.errors import InputError
 from rollscope.datasets.rows import Json
-from rollscope.servers.masking import Masker
 
 RESOURCES, AGENTS, MODELS = SERVER_TYPES = (
     "resources_servers",
@@ -60,6 +55,11 @@ class RaySettings(BaseModel):
     num_cpus: int | None = Field(None, ge=0)
     num_gpus: int | None = Field(None, ge=0)
 
+    @field_validator("address")
+    @classmethod
+    def _none_for_a_new_cluster(cls, address: str | None) -> str | None:
+        return None if address in ("", "local") else address  # Ray would start one itself, less safely
+
 
 @dataclass(frozen=True)
 class Config:
@@ -70,74 +70,13 @@ class Config:
     ray: RaySettings | None
 
 
-def load_config(arguments: Sequence[str]) -> Config:
-    """Files merge in order, then the overrides apply, then `${...}` is resolved."""
-    overrides = [argument for argument in arguments if "=" in argument and not _is_file(argument)]
-    files = [Path(argument) for argument in arguments if argument not in overrides]
-    if not files:
-        raise InputError("give at least one YAML file; `rollscope servers init FOLDER` writes one")
-    values = _resolve(files, overrides)
-    try:
-        return _validate(values, files)
-    except InputError as error:
-        raise InputError(Masker(values).text(str(error))) from None
-
-
-def _is_file(argument: str) -> bool:
-    try:
-        return Path(argument).is_file()
-    except OSError:  # an override may be longer than any file name
-        return False
-
-
-def _resolve(files: list[Path], overrides: list[str]) -> dict[str, Any]:
-    # A library's own message may quote a value, which may be a secret: only places and causes are passed on.
-    merged = OmegaConf.create()
-    source = ""
-    try:
-        for file in files:
-            source = str(file)
-            merged.merge_with(_read(file))
-        for override in overrides:
-            override = override.lstrip("+")  # as Hydra spells a new key
-            source = f"override {override.partition('=')[0]}"
-            merged.merge_with_dotlist([override])
-        source = "configuration"
-        values: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
-    except OSError as error:
-        raise InputError(f"{source}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        text = getattr(error.problem_mark, "buffer", None) or ""
-        hint = " (the file has a no-break space)" if "\xa0" in text else ""
-        raise InputError(f"{source}{line}: not valid YAML: {error.problem}{hint}") from None
-    except yaml.YAMLError:
-        raise InputError(f"{source}: not YAML text in UTF-8 or UTF-16") from None
-    except GrammarParseError as error:
-        raise InputError(
-            f"{source}: {error.full_key}: bad `${{...}}`; write `\\${{` for plain text"
-        ) from None
-    except (OmegaConfBaseException, TypeError, ValueError) as error:
-        place = getattr(error, "full_key", None)
-        raise InputError(": ".join(filter(None, [source, place, str(error).splitlines()[0]]))) from None
-    return values
-
-
-def _read(file: Path) -> DictConfig | ListConfig:
-    content = file.read_bytes()  # given bytes, the YAML parser honours a BOM
-    # OmegaConf would take plain text, such as a .env file, for one long key.
-    if not isinstance(yaml.compose(content), yaml.MappingNode | None):
-        raise ValueError("expected a mapping, with lines such as `name: value`")
-    return OmegaConf.load(io.BytesIO(content))
-
-
-def _validate(values: dict[str, Any], files: list[Path]) -> Config:
+def validate(values: dict[str, Any], files: list[Path]) -> Config:
     servers = [_server(name, value) for name, value in values.items() if _looks_like_server(value)]
-    head = _parse(HeadSettings, values.get("head_server") or {}, "head_server")
+    head = parse(HeadSettings, values.get("head_server") or {}, "head_server")
     ray = values.get("ray")
     types = {server.name: server.type for server in servers}
     for server in servers:
-        for place, reference in _references(values[server.name], server.name):
+        for place, reference in references(values[server.name], server.name):
             _check_reference(place, reference, types)
 
     owners = {(LOOPBACK, head.port): "head_server"}
@@ -148,7 +87,7 @@ def _validate(values: dict[str, Any], files: list[Path]) -> Config:
         ):
             raise InputError(f"{owner} and {server.name} both ask for port {server.port}")
 
-    ray_settings = None if ray in (None, False) else _parse(RaySettings, {} if ray is True else ray, "ray")
+    ray_settings = None if ray in (None, False) else parse(RaySettings, {} if ray is True else ray, "ray")
     if (
         ray_settings
         and ray_settings.address
@@ -158,13 +97,14 @@ def _validate(values: dict[str, Any], files: list[Path]) -> Config:
     return Config(values, files, servers, head, ray_settings)
 
 
+def defines_server(value: Json) -> bool:
+    bodies = (body for folders in _values(value) for body in _values(folders))
+    return any(isinstance(body, dict) and "entrypoint" in body for body in bodies)
+
+
 def _looks_like_server(value: Json) -> bool:
     """True for a misspelt type too, which would otherwise pass as a setting and never start."""
-    return isinstance(value, dict) and any(
-        _resembles_type(key)
-        or any(isinstance(body, dict) and "entrypoint" in body for body in _values(inner))
-        for key, inner in value.items()
-    )
+    return defines_server(value) or (isinstance(value, dict) and any(map(_resembles_type, value)))
 
 
 def _resembles_type(text: object) -> bool:
@@ -183,7 +123,7 @@ def _server(name: str, instance: Json) -> Server:
     place = f"{name}.{kind}.{folder}"
     if not isinstance(body, dict):
         raise InputError(f"{place}: expected the folder's settings, such as `entrypoint: app.py`")
-    return _parse(Server, {**body, "name": name, "type": kind, "folder": folder}, place)
+    return parse(Server, {**body, "name": name, "type": kind, "folder": folder}, place)
 
 
 def _only_item(node: Json, place: str, what: str) -> tuple[str, Json]:
@@ -193,12 +133,12 @@ def _only_item(node: Json, place: str, what: str) -> tuple[str, Json]:
     return next(iter(node.items()))
 
 
-def _references(node: Json, place: str) -> Iterator[tuple[str, dict[str, Json]]]:
+def references(node: Json, place: str) -> Iterator[tuple[str, dict[str, Json]]]:
     if isinstance(node, dict) and _resembles_type(node.get("type")):
         yield place, node
     elif isinstance(node, dict | list):
         for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _references(value, f"{place}.{key}")
+            yield from references(value, f"{place}.{key}")
 
 
 def _check_reference(place: str, reference: dict[str, Json], types: dict[str, str]) -> None:
@@ -209,7 +149,7 @@ def _check_reference(place: str, reference: dict[str, Json], types: dict[str, st
         raise InputError(f"{place} refers to {name!r} as one of {kind}, but it is one of {types[name]}")
 
 
-def _parse(model: type[Model], data: Json, place: str) -> Model:
+def parse(model: type[Model], data: Json, place: str) -> Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:

@@ -1,0 +1,21 @@
+"""Turn YAML files and `key=value` overrides into one validated configuration, by NeMo Gym's rules."""
+
+from collections.abc import Sequence
+
+from rollscope.core.errors import InputError
+from rollscope.servers.config.inheritance import apply_inheritance
+from rollscope.servers.config.interpolation import interpolate
+from rollscope.servers.config.schema import Config, validate
+from rollscope.servers.config.sources import merge_sources
+from rollscope.servers.config.yaml_errors import blaming
+from rollscope.servers.masking import Masker
+
+
+def load_config(arguments: Sequence[str]) -> Config:
+    merged, files = merge_sources(arguments)
+    with blaming("configuration"):
+        values = interpolate(apply_inheritance(merged))
+    try:
+        return validate(values, files)
+    except InputError as error:
+        raise InputError(Masker(values).text(str(error))) from None
