@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 from cyclopts.types import NonNegativeFloat, PositiveFloat
@@ -24,18 +24,20 @@ servers = App(
 
 
 @servers.command
-def init(folder: Path, /) -> None:
+def init(folder: Path, /, *, template: Literal["agent", "resources"] = "agent") -> None:
     """Write a server that works at once, with tests and example data.
 
-    Example: `rollscope servers init quiz`
+    Example: `rollscope servers init quiz`, or `rollscope servers init game --template resources`
 
     Args:
         folder: A folder that does not exist yet.
+        template: An agent that asks once and scores the answer itself, or a resources server with tools and
+            a verifier, beside an agent that runs the tool loop.
     """
     from rollscope.servers.scaffold import create_server
     from rollscope.servers.terminal import say
 
-    create_server(folder)
+    create_server(folder, template)
     config, tasks = (shlex.quote(str(folder / name)) for name in ("config.yaml", "data/example.jsonl"))
     say(
         f"Wrote {folder}. A random guesser answers until you name a model: see its README. Next:\n"

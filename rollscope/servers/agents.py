@@ -15,7 +15,9 @@ from rollscope.datasets.rows import Row, parse_row
 from rollscope.datasets.sources import RowError
 from rollscope.servers.config.schema import AGENTS
 from rollscope.servers.masking import Masker
+from rollscope.servers.models import configured_model
 from rollscope.servers.state import Launch
+from rollscope.servers.tasks import CONFIGURED_MODEL
 
 _LONGEST_PAUSE = 60
 
@@ -24,16 +26,22 @@ _LONGEST_PAUSE = 60
 class Agent:
     run_url: httpx.URL
     name: str | None = None
+    model: str | None = None
 
     @classmethod
-    def at(cls, address: str, name: str | None = None) -> Self:
+    def at(cls, address: str, name: str | None = None, model: str | None = None) -> Self:
         try:
             url = httpx.URL(address)
         except httpx.InvalidURL:
             url = httpx.URL()
         if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
             raise InputError("--agent must be an instance name, or a URL such as http://127.0.0.1:8000")
-        return cls(url.copy_with(path=url.path.rstrip("/").removesuffix("/run") + "/run"), name)
+        return cls(url.copy_with(path=url.path.rstrip("/").removesuffix("/run") + "/run"), name, model)
+
+    def signature(self) -> Row:
+        """The fields that say where a rollout came from."""
+        reference: Row = {"agent_ref": {"type": AGENTS, "name": self.name}} if self.name else {}
+        return reference | ({CONFIGURED_MODEL: self.model} if self.model else {})
 
 
 class AgentFinder:
@@ -44,10 +52,15 @@ class AgentFinder:
         self._by_url = Agent.at(chosen) if chosen and ":" in chosen else None
         launch = Launch.read(state_dir)
         if launch and launch.ready and launch.launcher.is_running():
+            config = json.loads(launch.private_config.read_bytes())
+            self.masker = Masker([chosen, config])
             self._up = {
-                each.name: Agent.at(each.url, each.name) for each in launch.instances if each.type == AGENTS
+                each.name: Agent.at(
+                    each.url, each.name, self.masker.tree(configured_model(each.name, config))
+                )
+                for each in launch.instances
+                if each.type == AGENTS
             }
-            self.masker = Masker([chosen, json.loads(launch.private_config.read_bytes())])
         elif self._by_url:
             self.masker = Masker(chosen)
         else:

@@ -93,7 +93,7 @@ def _recipe(file: Path, values: Mapping[str, Any]) -> _Recipe:
     is_project = file.name == "pyproject.toml"
     inputs = os.fsencode(file) + file.read_bytes()  # an environment holds absolute paths, and cannot move
     if gym.uses_gym(file.parent):
-        create += ["--seed", "--python", gym.python_version(file.parent, values)]
+        create += ["--seed", "--python", gym.python_version(values)]
         install += ["--editable", "."] if is_project else ["--requirements", file.name]
         install += gym.shared_requirements(values)
         if (overrides := file.with_name("overrides.txt")).is_file():

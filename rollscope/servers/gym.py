@@ -14,10 +14,12 @@ from rollscope.servers.config.sources import is_gym_checkout
 
 CONFIG_ROUTE, RAY_ADDRESS = "/global_config_dict_yaml", "ray_head_node_address"
 
-_OLDEST_PYTHON = ">=3.13.14"
+_PYTHON = ">=3.13.14,<3.14"
 # A cluster and its clients need one version of Ray. `start_local_ray` is known to keep this one on loopback.
 _RAY = "ray[default]==2.61.0"
-_LIBRARY = re.compile(rb"""^\s*(from|import) +nemo_gym\b|^\s*(-e +|["'])?nemo-gym\b""", re.MULTILINE)
+_LIBRARY = re.compile(
+    rb"""^\s*(from|import) +nemo_gym\b|^[^#\n]*(^|-e +|["'])nemo-gym(?![\w-])""", re.MULTILINE
+)
 _LONGEST_VARIABLE = 2**17 - 32  # Linux's limit, less the name
 
 
@@ -30,11 +32,8 @@ def reads_gym_variables(folder: Path) -> bool:
     return any(_LIBRARY.search(source) or b"NEMO_GYM_CONFIG_" in source for source in _sources(folder))
 
 
-def python_version(folder: Path, values: Mapping[str, Any]) -> str:
-    if chosen := values.get("python_version"):
-        return str(chosen)
-    pin = _root(folder) / ".python-version"
-    return pin.read_text().strip() if pin.is_file() else _OLDEST_PYTHON
+def python_version(values: Mapping[str, Any]) -> str:
+    return str(values.get("python_version") or _PYTHON)
 
 
 def shared_requirements(values: Mapping[str, Any]) -> list[str]:
@@ -54,8 +53,9 @@ def with_defaults(values: dict[str, Any], folder: Path, ports: Sequence[int]) ->
     """Add what Gym's own launcher adds and its servers read."""
     values = {"dry_run": False, "port_range_low": 10_001, "port_range_high": 20_000} | values
     values["disallowed_ports"] = list(ports)
+    root = next(filter(is_gym_checkout, folder.parents), Path.cwd())
     for name in ("results", "cache"):  # absolute, since each server runs in its own folder
-        chosen = values.get(f"{name}_dir") or _root(folder) / name
+        chosen = values.get(f"{name}_dir") or root / name
         values[f"{name}_dir"] = str(Path(chosen).expanduser().resolve())
     for_agents = {
         key: values[key]
@@ -68,7 +68,7 @@ def with_defaults(values: dict[str, Any], folder: Path, ports: Sequence[int]) ->
     return values
 
 
-def variables_for(instance: str, values: Mapping[str, Any]) -> dict[str, str]:
+def variables_for(instance: str, values: dict[str, Any]) -> dict[str, str]:
     text = as_yaml(values)
     if (size := len(text.encode())) > _LONGEST_VARIABLE:
         raise InputError(
@@ -78,7 +78,7 @@ def variables_for(instance: str, values: Mapping[str, Any]) -> dict[str, str]:
     return {"NEMO_GYM_CONFIG_DICT": text, "NEMO_GYM_CONFIG_PATH": instance}
 
 
-def as_yaml(values: Mapping[str, Any]) -> str:
+def as_yaml(values: dict[str, Any]) -> str:
     return OmegaConf.to_yaml(_escaped(values))
 
 
@@ -89,10 +89,6 @@ def _escaped(node: Json) -> Any:
     if isinstance(node, list):
         return list(map(_escaped, node))
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node
-
-
-def _root(folder: Path) -> Path:
-    return next(filter(is_gym_checkout, folder.parents), Path.cwd())
 
 
 def _sources(folder: Path) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""`servers init`: copy the template into a new folder."""
+"""`servers init`: copy a template, and the files that all templates share, into a new folder."""
 
 import json
 import re
@@ -9,10 +9,10 @@ from rollscope.core.errors import InputError
 from rollscope.datasets import aggregate_metrics
 from rollscope.servers.example_data import METRICS, TASKS
 
-_TEMPLATE = Path(__file__).with_name("template")
+_TEMPLATES = Path(__file__).with_name("templates")
 
 
-def create_server(folder: Path) -> None:
+def create_server(folder: Path, template: str) -> None:
     try:
         folder.mkdir(parents=True)
     except FileExistsError:
@@ -20,19 +20,19 @@ def create_server(folder: Path) -> None:
     except OSError as error:
         raise InputError(f"cannot create {folder}: {error.strerror}") from error
     try:
-        _fill(folder)
+        _fill(folder, template)
     except OSError as error:
         shutil.rmtree(folder)
         raise InputError(f"cannot write in {folder}: {error.strerror}") from error
 
 
-def _fill(folder: Path) -> None:
+def _fill(folder: Path, template: str) -> None:
     blanks = {
         "__NAME__": re.sub(r"\W", "_", folder.name),
         "__FOLDER__": json.dumps(folder.name, ensure_ascii=False),
     }
-    for source in _TEMPLATE.rglob("*"):
-        relative = source.relative_to(_TEMPLATE)
+    for source in (*_TEMPLATES.glob("shared/**/*"), *_TEMPLATES.glob(f"{template}/**/*")):
+        relative = Path(*source.relative_to(_TEMPLATES).parts[1:])
         if source.is_file() and "__pycache__" not in relative.parts:
             text = re.sub(
                 "|".join(blanks), lambda blank: blanks[blank[0]], source.read_text(encoding="utf-8")

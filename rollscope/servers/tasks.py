@@ -12,10 +12,11 @@ from rollscope.datasets.batch import TaskId
 from rollscope.datasets.formats import NG_INDEX, as_id
 from rollscope.datasets.rows import Row, parse_row, strip_line
 from rollscope.datasets.sources import RowError, display_name, lines_in
+from rollscope.servers.failures import FLAGS
 
-ROLLOUT_INDEX, TASK_DIGEST = "_ng_rollout_index", "_task_digest"
+ROLLOUT_INDEX, TASK_DIGEST, CONFIGURED_MODEL = "_ng_rollout_index", "_task_digest", "_configured_model"
 # A rollout file may serve as a task file. Its old results must not pass for new ones.
-_RESULTS = {"response", "reward", "error", ROLLOUT_INDEX, TASK_DIGEST}
+_RESULTS = {"response", "reward", "error", ROLLOUT_INDEX, TASK_DIGEST, CONFIGURED_MODEL}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +46,19 @@ def plan_jobs(path: str, *, num_repeats: int, limit: int | None) -> list[Job]:
         if other_digest != digest:
             place = f"{display_name(path)}:{line}"
             raise InputError(f"{place}: {NG_INDEX} {index} belongs to another task, on line {other_line}")
+        # After the digest, which stored files hold as it was taken with these flags.
+        task = {key: value for key, value in task.items() if key not in FLAGS}
         # A repeated row asks for more rollouts of the same task.
         jobs += [Job(task, index, planned[index] + repeat, digest) for repeat in range(num_repeats)]
         planned[index] += num_repeats
     if not jobs:
         raise InputError(f"{display_name(path)} has no tasks")
     return jobs
+
+
+def agent_named_in(row: Row) -> str | None:
+    reference = row.get("agent_ref")
+    return str(reference["name"]) if isinstance(reference, dict) and reference.get("name") else None
 
 
 def _indexed_rows(path: str) -> Iterator[tuple[int, TaskId, Row]]:

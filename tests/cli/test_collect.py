@@ -116,6 +116,73 @@ def test_failures_are_unscored_and_tried_again_by_the_next_run(capsys):
     assert keys() == every(6, 1)
 
 
+def test_gyms_failures_are_unscored_and_tried_again_unless_terminal(capsys):
+    flags = [
+        {},
+        {"_ng_failure_class": "judge_failed", "_ng_failure_judge_error": "no quota"},
+        {"_ng_failure_class": "skipped", "_ng_failure_terminal": True},
+        {"_ng_no_persist": True},
+    ]
+    with Remote(lambda request: (200, {"reward": 0} | flags[request.body["n"]])) as agent:
+        assert collect(agent) == 1
+    outcomes = {row["n"]: (row["reward"], row.get("error")) for row in read_jsonl(OUTPUT)}
+    assert outcomes == {0: (0, None), 1: (None, "judge_failed: no quota"), 2: (None, "skipped")}
+    assert "3 failed" in capsys.readouterr().err
+
+    with Remote(score) as agent:
+        assert collect(agent) == 0
+    assert sorted(request.body["n"] for request in agent.requests) == [1, 3]
+    assert {row["n"]: row["reward"] for row in read_jsonl(OUTPUT)} == {0: 0, 1: 1, 2: None, 3: 3}
+    assert "1 failed for good" in capsys.readouterr().err
+
+
+def test_a_failure_that_was_stored_with_a_score_is_collected_again():
+    OUTPUT.write_text(
+        '{"_ng_task_index": 1, "_ng_rollout_index": 0, "reward": 0, "_ng_failure_class": "x"}\n'
+    )
+    with Remote(score) as agent:
+        assert collect(agent) == 0
+    assert sorted(row["reward"] for row in read_jsonl(OUTPUT)) == [0, 1, 2, 3]
+
+
+def test_a_tasks_old_failure_is_not_taken_for_a_new_one():
+    write_tasks([{"n": 1, "_ng_rollout_index": 0, "reward": 0, "_ng_failure_class": "judge_failed"}])
+    with Remote(lambda request: (200, request.body | {"reward": 1})) as agent:
+        assert collect(agent) == 0
+    assert [row["reward"] for row in read_jsonl(OUTPUT)] == [1]
+
+
+def replying_as(model_of):
+    return Remote(lambda request: (200, {"reward": 1, "response": {"model": model_of(request.body)}}))
+
+
+def test_a_reply_from_another_model_leaves_the_file_as_it_was(capsys):
+    with replying_as(lambda _: "small") as agent:
+        assert collect(agent, "--limit", 1) == 0
+        assert collect(agent, "--limit", 2) == 0
+    with Remote(lambda _: (422, b"no")) as agent:
+        assert collect(agent, "--limit", 3) == 1
+    before = OUTPUT.read_text()
+    with replying_as(lambda _: "large") as agent:
+        assert collect(agent) == 2
+    assert "the model 'small', and the one that replies is now 'large'" in capsys.readouterr().err
+    assert OUTPUT.read_text() == before
+
+
+def test_tasks_may_choose_their_models(capsys):
+    write_tasks({"responses_create_params": {"model": name}} for name in "ab")
+    with replying_as(lambda task: task["responses_create_params"]["model"]) as agent:
+        assert collect(agent, "--limit", 1) == 0
+        assert collect(agent) == 0
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_model_that_changes_within_a_run_is_named(capsys):
+    with replying_as(lambda task: "small" if task["n"] < 2 else "large") as agent:
+        assert collect(agent) == 0
+    assert "mixes the models 'large' and 'small'" in capsys.readouterr().err
+
+
 def test_a_gzip_output_is_refused(capsys):
     with Remote(score) as agent:
         assert collect(agent, "--output", "rollouts.jsonl.gz") == 2

@@ -106,7 +106,7 @@ def test_all_ends_with_a_table_of_every_outcome(capsys):
         shutil.copytree("quiz", f"resources_servers/{name}")
     replace_in("resources_servers/broken/app.py", "letters[-1]", "letters[0]")
     shutil.rmtree("resources_servers/untested/tests")
-    Path("resources_servers/untested/data/example.jsonl").write_text("placeholder\n" * 5)
+    Path("resources_servers/untested/data/example.jsonl").write_text("placeholder\n" * 4)
     Path("resources_servers/empty/tests/test_app.py").write_text("")
     assert main(["servers", "test", "--all"]) == 1
     shown = capsys.readouterr()

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 
 class Remote(ThreadingHTTPServer):
-    """Answers each POST with `answer(request)`, which is a status and a body."""
+    """Answers each POST with `answer(request)`, which is a status, a body and perhaps headers."""
 
     request_queue_size = 64
 
@@ -31,9 +31,11 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         request = SimpleNamespace(path=self.path, headers=self.headers, body=body)
         self.server.requests.append(request)
-        status, reply = self.server.answer(request)
+        status, reply, *headers = self.server.answer(request)
         with suppress(ConnectionError):  # the client may have given up
             self.send_response(status)
+            for name, value in dict(*headers).items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
 

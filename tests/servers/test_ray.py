@@ -51,3 +51,30 @@ def test_a_cluster_is_started_joined_and_stopped(project):
     assert project.run("servers", "down")[0] == 0
     assert not any(is_running(process.pid) for process in family)
     project.assert_nothing_left("owner", "guest")
+
+
+LIKE_GYM = """
+import httpx, ray, yaml
+import nemo_gym
+config = yaml.safe_load(os.environ["NEMO_GYM_CONFIG_DICT"])
+print(config)
+ray.init(address=config["ray_head_node_address"] or sys.exit("no cluster was given"))
+head = "http://{host}:{port}/global_config_dict_yaml".format(**config["head_server"])
+asked = yaml.safe_load(httpx.get(head, trust_env=False).json())
+Path("result").write_text(f"{config['ray_head_node_address']} {config['dry_run']} {asked['policy_api_key']}")
+serve()
+"""
+
+
+def test_a_server_of_gyms_gets_a_cluster_unasked_and_its_secrets_from_the_head_server(project):
+    folder = project.add_server("gym", LIKE_GYM)
+    (folder / "nemo_gym.py").touch()
+    project.config["policy_api_key"] = "sk-for-the-servers-alone"
+    launcher = project.up()
+    assert (
+        folder / "result"
+    ).read_text() == f"{project.record()['ray_address']} False sk-for-the-servers-alone"
+    assert "'host': 'server:***@127.0.0.1'" in (project.root / ".rollscope/logs/gym.log").read_text()
+    family = psutil.Process(launcher.pid).children(recursive=True)
+    assert project.run("servers", "down")[0] == 0
+    assert not any(is_running(process.pid) for process in family)

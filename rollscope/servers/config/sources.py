@@ -131,6 +131,7 @@ def _read_env_file(named: Sequence[Path]) -> _File | None:
     if isinstance(values.get("dependencies"), list) or any(map(defines_server, values.values())):
         say(f"{path} is left out, as it defines servers or a conda environment. To use it, name it last.")
         return None
+    say(f"Using {path}.")
     return file
 
 
@@ -151,12 +152,12 @@ def _as_yaml(value: str) -> str:
     if not value.startswith(("{", "[")):
         return value
     yaml.compose(value)  # raises on a depth at which OmegaConf's parser, which is in C, would crash
-    for events in reversed(list(pairwise(yaml.parse(value)))):
-        match events:
-            case yaml.ScalarEvent(style=None) as key, yaml.ScalarEvent(style=None, value="") if (
-                ":" in key.value
-            ):
-                value = value[: key.start_mark.index] + value[key.start_mark.index :].replace(":", ": ", 1)
+    events: list[Any] = list(yaml.parse(value))
+    for key, after in reversed(list(pairwise(events))):
+        unquoted = all(isinstance(event, yaml.ScalarEvent) and not event.style for event in (key, after))
+        if unquoted and ":" in key.value and not after.value:
+            colon = value.index(":", key.start_mark.index)
+            value = f"{value[:colon]}: {value[colon + 1 :]}"
     return value
 
 

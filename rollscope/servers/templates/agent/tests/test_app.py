@@ -5,7 +5,8 @@ from pathlib import Path
 import httpx
 import pytest
 import random_guesser
-from app import Json, create_app, verify
+from app import create_app, verify
+from wiring import Json
 
 TASKS = [
     json.loads(line) for line in (Path(__file__).parents[1] / "data/example.jsonl").read_bytes().splitlines()

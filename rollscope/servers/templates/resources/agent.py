@@ -1,0 +1,71 @@
+"""An agent for any resources server. `POST /run` lets a model call the tools, and has the result verified."""
+
+import json
+from collections.abc import Callable
+
+import httpx
+import uvicorn
+from conversation import Conversation, RolloutError, checked, post, report, send
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+from wiring import Json, connect_to_model, own_address, read_config, settings_of, url_of
+
+_RESOURCES = "the resources server"
+
+
+async def call_tool(resources: httpx.AsyncClient, call: Json, offered: set[str]) -> str:
+    """The model is told of its own mistakes. A fault of the server's leaves the rollout unscored."""
+    if call["name"] not in offered:  # or it could call `verify`
+        return json.dumps({"error": f"there is no tool called {call['name']}"})
+    try:
+        arguments = json.loads(call["arguments"] or "{}")
+        json.dumps(arguments, allow_nan=False)  # Python reads NaN, which cannot be sent on
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        return json.dumps({"error": "the arguments must be a JSON object"})
+    reply = await send(resources, call["name"], arguments, _RESOURCES)
+    return reply.text if reply.status_code in (400, 422) else checked(reply, _RESOURCES).text
+
+
+def create_app(
+    endpoint: httpx.AsyncClient, model: str, new_session: Callable[[], httpx.AsyncClient], max_steps: int
+) -> Starlette:
+    async def run(request: Request) -> JSONResponse:
+        try:
+            task = await request.json()
+            conversation = Conversation(endpoint, model, task["responses_create_params"])
+            offered = {tool["name"] for tool in task["responses_create_params"].get("tools") or []}
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise RolloutError(f"not a task for this server: {error!r}", 422) from error
+
+        resources = new_session()
+        await post(resources, "seed_session", task, _RESOURCES)
+        for _ in range(max_steps):
+            calls = await conversation.ask()
+            if not calls or conversation.cut_off_by:
+                break
+            for call in calls:
+                conversation.answer(call, await call_tool(resources, call, offered))
+        rollout = task | {"response": conversation.response()}
+        return JSONResponse(rollout | await post(resources, "verify", rollout, _RESOURCES))
+
+    return Starlette(routes=[Route("/run", run, methods=["POST"])], exception_handlers={RolloutError: report})
+
+
+if __name__ == "__main__":
+    config = read_config()
+    settings = settings_of(config)
+    url = url_of(config, settings["resources_server"])
+    connections = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=None))
+
+    def new_session() -> httpx.AsyncClient:
+        """A session is a cookie, so each rollout needs a client of its own. They share the connections."""
+        return httpx.AsyncClient(transport=connections, base_url=url, timeout=600)
+
+    app = create_app(
+        connect_to_model(config, settings), settings["model"], new_session, settings["max_steps"]
+    )
+    uvicorn.run(app, **own_address())
