@@ -137,9 +137,7 @@ def test_gyms_failures_are_unscored_and_tried_again_unless_terminal(capsys):
 
 
 def test_a_failure_that_was_stored_with_a_score_is_collected_again():
-    OUTPUT.write_text(
-        '{"_ng_task_index": 1, "_ng_rollout_index": 0, "reward": 0, "_ng_failure_class": "x"}\n'
-    )
+    OUTPUT.write_text('{"_ng_task_index": 1, "_ng_rollout_index": 0, "reward": 0, "_ng_no_persist": true}\n')
     with Remote(score) as agent:
         assert collect(agent) == 0
     assert sorted(row["reward"] for row in read_jsonl(OUTPUT)) == [0, 1, 2, 3]

@@ -152,12 +152,15 @@ def _as_yaml(value: str) -> str:
     if not value.startswith(("{", "[")):
         return value
     yaml.compose(value)  # raises on a depth at which OmegaConf's parser, which is in C, would crash
+    tokens: list[Any] = list(yaml.scan(value))
     events: list[Any] = list(yaml.parse(value))
-    for key, after in reversed(list(pairwise(events))):
+    starts = [token.start_mark.index for token in tokens if isinstance(token, yaml.ValueToken)]
+    for key, after in pairwise(events):
         unquoted = all(isinstance(event, yaml.ScalarEvent) and not event.style for event in (key, after))
         if unquoted and ":" in key.value and not after.value:
-            colon = value.index(":", key.start_mark.index)
-            value = f"{value[:colon]}: {value[colon + 1 :]}"
+            starts.append(key.start_mark.index)
+    for start in sorted(starts, reverse=True):
+        value = value[:start] + value[start:].replace(":", ": ", 1)
     return value
 
 
