@@ -4,6 +4,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 from rollscope.core.errors import InputError, require
@@ -55,7 +56,12 @@ def _server_folders(root: Path) -> Iterator[Path]:
         elif "pyvenv.cfg" in files:
             subfolders.clear()
         else:
-            subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__")))
+            subfolders[:] = sorted(filterfalse(_is_generated, subfolders))
+
+
+def _is_generated(name: str) -> bool:
+    """Building one of Gym's servers leaves an `.egg-info` folder beside it."""
+    return name.startswith((".", "__")) or name.endswith(".egg-info")
 
 
 def _validate(folder: Path) -> list[str]:

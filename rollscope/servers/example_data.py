@@ -27,8 +27,8 @@ def find_problems(folder: Path) -> list[str]:
         problems.append(str(error))
 
     data = folder / "data"
-    if folder.resolve().parent.name in (AGENTS, MODELS):
-        return problems  # these serve other folders' tasks, and their own data has no rules
+    if folder.resolve().parent.name in (AGENTS, MODELS) and not data.exists():
+        return problems  # these serve other folders' tasks
     problems += [f"{file} is left from a conflict; resolve and delete it" for file in data.glob("*conflict*")]
     task_problems = _check_rows(data / TASKS, _task_problem)
     problems += task_problems or _check_metrics(data / METRICS, aggregate_metrics(data / TASKS))

@@ -139,8 +139,11 @@ def accepted(project):
 
 def test_what_gym_accepts_passes_with_warnings(accepted, capsys):
     Path("responses_api_agents/agent/data").mkdir(parents=True)
+    Path("responses_api_agents/agent/data/example.jsonl").write_text("{}\n")
+    Path("responses_api_agents/agent.egg-info").mkdir()
     assert main(["servers", "validate", "--all"]) == 0
     shown = capsys.readouterr()
+    assert "warning: responses_api_agents/agent/data/example.jsonl:1: responses_create_params" in shown.err
     assert "2 passed" in shown.out
     assert "warning: resources_servers/least/data/example_rollouts.jsonl:1: not a JSON object" in shown.err
 

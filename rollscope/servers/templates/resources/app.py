@@ -68,9 +68,8 @@ def create_app() -> Starlette:
         else:
             result, status = {"error": f"there is no tool called {route}"}, 404
         response = JSONResponse(result, status)
-        response.set_cookie(
-            "session", key
-        )  # every time, since NeMo Gym's agents keep only the latest cookies
+        # Set every time, since NeMo Gym's agents keep only the latest cookies.
+        response.set_cookie("session", key)
         return response
 
     return Starlette(routes=[Route("/{route}", handle, methods=["POST"])])
