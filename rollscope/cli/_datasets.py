@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -17,9 +17,11 @@ from rich.console import Console
 from rich.text import Text
 
 from rollscope.core.errors import InputError
-from rollscope.core.logger import Logger
+from rollscope.core.host.delivery import Delivery
+from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Table
 from rollscope.datasets.rows import BadLines
+from rollscope.datasets.schema import ProfileConfig
 from rollscope.datasets.sources import total_bytes
 from rollscope.datasets.wording import format_cell, printable
 
@@ -105,6 +107,16 @@ def check_logdir(logdir: Path | None) -> None:
         from rollscope.loggers.files import local_path, make_writable
 
         make_writable(local_path(logdir))
+
+
+@contextmanager
+def delivery_to(logdir: Path | None, config: ProfileConfig) -> Iterator[Delivery]:
+    """Carries a profile's records to the loggers of `logdir`, if there is one."""
+    with (
+        loggers_for(logdir, "profile") if logdir else nullcontext([]) as loggers,
+        Delivery(loggers, RunInfo(config=config.model_dump(mode="json"))) as delivery,
+    ):
+        yield delivery
 
 
 @contextmanager

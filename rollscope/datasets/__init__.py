@@ -2,6 +2,7 @@
 
 from rollscope.datasets.aggregate import aggregate_metrics
 from rollscope.datasets.compare import compare_profiles, read_profile
+from rollscope.datasets.live import LiveProfile
 from rollscope.datasets.profile import RewardProfile, profile_rewards
 from rollscope.datasets.rows import BadLines
 from rollscope.datasets.schema import ProfileConfig, TaskFilter, TaskProfile
@@ -9,6 +10,7 @@ from rollscope.datasets.tracking import log_profile
 
 __all__ = [
     "BadLines",
+    "LiveProfile",
     "ProfileConfig",
     "RewardProfile",
     "TaskFilter",

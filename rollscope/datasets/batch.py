@@ -1,7 +1,7 @@
 """Rollouts as columns, which are cheap to pass between processes and to tally."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -10,47 +10,88 @@ from numpy.typing import NDArray
 
 TaskId = int | str
 
-Origin = tuple[str, TaskId | None, TaskId | None, str | None]
-"""A rollout's task (the field that names it, and its value), its verl step and its breakdown group."""
+UNNUMBERED = -1
+UNMARKED = -1.0
+"""The `cut_off` of a response that would be marked if it were cut off, provided that its writer marks any."""
 
-_LARGEST_FIGURE = 1e150  # past this the square overflows, and the value stands for infinity anyway
+LARGEST_FIGURE = 1e150  # past this the square overflows, and the value stands for infinity anyway
 
 
-class Sample(NamedTuple):
-    """What is kept of one rollout. An unknown figure is NaN.
+class Context(NamedTuple):
+    """What, besides its task's id, sets a rollout apart. Many rollouts share one.
 
-    `place` is its offset in a plain file, or else its line itself. `uid` is verl's.
+    Attributes:
+        field: The field that names the task.
+        group: The value in the column of the breakdown.
+        source: Whoever numbered the rollout, such as its agent.
+        truth: The id of verl's ground truth.
+        draw: The prompt's part of verl's `uid`, which is new at each step.
+        remark: What had to be assumed to read the row.
     """
 
     field: str
+    step: TaskId | None = None
+    group: str | None = None
+    source: Hashable = None
+    truth: TaskId | None = None
+    draw: str | None = None
+    remark: str | None = None
+
+
+class Extra(NamedTuple):
+    """What few files have.
+
+    Attributes:
+        answer: What it votes for in maj@k: "" if it gave no answer, None if the row does not say.
+        piece: In a verl rollout of several rows, the rollout's name and this row's number.
+        trace: Which of a verifiers episode's traces it is.
+    """
+
+    components: Mapping[str, float] | None = None
+    answer: TaskId | None = None
+    piece: tuple[str, int] | None = None
+    trace: int = 0
+
+
+class Sample(NamedTuple):
+    """What is kept of one rollout. An unknown figure is NaN, and an unknown checksum 0.
+
+    `attempt` is its index among its task's rollouts. `place` is its offset in a plain file, or else its line.
+    """
+
+    context: Context
     task: TaskId | None
-    step: TaskId | None
-    group: str | None
     reward: float
     input_tokens: float
     output_tokens: float
     cut_off: float
-    uid: str | None
-    place: int | bytes
+    attempt: int
+    prompt_checksum: int
+    line_checksum: int
     line: int
+    extra: Extra | None
+    place: int | bytes
 
 
 @dataclass
 class Batch:
-    """Consecutive rollouts of one file.
+    """Consecutive rollouts of one file, with a column for each field of `Sample`.
 
     Attributes:
-        origin_columns: A list for each part of `Origin`.
         values: A row for each rollout: reward, input tokens, output tokens, cut off.
-        uids: Empty unless some rollout has one.
+        extras: Empty unless some rollout has one.
         bad: The number of each bad line, and the reason.
     """
 
-    origin_columns: list[list[Any]]
+    contexts: list[Context]
+    tasks: list[TaskId | None]
     values: NDArray[np.float64]
-    uids: list[str | None]
-    places: list[int | bytes]
+    attempts: NDArray[np.int64]
+    prompt_checksums: NDArray[np.int64]
+    line_checksums: NDArray[np.int64]
     lines: NDArray[np.int64]
+    extras: list[Extra | None]
+    places: list[int | bytes]
     bad: list[tuple[int, str]] = field(default_factory=list)
     last_line: int = 0
 
@@ -58,13 +99,14 @@ class Batch:
     def of(cls, cells: list[Any]) -> Self:
         """From the fields of one `Sample` after another. An object a row would keep the collector busy."""
         width = len(Sample._fields)
-        *origin, reward, read, written, cut_off, uids, places, lines = (cells[n::width] for n in range(width))
-        values = np.array([array("d", column) for column in (reward, read, written, cut_off)]).T
-        values[np.abs(values) > _LARGEST_FIGURE] = np.nan
-        return cls(origin, values, uids if any(uids) else [], places, np.array(lines, dtype=np.int64))
+        contexts, tasks, *numbers, extras, places = (cells[n::width] for n in range(width))
+        values = np.array([array("d", column) for column in numbers[:4]]).T
+        values[np.abs(values) > LARGEST_FIGURE] = np.nan
+        attempts, of_prompts, of_lines, lines = (np.array(array("q", column)) for column in numbers[4:])
+        extras = extras if any(extras) else []
+        return cls(contexts, tasks, values, attempts, of_prompts, of_lines, lines, extras, places)
 
     def samples(self) -> Iterator[Sample]:
-        uids = self.uids or [None] * len(self.places)
-        return map(
-            Sample, *self.origin_columns, *self.values.T.tolist(), uids, self.places, self.lines.tolist()
-        )
+        numbers = (*self.values.T, self.attempts, self.prompt_checksums, self.line_checksums, self.lines)
+        extras = self.extras or [None] * len(self.places)
+        return map(Sample, self.contexts, self.tasks, *(n.tolist() for n in numbers), extras, self.places)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from rollscope.core.errors import InputError
 from rollscope.core.records import Histogram, Table
 from rollscope.datasets.estimates import interval_of_mean
-from rollscope.datasets.formats import NG_INDEX
+from rollscope.datasets.values import NG_INDEX, as_id
 from rollscope.datasets.profile import RewardProfile
 from rollscope.datasets.prompts import prompt_id, prompt_of
 from rollscope.datasets.report import MAX_TABLE_ROWS, Report, spread_evenly
@@ -84,6 +84,7 @@ class _Task(NamedTuple):
     id: int | str | None
     step: int | str | None
     prompt: str | None
+    truth: int | str | None
     verdict: Verdict | None
     threshold: float | None
     figures: dict[str, float]
@@ -135,11 +136,14 @@ def _tasks_of(profile: RewardProfile | StrPath, bad_lines: BadLines | None) -> l
     tasks = []
     for row in profile.rows() if isinstance(profile, RewardProfile) else read_profile(profile, bad_lines):
         figures = {"avg_reward": row.avg_reward, **{f"pass@{k}": value for k, value in row.pass_at_k.items()}}
+        figures |= {f"maj@{k}": value for k, value in row.maj_at_k.items()}
+        figures |= {f"component/{name}": value for name, value in row.avg_components.items()}
         known = {name: value for name, value in figures.items() if value is not None and np.isfinite(value)}
         task = row.fields.get(NG_INDEX) if row.profile_task is None else row.profile_task
         prompt = prompt_id(prompt_of(row.fields))
+        truth = as_id(row.fields.get("gts"), "gts")
         task = task if isinstance(task, int | str) else None
-        tasks.append(_Task(task, row.profile_step, prompt, row.verdict, row.pass_threshold, known))
+        tasks.append(_Task(task, row.profile_step, prompt, truth, row.verdict, row.pass_threshold, known))
     return tasks
 
 
@@ -147,6 +151,7 @@ def _match(first: list[_Task], second: list[_Task], *, trust_ids: bool) -> list[
     """Prompts come first, because filtering a dataset renumbers its tasks."""
     keys: list[Callable[[_Task], Hashable]] = [
         lambda task: task.prompt,
+        lambda task: None if task.truth is None else (task.prompt, task.truth, task.step),
         lambda task: None if task.id is None else (task.id, task.step, task.prompt),
         lambda task: None if task.id is None else (task.id, task.step),
     ]

@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 
 from pydantic_core import from_json
 
+from rollscope.datasets.prompts import role_of
 from rollscope.datasets.rows import Json, Row, dig
+from rollscope.datasets.traces import as_chat_row, is_episode
 
 _SAMPLING = (
     "model", "temperature", "top_p", "max_output_tokens", "reasoning.effort", "tool_choice",
@@ -16,15 +18,20 @@ _SAMPLING = (
 )  # fmt: skip
 _MESSAGE_FIELDS = (
     "role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "type", "id", "status",
-    "prompt_token_ids", "generation_token_ids", "generation_log_probs",  # for the trainer, and thousands long
+    "finish_reason",    "prompt_token_ids", "generation_token_ids", "generation_log_probs",  # for the trainer, and thousands long
 )  # fmt: skip
+_BELOW = "(see below)"
+_ROLES = ("user", "assistant", "system", "developer")
 _INLINE_IMAGE = re.compile(r"data:image/(png|jpe?g|gif|webp|avif|bmp);base64,[A-Za-z0-9+/=\s]*")
 
 
 class Part(NamedTuple):
-    """An `image` is a `data:` URL of a bitmap. Anything that would have to be fetched stays `json`."""
+    """An `image` is a `data:` URL of a bitmap. Anything that would have to be fetched stays `json`.
 
-    kind: Literal["text", "json", "image"]
+    `code` is a string of several lines from within JSON, and the `label` before it is its key.
+    """
+
+    kind: Literal["text", "json", "image", "label", "code"]
     value: str
 
 
@@ -70,14 +77,16 @@ class Conversation:
         return "\n\n".join(blocks).encode(errors="replace").decode()
 
 
-def conversation_of(row: Row) -> Conversation:
-    other = dict(row)
-    request, response = _take_object(other, "responses_create_params"), _take_object(other, "response")
+def conversation_of(row: Row, trace: int = 0) -> Conversation:
+    other = as_chat_row(row, trace) if is_episode(row) else dict(row)
+    asking = "request" if dig(other, "request.messages") else "responses_create_params"
+    request, response = _take_object(other, asking), _take_object(other, "response")
     asked = [
         *_items(request.pop("instructions", None), "system"),
-        *_items(_take(request, "input") or _take(other, "prompt", "input", "messages"), "user"),
+        *_items(_take(request, "input", "messages") or _take(other, "prompt", "input", "messages"), "user"),
     ]
     output = _take(response, "output") or _take(other, "completion", "output", "response")
+    output = output or _first_choice(response) or _first_choice(other)
     entries = [entry for item in [*asked, *_items(output, "assistant")] for entry in _entries(item)]
     tools = _take(request, "tools") or _take(response, "tools") or _take(other, "tools", "tool_defs")
     sampling: dict[str, Json] = {
@@ -86,7 +95,7 @@ def conversation_of(row: Row) -> Conversation:
         for source in (other.get("sampling_args"), response, request)  # what was asked for wins
         if (value := dig(source, name)) is not None
     }
-    for name, rest in ("responses_create_params", request), ("response", response):
+    for name, rest in (asking, request), ("response", response):
         shown = sampling | {"tools": tools}
         if rest := {key: value for key, value in rest.items() if value not in (None, shown.get(key))}:
             other[name] = rest
@@ -108,6 +117,14 @@ def _take(row: Row, *names: str) -> Json:
     return next((row.pop(name) for name in names if row.get(name)), None)
 
 
+def _first_choice(completion: Row) -> Json:
+    """A chat completion's answer. Other choices stay behind, to be shown as a field."""
+    answer = dig(completion, "choices.0.message") or dig(completion, "choices.0.text")
+    if answer and len(completion["choices"]) == 1:
+        completion["finish_reason"] = dig(completion.pop("choices"), "0.finish_reason")
+    return answer
+
+
 def _items(value: Json, role: str) -> list[Json]:
     if isinstance(value, str):
         return [{"role": role, "content": value}]
@@ -126,6 +143,7 @@ def _entries(item: Json) -> Iterator[Entry]:
     if not isinstance(item, dict):
         yield Entry("unknown", "item", [Part("json", as_json(item))])
         return
+    role = role_of(item)
     match item:
         case {"type": "function_call" | "custom_tool_call"}:
             yield _call(item)
@@ -137,12 +155,12 @@ def _entries(item: Json) -> Iterator[Entry]:
             yield Entry("output", "tool output", _payload(item.get("output")), _text(item.get("call_id")))
         case {"type": "reasoning"}:
             yield Entry("reasoning", "reasoning", _parts(item.get("summary")) + _parts(item.get("content")))
-        case {"role": "tool"}:
+        case _ if role == "tool":
             yield Entry(
                 "output", "tool output", _payload(item.get("content")), _text(item.get("tool_call_id"))
             )
-        case {"role": str(role)} if item.get("type") in (None, "message"):
-            yield from _message(role, item)
+        case _ if role is not None and item.get("type") in (None, "message"):
+            yield from _message(role if role in _ROLES else str(item["role"]), item)
         case _:
             yield Entry("unknown", _text(item.get("type")) or "item", [Part("json", as_json(item))])
 
@@ -191,9 +209,24 @@ def _payload(value: Json) -> list[Part]:
     """A tool's arguments or output, which are usually JSON inside a string."""
     value = _decoded(value)
     is_content = isinstance(value, list) and value and all(_is_content_part(item) for item in value)
-    return (
-        _parts(value) if is_content or not isinstance(value, dict | list) else [Part("json", as_json(value))]
-    )
+    if is_content or not isinstance(value, dict | list):
+        return _parts(value)
+    code: list[Part] = []
+    rest = _without_code(value, "", code)
+    is_all_code = isinstance(rest, dict) and code and all(item == _BELOW for item in rest.values())
+    return code if is_all_code else [Part("json", as_json(rest)), *code]
+
+
+def _without_code(value: Json, path: str, code: list[Part]) -> Json:
+    """Move the strings that have several lines to `code`. JSON would show each as one line of escapes."""
+    if isinstance(value, dict):
+        return {key: _without_code(item, f"{path}.{key}", code) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_code(item, f"{path}.{at}", code) for at, item in enumerate(value)]
+    if isinstance(value, str) and "\n" in value.strip():
+        code += [Part("label", path[1:]), Part("code", value)]
+        return _BELOW
+    return value
 
 
 def _is_content_part(item: Json) -> bool:

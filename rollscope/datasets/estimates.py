@@ -1,5 +1,6 @@
-"""pass@k, pass^k, and intervals for their means over tasks."""
+"""pass@k, pass^k, maj@k, and intervals for their means over tasks."""
 
+from collections import Counter
 from functools import lru_cache
 from math import comb
 from statistics import NormalDist
@@ -7,7 +8,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.random import default_rng
 
-from rollscope.datasets.tally import Floats
+from rollscope.datasets.tally import Floats, Votes
 
 CONFIDENCE = 0.95
 
@@ -30,6 +31,41 @@ def pass_chances_by_task(scored: Floats, passes: Floats, k: int) -> tuple[Floats
     pairs, which = np.unique((scored + 1j * passes)[scored >= k], return_inverse=True)
     chances = np.array([pass_chances(int(pair.real), int(pair.imag), k) for pair in pairs]).reshape(-1, 2)
     return chances[which, 0], chances[which, 1]
+
+
+def majority_chance(votes: Votes, scored: int, k: int) -> float:
+    """maj@k: the chance that the commonest answer among k rollouts passes, with ties broken at random.
+
+    A rollout without an answer is drawn like any other, and does not vote. NaN when it is undefined.
+    """
+    if k > scored or not votes:
+        return np.nan
+    counts = {answer: votes[answer, True] + votes[answer, False] for answer, _ in votes if answer != ""}
+    chance = 0.0
+    for answer, count in counts.items():
+        if passed := votes[answer, True]:
+            rivals = sorted(counts.values())
+            rivals.remove(count)
+            chance += passed / count * _chance_to_win(count, tuple(rivals), scored, k)
+    return chance
+
+
+@lru_cache(maxsize=2**14)
+def _chance_to_win(count: int, rivals: tuple[int, ...], scored: int, k: int) -> float:
+    chance, draws = 0.0, comb(scored, k)
+    for own in range(1, min(count, k) + 1):
+        # The ways to draw from the rivals that could reach `own` votes, by their votes and how many tie.
+        dangerous, ways = [rival for rival in rivals if rival >= own], Counter({(own, 0): comb(count, own)})
+        for rival in dangerous:
+            before, ways = ways, Counter()
+            for (drawn, ties), number in before.items():
+                for more in range(min(own, k - drawn) + 1):
+                    ways[drawn + more, ties + (more == own)] += number * comb(rival, more)
+        harmless = scored - count - sum(dangerous)
+        chance += sum(
+            n * comb(harmless, k - drawn) / (draws * (ties + 1)) for (drawn, ties), n in ways.items()
+        )
+    return chance
 
 
 def interval_of_mean(values: Floats) -> list[float] | None:

@@ -1,34 +1,40 @@
 """Sort a stream of rollouts into tasks."""
 
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import repeat
+from functools import partial
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.batch import Batch, Origin, TaskId
-from rollscope.datasets.formats import PROMPT, SPARE_IDS, Keys
+from rollscope.datasets.batch import Batch, Context, TaskId
+from rollscope.datasets.formats import Keys
+from rollscope.datasets.naming import Names, Origin
 from rollscope.datasets.prompts import prompt_id, prompt_of
-from rollscope.datasets.rows import BadLines, key_paths
+from rollscope.datasets.repeats import Repeats
+from rollscope.datasets.rows import BadLines, Json, key_paths
 from rollscope.datasets.schema import ProfileConfig
 from rollscope.datasets.sources import Progress, display_name
-from rollscope.datasets.store import RowStore
+from rollscope.datasets.store import RowStore, full_row, line_at
 from rollscope.datasets.tally import Indices, RewardCounts, Tally
 from rollscope.datasets.task_file import Reference, TaskFile
-from rollscope.datasets.wording import counted
+from rollscope.datasets.values import PROMPT
+from rollscope.datasets.verdicts import ASSUMED_THRESHOLD, Rules
 
-ASSUMED_THRESHOLD = 1.0
-ORPHAN = -1
+ORPHAN, REPEAT = -1, -2
 
+_PROMPTS_CHECKED = 20
 _NEW = -1
-_TaskKey = tuple[TaskId, TaskId | None, int | None]  # a `Task`, as a plain tuple is cheaper to make and hold
+_TaskKey = tuple[
+    TaskId | None, TaskId | None, int | None
+]  # a `Task`, as a plain tuple is cheaper to make and hold
 
 
 class Task(NamedTuple):
-    """`row` is its number in the task file, if there is one. verl's steps are separate tasks."""
+    """`row` is its number in the task file, if there is one. Each step has its own tasks."""
 
     id: TaskId
     step: TaskId | None
@@ -67,13 +73,21 @@ class Grouping:
 
     Attributes:
         first_rollouts: The first rollout of each origin.
+        repeats: How many rollouts were left out for having been counted already.
+        reworded: The id of a task whose rollouts, in one file, have different prompts, if one was noticed.
     """
 
     def __init__(
-        self, config: ProfileConfig, tasks_path: str | None = None, progress: Progress | None = None
+        self,
+        config: ProfileConfig,
+        tasks_path: str | None = None,
+        progress: Progress | None = None,
+        *,
+        with_checksums: bool = False,
     ) -> None:
         self.config = config
-        self.keys = Keys(config.task_key, config.reward_key, config.by)
+        paths = config.task_key, config.reward_key, config.by, config.step_key, config.answer_key
+        self.keys = Keys(*paths, with_answers=max(config.k, default=1) > 1, with_checksums=with_checksums)
         self.bad_lines = BadLines(config.strict)
         self.task_file = TaskFile(tasks_path, self.keys, self.bad_lines, progress) if tasks_path else None
         self.first_origin_of_task = array("q")
@@ -81,20 +95,36 @@ class Grouping:
         self.rewards = RewardCounts()
         self.origins: list[Origin] = []
         self.group_of_origin: list[str | None] = []
-        self._origin_numbers: dict[tuple[TaskId | None, ...], dict[TaskId | None, int]] = defaultdict(dict)
-        self._task_of_origin = array("q")
+        self.names = Names(self.origins, self._prompt_id)
+        self.repeats = 0
+        self.reworded: TaskId | None = None
+        self._prompts_checked = 0
+        self._path = ""
+        self._origin_numbers: dict[Origin, int] = {}
+        self._in_this_file: dict[Context, dict[TaskId | None, int]] = defaultdict(dict)
+        self._leaders: dict[tuple[Context, TaskId | None], int] = {}
+        self._task_of_origin, self._checksum_of_origin = array("q"), array("q")
         self._task_numbers: dict[_TaskKey, int] = {}
+        self._seen = Repeats()
         self._tally = Tally()
 
     def add(self, path: str, batch: Batch) -> Indices:
-        """Take in a batch, and return the number of each rollout's task, or `ORPHAN`."""
-        origins = self._origins_of(path, batch)
-        given = self.config.pass_threshold
-        self._tally.absorb(
-            origins, Tally.of_rollouts(batch.values, ASSUMED_THRESHOLD if given is None else given)
-        )
-        tasks = np.frombuffer(self._task_of_origin, np.int64)[origins]
-        self.rewards.add(batch.values[tasks != ORPHAN, 0])
+        """Take in a batch, and return the number of each rollout's task, or `ORPHAN` or `REPEAT`."""
+        if path != self._path:  # an id holds within its file
+            self._path = path
+            self._in_this_file.clear()
+            self._leaders.clear()
+            self._seen.next_file()
+        origins = self._origins_of(batch)
+        as_first = np.frombuffer(self._checksum_of_origin, np.int64)[origins] == batch.prompt_checksums
+        self._check_prompts(batch, origins, np.flatnonzero(~as_first))
+        repeated = self._seen.find(origins, batch, as_first)  # a row with another prompt is no repeat
+        self.repeats += int(repeated.sum())
+        kept, given = ~repeated, self.config.pass_threshold
+        threshold, extras = ASSUMED_THRESHOLD if given is None else given, list(compress(batch.extras, kept))
+        self._tally.absorb(origins[kept], Tally.of_rollouts(batch.values[kept], threshold, extras))
+        tasks = np.where(repeated, REPEAT, np.frombuffer(self._task_of_origin, np.int64)[origins])
+        self.rewards.add(batch.values[tasks >= 0, 0])
         return tasks
 
     def tasks(self) -> list[Task]:
@@ -116,39 +146,17 @@ class Grouping:
         return self.by_origin.merged(np.where(tasks == ORPHAN, count, tasks), count + 1).take(slice(count))
 
     @property
-    def threshold(self) -> float | None:
-        """The reward that passes: the one given, or 1 where that is clearly meant."""
-        if self.config.pass_threshold is None and (self.config.k or self.rewards.only_zeros_and_ones):
-            return ASSUMED_THRESHOLD
-        return self.config.pass_threshold
+    def rules(self) -> Rules:
+        return self.config.rules(self.rewards.only_zeros_and_ones)
 
-    @property
-    def ks(self) -> list[int]:
-        """The k of each pass@k to report."""
-        return [] if self.threshold is None else sorted(set(self.config.k or [1]))
-
-    def notes(self) -> list[str]:
-        """How the rollouts were grouped and judged, wherever that took a guess."""
-        rollouts: Counter[str | None] = Counter()
-        for (field, value, _, _), count in zip(
-            self.origins, self.by_origin["rollouts"].tolist(), strict=True
-        ):
-            rollouts[None if value is None else field] += int(count)
-        guesses = {PROMPT: "no task index: grouped by prompt"}
-        guesses |= {name: f"no task index or prompt: grouped by {name}" for name in SPARE_IDS}
-        notes = [
-            f"{counted(rollouts[field], 'rollout')} with {guess}."
-            for field, guess in guesses.items()
-            if rollouts[field] and not self.keys.task
-        ]
-        if rollouts[None]:
-            lacking = self.keys.task or "task index or prompt"
-            notes.append(f"{counted(rollouts[None], 'rollout')} with no {lacking}: counted as orphans.")
-        if self.threshold is None:
-            notes.append("Rewards are not all 0 or 1: give --pass-threshold for pass rates and pass@k.")
-        elif self.config.pass_threshold is None and not self.rewards.only_zeros_and_ones:
-            notes.append("A reward of 1 or more is taken to pass; --pass-threshold sets another level.")
-        return notes + (self.task_file.notes() if self.task_file else [])
+    def steps(self) -> dict[int, list[int]]:
+        """The numbers of each step's tasks, in the order of the steps. Empty unless all have a step."""
+        steps: dict[int, list[int]] = defaultdict(list)
+        for number, (_, step, _) in enumerate(self._task_numbers):
+            if not (isinstance(step, int) and 0 <= step < 2**63):
+                return {}
+            steps[step].append(number)
+        return dict(sorted(steps.items()))
 
     def check_usable(self, paths: Sequence[str]) -> None:
         """Raise an error that says what was found, unless some task has a scored rollout."""
@@ -160,7 +168,7 @@ class Grouping:
             raise InputError(f"{problem}. {self.bad_lines.describe() or 'It is empty.'}")
         if not tally["scored"].any():
             cause = f"none has a score in {self.keys.reward or 'reward'!r} (name the field with --reward-key)"
-        elif self.task_file and any(value is not None for _, value, _, _ in self.origins):
+        elif self.task_file and any(value is not None for _, value, _ in self.origins):
             cause = f"no scored rollout matches a task in {self.task_file.name} by index or prompt"
         else:
             lacking = repr(self.keys.task) if self.keys.task else "a task index or a prompt"
@@ -168,46 +176,76 @@ class Grouping:
         keys = key_paths(self.first_rollouts.row(0))
         raise InputError(f"{problem}: {cause}.\nKeys found: {keys}\n{self.bad_lines.describe()}".strip())
 
-    def _origins_of(self, path: str, batch: Batch) -> Indices:
-        fields, tasks, steps, groups = batch.origin_columns
-        if tasks and all(column.count(column[0]) == len(column) for column in (fields, steps, groups)):
-            # The usual batch, in which only the task varies, needs no tuple for each rollout.
-            known = self._origin_numbers[fields[0], steps[0], groups[0]]
+    def _origins_of(self, batch: Batch) -> Indices:
+        contexts, tasks = batch.contexts, batch.tasks
+        if tasks and contexts.count(contexts[0]) == len(contexts):
+            # The usual batch, in which only the task varies, needs no call for each rollout.
+            known = self._in_this_file[contexts[0]]
             numbers = np.fromiter(map(known.get, tasks, repeat(_NEW)), np.intp, len(tasks))
         else:
             numbers = np.full(len(tasks), _NEW)
         rest, known_before = np.flatnonzero(numbers == _NEW).tolist(), len(self.origins)
+        checksums = batch.prompt_checksums.tolist()
         numbers[rest] = [
-            self._number((fields[at], tasks[at], steps[at], groups[at]), path, batch.places[at])
-            for at in rest
+            self._number((contexts[at], tasks[at], checksums[at]), batch.places[at]) for at in rest
         ]
         self._assign_tasks(range(known_before, len(self.origins)))
         return numbers
 
-    def _number(self, origin: Origin, path: str, place: int | bytes) -> int:
-        field, value, step, group = origin
-        number = self._origin_numbers[field, step, group].setdefault(value, len(self.origins))
-        if number == len(self.origins):
-            self.origins.append(origin)
-            self.first_rollouts.keep(path, place)
+    def _number(self, origin: Origin, place: int | bytes) -> int:
+        context, value, checksum = origin
+        known = self._in_this_file[context]
+        if (number := known.get(value)) is None:
+            number = known[value] = self._origin_numbers.setdefault(origin, len(self.origins))
+            if number == len(self.origins):
+                self.origins.append(origin)
+                self._checksum_of_origin.append(checksum)
+                self.first_rollouts.keep(self._path, place)
         return number
 
     def _assign_tasks(self, new_origins: range) -> None:
         task_file = self.task_file
         rows = task_file.join(list(map(self._reference, new_origins))) if task_file else repeat(None)
         for number, row in zip(new_origins, rows, strict=False):
-            _, name, step, group = self.origins[number]
+            context, name, _ = self.origins[number]
+            group = context.group
             if task_file:
                 name = None if row is None else task_file.ids[row]
                 group = task_file.groups[row] if group is None and row is not None else group
-            next_task = len(self._task_numbers)
-            task = ORPHAN if name is None else self._task_numbers.setdefault((name, step, row), next_task)
+            elif name is not None and not self.keys.task:
+                name = self.names.by_content(name, self._leader(number))
+            if name is not None and context.draw:
+                name = self.names.by_draw(name, context)
+            next_task, key = len(self._task_numbers), (name, context.step, row)
+            task = ORPHAN if name is None else self._task_numbers.setdefault(key, next_task)
             if task == next_task:
                 self.first_origin_of_task.append(number)
             self._task_of_origin.append(task)
             self.group_of_origin.append(group)
 
+    def _leader(self, origin: int) -> int:
+        """The first origin that differs only in its group, since a breakdown must not change the tasks."""
+        if not self.keys.group:
+            return origin
+        context, value, _ = self.origins[origin]
+        return self._leaders.setdefault((context._replace(group=None), value), origin)
+
+    def _check_prompts(self, batch: Batch, origins: Indices, suspects: Indices) -> None:
+        """Another checksum may be only another spelling, so a few such prompts are read in full."""
+        for at in suspects[: _PROMPTS_CHECKED - self._prompts_checked].tolist():
+            self._prompts_checked += 1
+            prompt = prompt_id(prompt_of(full_row(line_at(self._path, batch.places[at]))))
+            if prompt and self._prompt_id(origins[at]) not in (None, prompt):
+                self.reworded, self._prompts_checked = batch.tasks[at], _PROMPTS_CHECKED
+                return
+
     def _reference(self, origin: int) -> Reference:
-        field, value, _, _ = self.origins[origin]
-        prompt = str(value) if field == PROMPT else prompt_id(prompt_of(self.first_rollouts.row(origin)))
-        return field, value, prompt
+        context, value, _ = self.origins[origin]
+        prompt = str(value) if context.field == PROMPT else self._prompt_id(origin)
+        return Reference(context.field, value, prompt, context.truth, partial(self._prompt, origin))
+
+    def _prompt(self, origin: int) -> Json:
+        return prompt_of(self.first_rollouts.row(origin))
+
+    def _prompt_id(self, origin: int) -> str | None:
+        return prompt_id(self._prompt(origin))

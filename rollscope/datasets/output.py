@@ -3,12 +3,14 @@
 import gzip
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rollscope.atomic import replacing
-from rollscope.core.errors import InputError
-from rollscope.datasets.rows import Row
+from rollscope.core.errors import InputError, require
+from rollscope.datasets.parquet import has_parquet_name, write_rows
+from rollscope.datasets.rows import Row, parse_row
 from rollscope.datasets.sources import STDIN, StrPath
 
 
@@ -19,6 +21,10 @@ def check_output(output: StrPath, inputs: Iterable[StrPath]) -> None:
         raise InputError("An output needs a file name, not '-'.")
     if target.is_dir():
         raise InputError(f"{target} is a folder. Give a file name, such as {target / 'profile.jsonl'}.")
+    if target.suffix.lower() in (".csv", ".tsv", ".xlsx", ".arrow"):
+        raise InputError(f"Cannot write {target}: rollscope writes .jsonl, .jsonl.gz and .parquet.")
+    if has_parquet_name(target):
+        require("pyarrow", extra="parquet")
     if not target.exists():
         return
     if not target.is_file():
@@ -32,21 +38,28 @@ def check_output(output: StrPath, inputs: Iterable[StrPath]) -> None:
             raise InputError(f"{target} is an input, and is never written over. Choose another name.")
 
 
-def write_lines(output: StrPath, lines: Iterable[bytes]) -> int:
-    """Write all the lines or none, gzipped if the name ends in `.gz`, and return how many there were."""
+@contextmanager
+def drafting(output: StrPath) -> Iterator[Path]:
+    """The path of a draft, which becomes `output` only if the block ends well."""
     target = Path(output).resolve()
-    count = 0
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            replacing(target) as draft,
-            gzip.open(draft, "xb", 6) if target.suffix == ".gz" else draft.open("xb") as file,
-        ):
+        with replacing(target) as draft:
+            yield draft
+    except OSError as error:
+        raise InputError(f"Cannot write {output}: {error.strerror}.") from None
+
+
+def write_lines(output: StrPath, lines: Iterable[bytes]) -> int:
+    """Write all the lines or none, as Parquet or gzip if the name says so, and return how many there were."""
+    name, count = os.fspath(output), 0
+    with drafting(output) as draft:
+        if has_parquet_name(name):
+            return write_rows((parse_row(line) or {} for line in lines), draft, name)
+        with gzip.open(draft, "xb", 6) if name.endswith(".gz") else draft.open("xb") as file:
             for line in lines:
                 file.write(line + b"\n")
                 count += 1
-    except OSError as error:
-        raise InputError(f"Cannot write {output}: {error.strerror}.") from None
     return count
 
 

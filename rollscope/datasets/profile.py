@@ -10,16 +10,27 @@ import numpy as np
 
 from rollscope.core.errors import InputError
 from rollscope.datasets.conversation import conversation_of
-from rollscope.datasets.estimates import pass_chances
-from rollscope.datasets.formats import EXAMPLE_ID, NG_INDEX, OLD_INDEX, SPARE_IDS
+from rollscope.datasets.curves import Curves, points_of
+from rollscope.datasets.estimates import majority_chance, pass_chances
+from rollscope.datasets.figures import figures_report, finite, telling_cut_offs
 from rollscope.datasets.grouping import Grouping, Task, in_task_order
 from rollscope.datasets.output import check_output, encode_row, write_lines
-from rollscope.datasets.report import MAX_TABLE_ROWS, Report, TaskSummary, report_tasks, spread_evenly
+from rollscope.datasets.prompts import prompt_of
+from rollscope.datasets.report import (
+    MAX_TABLE_ROWS,
+    Report,
+    TaskSummary,
+    prefixed,
+    report_tasks,
+    spread_evenly,
+)
 from rollscope.datasets.rows import Row
 from rollscope.datasets.scan import scan
 from rollscope.datasets.schema import ProfileConfig, TaskFilter, TaskProfile, without_profile
 from rollscope.datasets.sources import Progress, StrPath, as_paths
-from rollscope.datasets.summary import breakdown_table, finite, summarise
+from rollscope.datasets.summary import breakdown_table, summarise
+from rollscope.datasets.tally import MOST_COMPONENTS, Indices
+from rollscope.datasets.values import EXAMPLE_ID, NG_INDEX, OLD_INDEX, SPARE_IDS
 from rollscope.datasets.verdicts import VERDICTS, judge
 
 # What describes the task in a rollout. Its other fields may be the outcome of that one rollout.
@@ -27,7 +38,7 @@ _TASK_FIELDS = (
     NG_INDEX, OLD_INDEX, EXAMPLE_ID, *SPARE_IDS, "responses_create_params", "agent_ref",
     "prompt", "answer", "info", "task", "input", "gts", "step",
 )  # fmt: skip
-_COUNTS = ("rollouts", "unscored", "orphans", "tasks_without_rollouts", "bad_lines")
+_LOSSES = ("orphans", "tasks_without_rollouts", "duplicates", "bad_lines")
 
 
 def profile_rewards(
@@ -46,7 +57,7 @@ def profile_rewards(
         profile.write_subset("mixed.jsonl")
 
     Args:
-        rollouts: One file or several shards; `-` is standard input.
+        rollouts: One file, several shards or a folder of them; `-` is standard input.
         tasks: The task file. Without it, tasks are known only through their rollouts.
         config: How to read and judge.
         workers: Processes for large files. By default all cores where forking is safe, otherwise one.
@@ -56,7 +67,7 @@ def profile_rewards(
     paths, tasks_path = as_paths(rollouts), None if tasks is None else os.fspath(tasks)
     if tasks_path == "-" and "-" in paths:
         raise InputError("Standard input can carry the rollouts or the tasks, not both.")
-    grouping = Grouping(config or ProfileConfig(), tasks_path, progress)
+    grouping = Grouping(config or ProfileConfig(), tasks_path, progress, with_checksums=len(paths) > 1)
     for path, batch in scan(paths, grouping.keys, grouping.bad_lines, workers=workers, progress=progress):
         grouping.add(path, batch)
     grouping.check_usable(paths)
@@ -78,9 +89,9 @@ class RewardProfile:
         self._inputs = [path if path == "-" else os.path.realpath(path) for path in inputs]
         self._tally = tally = grouping.by_task()
         self._mean, self._std = tally.mean(), tally.std()
-        self._verdicts = judge(
-            tally["scored"], tally["min"], tally["max"], grouping.threshold, self.config.min_rollouts
-        )
+        self._rules, self._telling_cut_offs = grouping.rules, telling_cut_offs(tally)
+        self._components = {name: tally.component(name) for name in tally.components[:MOST_COMPONENTS]}
+        self._verdicts = self._judge(self._rules.verdict_threshold)
         self.summary: dict[str, Any] = summarise(grouping, tally)
 
     def rows(self, keep: TaskFilter | None = None) -> Iterator[TaskProfile]:
@@ -88,18 +99,17 @@ class RewardProfile:
         return map(self._row, self._select(keep))
 
     def write(self, path: StrPath, keep: TaskFilter | None = None) -> int:
-        """Store the rows as JSONL, and return how many there are."""
+        """Store the rows as JSONL, or as Parquet if the name says so, and return how many there are."""
         check_output(path, self._inputs)
         return write_lines(path, (encode_row(row.to_row()) for row in self.rows(keep)))
 
     def write_subset(self, path: StrPath, keep: TaskFilter | None = None) -> int:
-        """Copy the chosen lines of the task file unchanged, by default the mixed tasks, and count them."""
+        """Copy the chosen rows of the task file unchanged, by default the mixed tasks, and count them."""
         if (task_file := self._grouping.task_file) is None:
             raise InputError("A subset needs the task file (--tasks): rollouts lack some of a task's fields.")
         check_output(path, self._inputs)
         rows = [self._tasks[task].row for task in self._select(keep or TaskFilter(only=("mixed",)))]
-        lines = (task_file.rows.line(row) for row in dict.fromkeys(rows) if row is not None)
-        return write_lines(path, (line.removesuffix(b",") for line in lines))
+        return task_file.write_subset(path, (row for row in dict.fromkeys(rows) if row is not None))
 
     def report(
         self, *, prefix: str = "profile", max_rows: int = MAX_TABLE_ROWS, transcripts: int = 0
@@ -108,15 +118,10 @@ class RewardProfile:
 
         No text of a task or rollout is included, unless `transcripts` asks for that many samples.
         """
-        summary, extra = self.summary, dict[str, Any]()
-        for name, value in summary.items():
-            if name in _COUNTS or name.startswith(("pass@", "pass^", "avg_input", "avg_output", "cut_off")):
-                if isinstance(value, list):
-                    name = name.removesuffix("_interval")
-                    extra[f"{name}_low"], extra[f"{name}_high"] = value
-                elif value is not None:
-                    extra[name] = float(value)
-        extra["rollout_reward"] = self._grouping.rewards.histogram()
+        summary = self.summary
+        extra = figures_report(summary) | {name: float(summary[name]) for name in _LOSSES}
+        if histogram := self._grouping.rewards.histogram():
+            extra["rollout_reward"] = histogram
         if len(summary["breakdown"]) > 1:
             extra["breakdown"] = breakdown_table(summary, max_rows)
         ranked = np.argsort(self._mean, kind="stable")
@@ -125,11 +130,23 @@ class RewardProfile:
         shared = report_tasks(
             self._summaries(),
             prefix=prefix,
-            pass_threshold=self._grouping.threshold,
+            pass_threshold=self._rules.verdict_threshold,
             min_count=self.config.min_rollouts,
             max_rows=max_rows,
         )
-        return shared | {f"{prefix.rstrip('/')}/{name}": value for name, value in extra.items()}
+        return shared | prefixed(prefix, extra)
+
+    def curves(self, *, prefix: str = "profile", max_rows: int = MAX_TABLE_ROWS) -> list[tuple[int, Report]]:
+        """Each training step with its figures, for `Record.add`. Empty unless every rollout has a step."""
+        curves = Curves()
+        points = list(points_of(self._grouping, self._grouping.steps(), prefix=prefix, curves=curves))
+        if points:
+            points[-1][1].update(prefixed(prefix, curves.tables(max_rows)))
+        return points
+
+    def _judge(self, threshold: float | None) -> Indices:
+        tally = self._tally
+        return judge(tally["scored"], tally["min"], tally["max"], threshold, self.config.min_rollouts)
 
     @cached_property
     def _tasks(self) -> list[Task]:
@@ -142,18 +159,20 @@ class RewardProfile:
     def _select(self, keep: TaskFilter | None) -> list[int]:
         kept = np.ones(len(self._tally), bool)
         if keep and keep.only:
-            if self._grouping.threshold is None and {"always_passes", "always_fails"} & set(keep.only):
+            by_passing = {"always_passes", "always_fails"} & set(keep.only)
+            if self._rules.threshold is None and by_passing:
                 raise InputError("Rewards are not all 0 or 1, so these verdicts need --pass-threshold.")
-            kept &= np.isin(self._verdicts, [VERDICTS.index(verdict) for verdict in keep.only])
+            verdicts = self._judge(self._rules.threshold) if by_passing else self._verdicts
+            kept &= np.isin(verdicts, [VERDICTS.index(verdict) for verdict in keep.only])
         if keep and keep.has_band:
-            if self._grouping.threshold is None:
+            if self._rules.threshold is None:
                 raise InputError("Rewards are not all 0 or 1, so a pass-rate band needs --pass-threshold.")
             rates = self._tally.ratio("passes", "scored")
             kept &= (keep.band[0] <= rates) & (rates <= keep.band[1])
         return [task for task in self._order if kept[task]]
 
     def _summaries(self) -> Iterator[TaskSummary]:
-        tally, judged = self._tally, self._grouping.threshold is not None
+        tally, judged = self._tally, self._rules.threshold is not None
         for task in self._order:
             yield TaskSummary(
                 self._tasks[task].label,
@@ -178,17 +197,24 @@ class RewardProfile:
             "max_reward": finite(tally["max"]),
             "total_samples": scored,
             "unscored_samples": rollouts - scored,
-            "cut_off_samples": int(tally["cut_off"]),
-            "cut_off_rate": tally["cut_off"] / rollouts,
+            "cut_off_samples": None,
+            "cut_off_rate": None,
+            "avg_components": {
+                name: means[number] for name, means in self._components.items() if not np.isnan(means[number])
+            },
         }
+        if telling := self._telling_cut_offs[number]:
+            row |= {"cut_off_samples": int(tally["cut_off"]), "cut_off_rate": tally["cut_off"] / telling}
         if task.step is not None:
             row["profile_step"] = task.step
         if (threshold := self.config.pass_threshold) is not None:
             row["pass_rate"] = passes / scored if scored else None
             row |= {"pass_rate_total": scored, "pass_rate_passed": passes, "pass_threshold": threshold}
-        chances = {k: pass_chances(scored, passes, k) for k in self._grouping.ks if k <= scored}
+        chances = {k: pass_chances(scored, passes, k) for k in self._rules.ks if k <= scored}
         row["pass_at_k"] = {k: any_pass for k, (any_pass, _) in chances.items()}
         row["pass_all_k"] = {k: all_pass for k, (_, all_pass) in chances.items()}
+        if votes := tally.get("votes"):
+            row["maj_at_k"] = {k: majority_chance(votes, scored, k) for k in chances if k > 1}
         if tally["with_input_tokens"]:
             row["avg_input_tokens"] = tally["input_tokens"] / tally["with_input_tokens"]
         if tally["with_output_tokens"]:
@@ -202,7 +228,11 @@ class RewardProfile:
             return without_profile(task_file.rows.row(row))
         key = self.config.task_key or ""
         wanted = {*_TASK_FIELDS, key, key.partition(".")[0]}
-        return {name: value for name, value in self._first_rollout(number).items() if name in wanted}
+        rollout = self._first_rollout(number)
+        own = {name: value for name, value in rollout.items() if name in wanted}
+        if not prompt_of(own) and (prompt := prompt_of(rollout)):  # it was among the rollout's messages
+            own["prompt"] = prompt
+        return own
 
     def _first_rollout(self, task: int) -> Row:
         return self._grouping.first_rollouts.row(self._grouping.first_origin_of_task[task])

@@ -4,7 +4,7 @@ import json
 import unicodedata
 from hashlib import blake2b
 
-from rollscope.datasets.rows import Json, Row
+from rollscope.datasets.rows import Json, Row, dig
 
 _INCIDENTAL = ("id", "status", "type", "annotations", "logprobs", "detail")
 
@@ -14,7 +14,28 @@ def prompt_of(row: Row) -> Json:
     request = row.get("responses_create_params")
     if isinstance(request, dict) and request.get("input"):
         return request["input"]
-    return row.get("prompt") or row.get("input")
+    return row.get("prompt") or row.get("input") or conversation_start(row)[0] or _trace_prompt(row)
+
+
+def conversation_start(row: Row) -> tuple[Json, bool]:
+    """The prompt among a chat row's messages, and whether the user speaks again after it."""
+    messages = row.get("messages")
+    if not isinstance(messages, list):
+        return dig(row, "request.messages"), False
+    roles = [role_of(message) for message in messages]
+    if "assistant" not in roles or roles[-1] == "user":  # the answer is elsewhere
+        return messages, False
+    answer = roles.index("assistant")
+    return messages[:answer], "user" in roles[answer:]
+
+
+def role_of(item: Json) -> str | None:
+    role = item.get("role") if isinstance(item, dict) else None
+    return role.strip().lower() if isinstance(role, str) else None
+
+
+def _trace_prompt(row: Row) -> Json:
+    return dig(row, "task.data.prompt") or dig(row, "traces.0.task.data.prompt")
 
 
 def prompt_id(prompt: Json) -> str | None:
@@ -37,6 +58,8 @@ def _essence(value: Json) -> Json:
     if not value.keys() & {"role", "type"}:  # the user's own structure, in which any key may matter
         return value
     kept = {key: _essence(item) for key, item in value.items() if key not in _INCIDENTAL and item is not None}
+    if role := role_of(value):
+        kept["role"] = role
     if isinstance(kept.get("content"), str):
         kept["content"] = [{"text": kept["content"]}]
     return kept

@@ -55,10 +55,19 @@ def report_tasks(
     means = [float(task.mean) for task in tasks if task.count and math.isfinite(task.mean)]
     if histogram := Histogram.of(means):
         report |= {"reward/mean": float(np.mean(means)), "task_reward": histogram}
-    if rates := [rate for rate in map(_pass_rate, tasks) if rate is not None]:
-        binned, _ = np.histogram(rates, np.arange(_PASS_RATE_BINS + 1) / _PASS_RATE_BINS)
-        report["pass_rate/mean"] = float(np.mean(rates))
-        report["task_pass_rate"] = Histogram.between(0.0, 1.0, binned.tolist())
+    report |= pass_rate_report([rate for rate in map(_pass_rate, tasks) if rate is not None])
+    return prefixed(prefix, report)
+
+
+def pass_rate_report(rates: list[float]) -> Report:
+    if not rates:
+        return {}
+    binned, _ = np.histogram(rates, np.arange(_PASS_RATE_BINS + 1) / _PASS_RATE_BINS)
+    histogram = Histogram.between(0.0, 1.0, binned.tolist())
+    return {"pass_rate/mean": float(np.mean(rates)), "task_pass_rate": histogram}
+
+
+def prefixed(prefix: str, report: Report) -> Report:
     return {f"{prefix.rstrip('/')}/{key}": value for key, value in report.items()}
 
 

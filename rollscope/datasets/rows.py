@@ -3,7 +3,8 @@
 import codecs
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,6 +21,7 @@ Row = dict[str, Any]
 
 _EXAMPLES_KEPT = 20
 _PADDING = b" \t\r\n\x0c\x1a\x1e"  # with DOS's end-of-file mark and the record separator of `jq --seq`
+_CSV_ROW = re.compile(r'("[^"]*"|[\w.-]*)([,;\t]("[^"]*"|[\w .-]*))+')
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 
 
@@ -59,16 +61,20 @@ class BadLines:
 
 
 def read_rows(
-    path: StrPath, bad_lines: BadLines | None = None, *, progress: Progress | None = None
+    path: StrPath,
+    bad_lines: BadLines | None = None,
+    *,
+    progress: Progress | None = None,
+    parse: Callable[[bytes | RowError], Row | None] | None = None,
 ) -> Iterator[tuple[int, Row]]:
-    """Stream `(line number, row)` from JSONL or a JSON array: plain or gzipped, or `-` for standard input.
+    """Stream `(line number, row)` from JSONL, a JSON array or Parquet; `-` is standard input.
 
     Bad lines are skipped and added to `bad_lines`. Without it, the first one raises `InputError`.
     """
     path, bad_lines = os.fspath(path), bad_lines or BadLines(strict=True)
     for number, _, line in lines_in(path, progress):
         try:
-            row = parse_row(line)
+            row = (parse or parse_row)(line)
         except RowError as error:
             bad_lines.add(path, number, str(error))
         else:
@@ -127,6 +133,8 @@ def _explain(error: json.JSONDecodeError) -> str:
         return "has NUL bytes: UTF-16 was appended to UTF-8, or the writer crashed"
     if text.startswith("{'"):
         return "a Python dict, not JSON: write rows with json.dumps"
+    if len(text) < 2000 and _CSV_ROW.fullmatch(text):
+        return "looks like CSV or TSV: rollscope reads JSONL and Parquet, so convert the file"
     if not text.startswith(("{", "[")):
         return f"not a JSON object: starts with {text[:30]!r}"
     if error.msg.startswith("Unterminated") or error.pos == len(text):

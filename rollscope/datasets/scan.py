@@ -3,26 +3,24 @@
 import gc
 import multiprocessing
 import os
-import re
 import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass
 from itertools import groupby, islice
-from pathlib import Path
 from typing import NamedTuple
 
 from rollscope.datasets.batch import Batch, Sample
 from rollscope.datasets.formats import Keys, RolloutReader
 from rollscope.datasets.rows import BadLines
-from rollscope.datasets.sources import Line, Progress, is_plain, lines_in, lines_in_span
+from rollscope.datasets.sources import Line, Progress, is_plain, lines_in, lines_in_span, total_bytes
 
 SPAN_BYTES = 8 * 2**20
 """A file is cut in the same places for any number of workers, so the result is the same to the last bit."""
 
-_VERL_UID = re.compile(r"(?P<rollout>.+_\d+)_(?P<part>\d{1,9})", re.ASCII)
 _SPAN_ROWS = 20_000  # a batch of very short rows is larger in memory than on disk
 _MOST_WORKERS = 8
 _SPANS_PER_WORKER = 2  # fewer do not repay starting a process
@@ -34,6 +32,16 @@ class _Span(NamedTuple):
     end: int
 
 
+@dataclass
+class Cursor:
+    """The bytes of a plain file to read, and the lines before them. A scan moves it on."""
+
+    start: int = 0
+    end: int = 0
+    lines: int = 0
+    has_pieces: bool = False
+
+
 def scan(
     paths: Sequence[str],
     keys: Keys,
@@ -41,22 +49,27 @@ def scan(
     *,
     workers: int | None = None,
     progress: Progress | None = None,
+    cursors: Mapping[str, Cursor] | None = None,
 ) -> Iterator[tuple[str, Batch]]:
     """Each file's rollouts, with true line numbers and with verl's multi-row rollouts made one."""
     reader = RolloutReader(keys)
+    if cursors is None:
+        cursors = {path: Cursor(end=total_bytes([path]) or 0) for path in paths}
     for plain, run in groupby(paths, is_plain):
         if plain:
-            batches = _read_spans(list(run), keys, reader, workers, progress)
+            spans = [span for path in run for span in _spans_of(path, cursors[path])]
+            batches = _read_spans(spans, keys, reader, workers, progress)
         else:
             batches = (item for path in run for item in _read_stream(path, reader, progress))
         for path, of_file in groupby(batches, lambda item: item[0]):
-            pieces, lines_before = _Pieces(), 0
+            pieces, cursor = _Pieces(), cursors[path]
             for _, batch in of_file:
                 for number, reason in batch.bad:
-                    bad_lines.add(path, lines_before + number, reason)
-                batch.lines += lines_before
-                lines_before += batch.last_line if plain else 0
-                yield path, pieces.take_from(batch) if batch.uids else batch
+                    bad_lines.add(path, cursor.lines + number, reason)
+                batch.lines += cursor.lines
+                cursor.lines += batch.last_line if plain else 0
+                yield path, pieces.take_from(batch) if batch.extras else batch
+            cursor.start, cursor.has_pieces = cursor.end, bool(pieces.first)
             if pieces.first:
                 yield path, pieces.joined()
 
@@ -82,9 +95,8 @@ def _read_stream(path: str, reader: RolloutReader, progress: Progress | None) ->
 
 
 def _read_spans(
-    paths: list[str], keys: Keys, reader: RolloutReader, workers: int | None, progress: Progress | None
+    spans: list[_Span], keys: Keys, reader: RolloutReader, workers: int | None, progress: Progress | None
 ) -> Iterator[tuple[str, Batch]]:
-    spans = [span for path in paths for span in _spans_of(path)]
     if workers is None:
         # A spawned process runs the caller's script again, so that is done only when asked for.
         workers = available_workers() if _can_fork() else 1
@@ -99,11 +111,11 @@ def _read_spans(
         yield span.path, batch
 
 
-def _spans_of(path: str) -> list[_Span]:
-    size, sample = Path(path).stat().st_size, SPAN_BYTES // 32
+def _spans_of(path: str, cursor: Cursor) -> list[_Span]:
+    size, sample = cursor.end, SPAN_BYTES // 32
     rows = sum(1 for _ in lines_in_span(path, 0, sample))
     length = min(SPAN_BYTES, _SPAN_ROWS * sample // max(rows, 1))
-    return [_Span(path, start, min(start + length, size)) for start in range(0, size, length)]
+    return [_Span(path, start, min(start + length, size)) for start in range(cursor.start, size, length)]
 
 
 def _can_fork() -> bool:
@@ -156,10 +168,12 @@ class _Pieces:
 
     def take_from(self, batch: Batch) -> Batch:
         """Hold back the rows that are part of a rollout, and return the rest."""
+        if not any(extra and extra.piece for extra in batch.extras):
+            return batch
         whole: list[object] = []
         for sample in batch.samples():
-            if uid := _VERL_UID.fullmatch(sample.uid or ""):
-                rollout, part = uid["rollout"], int(uid["part"])
+            if sample.extra and sample.extra.piece:
+                rollout, part = sample.extra.piece
                 if rollout not in self.first or part < self.first[rollout][0]:
                     self.first[rollout] = (part, sample)
                 if rollout not in self.last or part >= self.last[rollout][0]:
@@ -171,5 +185,5 @@ class _Pieces:
     def joined(self) -> Batch:
         cells: list[object] = []
         for rollout, (_, first) in self.first.items():
-            cells += self.last[rollout][1]._replace(field=first.field, task=first.task)
+            cells += self.last[rollout][1]._replace(context=first.context, task=first.task)
         return Batch.of(cells)

@@ -6,14 +6,15 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from rollscope.datasets.rows import Json, Row
-from rollscope.datasets.verdicts import MIN_ROLLOUTS, Verdict
+from rollscope.datasets.verdicts import ASSUMED_THRESHOLD, MIN_ROLLOUTS, Rules, Verdict
 
 FORMAT = 1
 """Fields may be added to the stored format. This rises only if one changes its meaning."""
 
 _Path = Annotated[str, Field(min_length=1)]
 _Rate = Annotated[float, Field(ge=0, le=1)]
-_PASS_K = re.compile(r"pass([@^])(\d{1,9})", re.ASCII)
+_AT_K = re.compile(r"(pass@|pass\^|maj@)(\d{1,9})", re.ASCII)
+_COMPONENTS, _ADDED = "avg_components", "profile_added"
 
 
 class ProfileConfig(BaseModel):
@@ -21,13 +22,15 @@ class ProfileConfig(BaseModel):
 
     Attributes:
         pass_threshold: A reward of at least this passes. Without it, 1 is assumed for verdicts and
-            pass@k when every reward is 0 or 1, or when `k` is given.
-        k: The k of pass@k and pass^k; 1 by default.
+            pass@k when every reward is 0 or 1. With `k`, it is assumed for pass@k whatever the rewards.
+        k: The k of pass@k, pass^k and maj@k; 1 by default.
         task_key: The dotted path of the field that names a rollout's task.
         reward_key: The dotted path of the reward.
         by: The dotted path, in rollouts or tasks, of the column to break the summary down by.
         min_rollouts: A task with fewer scored rollouts is `too_few`.
         strict: Fail at the first bad line instead of skipping it.
+        step_key: The dotted path of the training step, if not `step`. "none" pools all steps.
+        answer_key: The dotted path of the answer that votes in maj@k, if not `extracted_answer` or `pred`.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -39,6 +42,18 @@ class ProfileConfig(BaseModel):
     by: _Path | None = None
     min_rollouts: PositiveInt = MIN_ROLLOUTS
     strict: bool = False
+    step_key: _Path | None = None
+    answer_key: _Path | None = None
+
+    def rules(self, only_zeros_and_ones: bool) -> Rules:
+        """How to judge rewards, given whether all of them are 0 or 1."""
+        clear = (
+            ASSUMED_THRESHOLD if self.pass_threshold is None and only_zeros_and_ones else self.pass_threshold
+        )
+        threshold = ASSUMED_THRESHOLD if clear is None and self.k else clear
+        return Rules(
+            threshold, clear, [] if threshold is None else sorted(set(self.k or [1])), self.min_rollouts
+        )
 
 
 class TaskFilter(BaseModel):
@@ -91,38 +106,54 @@ class TaskProfile(BaseModel):
     longest_output_tokens: int | None = None
     cut_off_samples: int | None = None
     cut_off_rate: float | None = None
+    maj_at_k: dict[int, float] = Field(default_factory=dict)
+    avg_components: dict[str, float] = Field(default_factory=dict)
 
     def to_row(self) -> Row:
         """The stored form: the task's own fields, then the profile's."""
         profile = {name: getattr(self, name) for name in _STORED if name in self.model_fields_set}
         profile |= {f"pass@{k}": chance for k, chance in self.pass_at_k.items()}
         profile |= {f"pass^{k}": chance for k, chance in self.pass_all_k.items()}
-        row = {name: value for name, value in self.fields.items() if not _is_reserved(name)}
-        if shadowed := {name: value for name, value in self.fields.items() if _is_reserved(name)}:
+        added: Row = {f"maj@{k}": chance for k, chance in self.maj_at_k.items()}
+        added |= {_COMPONENTS: self.avg_components} if self.avg_components else {}
+        if added:
+            profile |= added | {_ADDED: list(added)}
+        shadowed = {name: value for name, value in self.fields.items() if _is_reserved(name) or name in added}
+        row = {name: value for name, value in self.fields.items() if name not in shadowed}
+        if shadowed:
             profile["profile_shadowed"] = shadowed
         return row | profile | {"profile_format": FORMAT}
 
     @classmethod
     def from_row(cls, row: Row) -> Self:
         """Read the stored form. A field that a later release added stays among `fields`."""
-        chances: dict[str, dict[str, Json]] = {"@": {}, "^": {}}
+        added, figures = _added(row), {name: dict[str, Json]() for name in (*_BY_K.values(), _COMPONENTS)}
         for name, value in row.items():
-            if match := _PASS_K.fullmatch(name):
-                chances[match[1]][match[2]] = value
+            if value is None:  # Parquet has a null where a row lacks a column
+                continue
+            if (match := _AT_K.fullmatch(name)) and (_is_reserved(name) or name in added):
+                figures[_BY_K[match[1]]][match[2]] = value
+            elif name == _COMPONENTS and name in added and isinstance(value, dict):
+                figures[name] = {part: mean for part, mean in value.items() if mean is not None}
         profile = {name: row[name] for name in _STORED if name in row}
-        return cls.model_validate(
-            profile | {"fields": without_profile(row), "pass_at_k": chances["@"], "pass_all_k": chances["^"]}
-        )
+        return cls.model_validate(profile | figures | {"fields": without_profile(row)})
 
 
+_BY_K = {"pass@": "pass_at_k", "pass^": "pass_all_k", "maj@": "maj_at_k"}
 _STORED = tuple(
-    name for name in TaskProfile.model_fields if name not in ("fields", "pass_at_k", "pass_all_k")
+    name for name in TaskProfile.model_fields if name not in ("fields", _COMPONENTS, *_BY_K.values())
 )
-_RESERVED = frozenset((*_STORED, "profile_shadowed", "profile_format"))
+_RESERVED = frozenset((*_STORED, _ADDED, "profile_shadowed", "profile_format"))
 
 
 def _is_reserved(name: str) -> bool:
-    return name in _RESERVED or bool(_PASS_K.fullmatch(name))
+    return name in _RESERVED or (name.startswith("pass") and bool(_AT_K.fullmatch(name)))
+
+
+def _added(row: Row) -> list[str]:
+    """The fields that are the profile's here, though in an older profile they would be the task's own."""
+    names = row[_ADDED] if isinstance(row.get(_ADDED), list) else []
+    return [name for name in map(str, names) if name == _COMPONENTS or _AT_K.fullmatch(name)]
 
 
 def is_profile_row(row: Row) -> bool:
@@ -133,6 +164,6 @@ def without_profile(row: Row) -> Row:
     """The task as it was before it was profiled."""
     if not is_profile_row(row):
         return row
-    shadowed = row.get("profile_shadowed")
-    own = {name: value for name, value in row.items() if not _is_reserved(name)}
+    shadowed, added = row.get("profile_shadowed"), _added(row)
+    own = {name: value for name, value in row.items() if not _is_reserved(name) and name not in added}
     return own | (shadowed if isinstance(shadowed, dict) else {})

@@ -1,6 +1,5 @@
 """Turn a file, however it was saved, into numbered lines of UTF-8 JSON."""
 
-import codecs
 import gzip
 import io
 import json
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from rollscope.core.errors import InputError
+from rollscope.datasets import parquet
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -36,9 +36,10 @@ Line = tuple[int, int, bytes | RowError]
 TOO_LONG = f"longer than the limit of {MAX_LINE_BYTES // 2**20} MiB"
 
 _BUFFER_BYTES = 2**18  # stays in the processor's cache between reading and parsing
+_ENDINGS = (".jsonl", ".jsonl.gz", ".parquet")
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
-    b"PAR1": "Parquet",
+    parquet.MAGIC: "piped or gzipped Parquet",
     b"ARROW1": "Arrow",
     b"PK\x03\x04": "zip or Excel",
     b"\x28\xb5\x2f\xfd": "Zstandard",
@@ -51,8 +52,9 @@ _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")
 
 
 def as_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
-    """One path or many as a list, refusing a file that would be counted twice."""
-    names = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    """One path or many as a list of files, refusing one that would be counted twice."""
+    given = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    names = [name for path in given for name in files_among([path]) or [path]]
     if not names:
         raise InputError("Give at least one file to read.")
     seen = set()
@@ -82,6 +84,25 @@ def is_plain(path: str) -> bool:
     return not head.startswith((_GZIP, *_OTHER_FORMATS)) and _is_utf8_lines(head)
 
 
+def is_parquet(path: str) -> bool:
+    if not _is_regular(path):
+        return False
+    with _open(path) as file:
+        return file.read(len(parquet.MAGIC)) == parquet.MAGIC
+
+
+def files_among(paths: Iterable[str]) -> list[str]:
+    """The paths, with each folder replaced by its rollout files, `2.jsonl` before `10.jsonl`."""
+    files = []
+    for path in paths:
+        if Path(path).is_dir():
+            names = [str(file) for ending in _ENDINGS for file in Path(path).glob(f"[!.]*{ending}")]
+            files += sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+        else:
+            files.append(path)
+    return files
+
+
 def lines_in_span(path: str, start: int, end: int) -> Iterator[Line]:
     """The lines of a plain file that begin in `[start, end)`, numbered from 1."""
     with _open(path) as file:
@@ -92,8 +113,15 @@ def lines_in_span(path: str, start: int, end: int) -> Iterator[Line]:
 
 
 def lines_in(path: str, progress: Progress | None = None) -> Iterator[Line]:
-    """Every line of a file, or every object of a JSON array, after gunzipping and decoding."""
+    """Every line of a file, object of a JSON array or row of a Parquet file, as UTF-8."""
     number = 0
+    if is_parquet(path):
+        size = Path(path).stat().st_size
+        for number, (text, share) in enumerate(parquet.rows_as_json(path), start=1):
+            if progress:
+                progress(round(number * share * size) - round((number - 1) * share * size))
+            yield number, 0, text if len(text) <= MAX_LINE_BYTES else RowError(TOO_LONG)
+        return
     with _open(path) as file:
         try:
             for line in _decode(file, display_name(path), progress):
@@ -115,7 +143,7 @@ def _open(path: str) -> AbstractContextManager[Any]:
     try:
         return Path(path).open("rb", buffering=_BUFFER_BYTES)
     except IsADirectoryError:
-        raise InputError(f"{path} is a folder. Name the files in it: {Path(path, '*.jsonl')}") from None
+        raise InputError(f"{path} is a folder. Name a JSONL or Parquet file.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
@@ -126,7 +154,7 @@ def _decode(file: io.BufferedIOBase, name: str, progress: Progress | None) -> It
         source = _Lookahead(gzip.GzipFile(fileobj=source))
     for magic, kind in _OTHER_FORMATS.items():
         if source.head.startswith(magic):
-            raise InputError(f"{name} is a {kind} file. rollscope reads JSONL, plain or gzipped.")
+            raise InputError(f"{name} is a {kind} file. rollscope reads JSONL, and Parquet on disk.")
     stream = io.BufferedReader(source, _BUFFER_BYTES)
     if _is_utf8_lines(source.head):
         return _split_lines(stream, 0, sys.maxsize)
@@ -166,8 +194,7 @@ def _encoding(head: bytes) -> str:
 
 
 def _spans_lines(head: bytes) -> bool:
-    text = codecs.getincrementaldecoder(_encoding(head))("replace").decode(head)
-    return bool(_ARRAY_OR_INDENTED.match(text))
+    return bool(_ARRAY_OR_INDENTED.match(head.decode(_encoding(head), "replace")))
 
 
 def _is_utf8_lines(head: bytes) -> bool:

@@ -1,10 +1,11 @@
 """Send a profile to the trackers."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from rollscope.core.host.delivery import Delivery
 from rollscope.core.logger import Logger, RunInfo
-from rollscope.core.records import Record
+from rollscope.core.records import Record, Table
 from rollscope.datasets.profile import RewardProfile
 from rollscope.datasets.report import MAX_TABLE_ROWS, Report
 
@@ -23,6 +24,23 @@ def log_profile(
     """
     report = profile.report(max_rows=max_rows, transcripts=transcripts)
     log_report(report, loggers, profile.config.model_dump(mode="json"), step)
+
+
+def send_curves(profile: RewardProfile, delivery: Delivery, *, after: int = -1, transcripts: int = 0) -> None:
+    """Send the steps past `after`. What only the whole profile has, such as its tables, goes with the last.
+
+    A profile without steps is one point.
+    """
+    whole, points = profile.report(transcripts=transcripts), profile.curves()
+    for step, report in points[:-1]:
+        if step > after:
+            delivery.send(Record(step).add(report))
+    step, last = points[-1] if points else (max(after, 0), whole)
+    on_curves = {key for _, report in points for key in report}
+    # The interval of a pooled figure is not that of its last step.
+    rest = {key: value for key, value in whole.items() if re.sub("_(low|high)$", "", key) not in on_curves}
+    values = last | rest if step > after else rest | {k: v for k, v in last.items() if isinstance(v, Table)}
+    delivery.send(Record(step).add(values))
 
 
 def log_report(

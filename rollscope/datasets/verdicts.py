@@ -1,6 +1,6 @@
 """What a task's rewards say about training on it."""
 
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -8,21 +8,53 @@ from numpy.typing import ArrayLike, NDArray
 Verdict = Literal["mixed", "always_passes", "always_fails", "constant", "too_few"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
+ASSUMED_THRESHOLD = 1.0
 MIN_ROLLOUTS = 2
 """One rollout cannot show whether rewards vary."""
+
+
+class Rules(NamedTuple):
+    """How rewards are judged.
+
+    Attributes:
+        threshold: The reward that passes, for pass rates and pass@k.
+        verdict_threshold: The same, or None where it was assumed only for the sake of pass@k.
+    """
+
+    threshold: float | None
+    verdict_threshold: float | None
+    ks: list[int]
+    min_rollouts: int
+
+
+def passes(rewards: ArrayLike, threshold: float) -> NDArray[np.bool_]:
+    """Whether each reward reaches the threshold, or misses it only by rounding."""
+    return (np.asarray(rewards) >= threshold) | same(rewards, threshold)
+
+
+def same(first: ArrayLike, second: ArrayLike) -> NDArray[np.bool_]:
+    """Whether rewards differ by no more than rounding, as `0.1 + 0.2` and `0.3` do."""
+    first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.abs(first - second) <= np.maximum(_rounding(first), _rounding(second))
+
+
+def _rounding(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A whole number is exact. One that fits float32 was probably computed in it, as a trainer's are."""
+    relative = np.where(values.astype(np.float32) == values, 2.5e-7, 1e-12)
+    return np.where(values == np.rint(values), 0, relative * np.abs(values) + 1e-15)
 
 
 def judge(
     count: ArrayLike, low: ArrayLike, high: ArrayLike, threshold: float | None, min_count: int = MIN_ROLLOUTS
 ) -> NDArray[np.intp]:
     """Each task's verdict, as an index into `VERDICTS`, from its count and its lowest and highest reward."""
-    count, low, high = np.asarray(count), np.asarray(low), np.asarray(high)
-    rules: dict[Verdict, NDArray[np.bool_]] = {"too_few": count < min_count}
+    rules: dict[Verdict, NDArray[np.bool_]] = {"too_few": np.asarray(count) < min_count}
     if threshold is None:
-        rules["constant"] = low == high
+        rules["constant"] = same(low, high)
     else:
-        rules["always_passes"] = low >= threshold
-        rules["always_fails"] = high < threshold
+        rules["always_passes"] = passes(low, threshold)
+        rules["always_fails"] = ~passes(high, threshold)
     return np.select(list(rules.values()), list(map(VERDICTS.index, rules)), VERDICTS.index("mixed"))
 
 

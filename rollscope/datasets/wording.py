@@ -16,8 +16,18 @@ def printable(text: str) -> str:
 
 def format_cell(cell: Cell) -> str:
     if isinstance(cell, float):
-        return f"{cell:,.2f}".rstrip("0").rstrip(".") if 1 <= abs(cell) < 1e15 else f"{cell:.3g}"
+        return _rounded(cell)
     return "" if cell is None else printable(cell) if isinstance(cell, str) else f"{cell:,}"
+
+
+def _rounded(number: float) -> str:
+    """Short, but never a whole number that it is not: 0.9996 must not read as full marks."""
+    for more in range(10):
+        is_plain = 1 <= abs(number) < 1e15
+        text = f"{number:,.{2 + more}f}".rstrip("0").rstrip(".") if is_plain else f"{number:.{3 + more}g}"
+        if "." in text or "e" in text or float(text.replace(",", "")) == number:
+            break
+    return text
 
 
 def format_interval(interval: Sequence[float] | None) -> str:

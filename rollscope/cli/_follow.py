@@ -1,0 +1,61 @@
+"""`rollscope profile --follow`."""
+
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rollscope.cli._datasets import delivery_to, tell
+from rollscope.core.records import Record
+from rollscope.datasets import ProfileConfig, RewardProfile
+from rollscope.datasets.follow import Follower
+from rollscope.datasets.tracking import send_curves
+from rollscope.datasets.wording import format_cell, printable
+
+_POLL_SECONDS = 0.5
+_SHOWN = ("rollouts", "reward/mean", "pass@1", "no_signal_rate", "cut_off_rate")
+
+
+def until_interrupted(
+    paths: Sequence[str], tasks: str | None, config: ProfileConfig, logdir: Path | None, transcripts: int
+) -> RewardProfile:
+    """Print and log each step as it ends, and return the profile of all that was read."""
+    follower, latest = Follower(paths, tasks, config), -1
+    with delivery_to(logdir, config) as delivery, _stop_requests() as requests:
+        tell(f"Following {', '.join(paths)} (Ctrl-C stops)")
+        while True:
+            is_last = bool(requests)
+            for latest, report in follower.poll(is_last=is_last):
+                delivery.send(record := Record(latest).add(report))
+                figures = ((name, record.scalars.get(f"profile/{name}")) for name in _SHOWN)
+                tell(
+                    f"step {latest}: "
+                    + ", ".join(f"{n} {format_cell(v)}" for n, v in figures if v is not None)
+                )
+            if is_last:
+                break
+            for remark in follower.remarks():
+                tell(f"Note: {printable(remark)}")
+            time.sleep(_POLL_SECONDS)
+        profile = follower.profile()
+        if logdir:
+            send_curves(profile, delivery, after=latest, transcripts=transcripts)
+    return profile
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """The first Ctrl-C or SIGTERM is only noted, so that no batch is left half counted. The second acts."""
+    requests: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        requests.append(number)
+        signal.signal(number, before[number])
+
+    before = {int(number): signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield requests
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
