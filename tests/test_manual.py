@@ -53,6 +53,7 @@ def test_the_readmes_commands(clone):
     ("name", "expected"),
     [
         ("quick_start", "Mean return after"),
+        ("grpo_groups", "Never passed: [61, 62, 63]"),
         ("own_callback", "Saturated actions"),
         ("own_loop", "IQM of 4 seeds"),
         ("task_profile", "goal 20: always_fails"),

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -112,11 +112,9 @@ def check_logdir(logdir: Path | None) -> None:
 @contextmanager
 def delivery_to(logdir: Path | None, config: ProfileConfig) -> Iterator[Delivery]:
     """Carries a profile's records to the loggers of `logdir`, if there is one."""
-    with (
-        loggers_for(logdir, "profile") if logdir else nullcontext([]) as loggers,
-        Delivery(loggers, RunInfo(config=config.model_dump(mode="json"))) as delivery,
-    ):
-        yield delivery
+    with ExitStack() as stack:
+        loggers = stack.enter_context(loggers_for(logdir, "profile")) if logdir else []
+        yield stack.enter_context(Delivery(loggers, RunInfo(config=config.model_dump(mode="json"))))
 
 
 @contextmanager

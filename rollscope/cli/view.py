@@ -12,6 +12,7 @@ def view(
     pass_threshold: float | None = None,
     task_key: str | None = None,
     reward_key: str | None = None,
+    step_key: str | None = None,
     strict: Flag = False,
 ) -> None:
     """Read rollouts in a local web page.
@@ -19,12 +20,13 @@ def view(
     Example: `rollscope view examples/data/rollouts.jsonl`
 
     Args:
-        files: A rollout file or its shards, plain or gzipped; `-` is standard input.
+        files: JSONL or Parquet files, or a folder of them; `-` is standard input.
         host: The address to listen on. One that is not loopback may let others read the file.
         port: Default: 7860, or the next free one.
         pass_threshold: A reward of at least this passes. Where every reward is 0 or 1, it is 1.
         task_key: The field that names a rollout's task, as a dotted path such as meta.id.
         reward_key: The field that has the reward, as a dotted path.
+        step_key: The field that has the training step, if not `step`. `none` pools all steps.
         strict: Fail at the first bad line instead of skipping it.
     """
     from rollscope.core.errors import require
@@ -36,6 +38,11 @@ def view(
     from rollscope.viewer.server import serve
 
     config = settings(
-        ProfileConfig, pass_threshold=pass_threshold, task_key=task_key, reward_key=reward_key, strict=strict
+        ProfileConfig,
+        pass_threshold=pass_threshold,
+        task_key=task_key,
+        reward_key=reward_key,
+        step_key=step_key,
+        strict=strict,
     )
     serve(files, config, host=host, port=port)

@@ -1,6 +1,5 @@
 """Rollouts as columns, which are cheap to pass between processes and to tally."""
 
-from array import array
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -100,9 +99,11 @@ class Batch:
         """From the fields of one `Sample` after another. An object a row would keep the collector busy."""
         width = len(Sample._fields)
         contexts, tasks, *numbers, extras, places = (cells[n::width] for n in range(width))
-        values = np.array([array("d", column) for column in numbers[:4]]).T
+        values = np.array([np.fromiter(column, np.float64, len(places)) for column in numbers[:4]]).T
         values[np.abs(values) > LARGEST_FIGURE] = np.nan
-        attempts, of_prompts, of_lines, lines = (np.array(array("q", column)) for column in numbers[4:])
+        attempts, of_prompts, of_lines, lines = (
+            np.fromiter(column, np.int64, len(places)) for column in numbers[4:]
+        )
         extras = extras if any(extras) else []
         return cls(contexts, tasks, values, attempts, of_prompts, of_lines, lines, extras, places)
 

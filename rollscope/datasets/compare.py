@@ -11,13 +11,13 @@ from pydantic import ValidationError
 from rollscope.core.errors import InputError
 from rollscope.core.records import Histogram, Table
 from rollscope.datasets.estimates import interval_of_mean
-from rollscope.datasets.values import NG_INDEX, as_id
 from rollscope.datasets.profile import RewardProfile
 from rollscope.datasets.prompts import prompt_id, prompt_of
 from rollscope.datasets.report import MAX_TABLE_ROWS, Report, spread_evenly
 from rollscope.datasets.rows import BadLines, key_paths, read_rows
 from rollscope.datasets.schema import FORMAT, TaskProfile, is_profile_row
 from rollscope.datasets.sources import StrPath
+from rollscope.datasets.values import NG_INDEX, as_id
 from rollscope.datasets.verdicts import Verdict
 from rollscope.datasets.wording import counted
 

@@ -18,7 +18,8 @@ _SAMPLING = (
 )  # fmt: skip
 _MESSAGE_FIELDS = (
     "role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "type", "id", "status",
-    "finish_reason",    "prompt_token_ids", "generation_token_ids", "generation_log_probs",  # for the trainer, and thousands long
+    "finish_reason",
+    "prompt_token_ids", "generation_token_ids", "generation_log_probs",  # for the trainer, and thousands long
 )  # fmt: skip
 _BELOW = "(see below)"
 _ROLES = ("user", "assistant", "system", "developer")

@@ -65,7 +65,7 @@ def figures_of(tasks: Tally, rules: Rules, *, intervals: bool = False) -> dict[s
 
 
 def telling_cut_offs(tasks: Tally) -> Floats:
-    """How many rollouts of each task say whether they were cut off. No mark says no, where others have one."""
+    """How many rollouts of each task say whether they were cut off. No mark is a no, if others have one."""
     return tasks["with_cut_off"] + tasks["unmarked"] * tasks["with_cut_off"].any()
 
 

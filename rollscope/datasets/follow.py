@@ -31,6 +31,7 @@ class Follower:
         self._remarks: list[str] = []
         self._told: set[str] = set()
         self._given: dict[int, tuple[float, ...]] = {}
+        self._has_news, self._holds_back, self._news_at = False, False, -math.inf
         self._begin()
 
     def poll(self, *, is_last: bool = False) -> Iterator[tuple[int, Report]]:
@@ -63,7 +64,6 @@ class Follower:
     def _begin(self) -> None:
         self._feed = Feed(self._paths)
         self._grouping = Grouping(self._config, self._tasks, with_checksums=True)
-        self._has_news, self._holds_back, self._news_at = False, False, -math.inf
 
     def _read(self, to_the_end: bool) -> None:
         for path, batch in self._feed.read(self._grouping, to_the_end=to_the_end):

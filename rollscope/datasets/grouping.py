@@ -98,7 +98,7 @@ class Grouping:
         self.names = Names(self.origins, self._prompt_id)
         self.repeats = 0
         self.reworded: TaskId | None = None
-        self._prompts_checked = 0
+        self._prompts_to_check = _PROMPTS_CHECKED
         self._path = ""
         self._origin_numbers: dict[Origin, int] = {}
         self._in_this_file: dict[Context, dict[TaskId | None, int]] = defaultdict(dict)
@@ -116,9 +116,15 @@ class Grouping:
             self._leaders.clear()
             self._seen.next_file()
         origins = self._origins_of(batch)
-        as_first = np.frombuffer(self._checksum_of_origin, np.int64)[origins] == batch.prompt_checksums
-        self._check_prompts(batch, origins, np.flatnonzero(~as_first))
-        repeated = self._seen.find(origins, batch, as_first)  # a row with another prompt is no repeat
+        repeated = self._seen.find(origins, batch)
+        unlike = np.frombuffer(self._checksum_of_origin, np.int64)[origins] != batch.prompt_checksums
+        # Another checksum may be only another spelling, so a few such prompts are read in full.
+        suspects = np.flatnonzero(unlike)[: self._prompts_to_check].tolist()
+        self._prompts_to_check -= len(suspects)
+        if any(self._has_other_prompt(batch, at, origins[at]) for at in suspects):
+            self._prompts_to_check = 0
+        for at in np.flatnonzero(unlike & repeated).tolist():
+            repeated[at] = not self._has_other_prompt(batch, at, origins[at])
         self.repeats += int(repeated.sum())
         kept, given = ~repeated, self.config.pass_threshold
         threshold, extras = ASSUMED_THRESHOLD if given is None else given, list(compress(batch.extras, kept))
@@ -230,14 +236,11 @@ class Grouping:
         context, value, _ = self.origins[origin]
         return self._leaders.setdefault((context._replace(group=None), value), origin)
 
-    def _check_prompts(self, batch: Batch, origins: Indices, suspects: Indices) -> None:
-        """Another checksum may be only another spelling, so a few such prompts are read in full."""
-        for at in suspects[: _PROMPTS_CHECKED - self._prompts_checked].tolist():
-            self._prompts_checked += 1
-            prompt = prompt_id(prompt_of(full_row(line_at(self._path, batch.places[at]))))
-            if prompt and self._prompt_id(origins[at]) not in (None, prompt):
-                self.reworded, self._prompts_checked = batch.tasks[at], _PROMPTS_CHECKED
-                return
+    def _has_other_prompt(self, batch: Batch, at: int, origin: int) -> bool:
+        prompt = prompt_id(prompt_of(full_row(line_at(self._path, batch.places[at]))))
+        if differs := prompt is not None and self._prompt_id(origin) not in (None, prompt):
+            self.reworded = batch.tasks[at]
+        return differs
 
     def _reference(self, origin: int) -> Reference:
         context, value, _ = self.origins[origin]

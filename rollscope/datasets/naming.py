@@ -7,7 +7,7 @@ from rollscope.datasets.batch import Context, TaskId
 from rollscope.datasets.wording import counted
 
 Origin = tuple[Context, TaskId | None, int]
-"""Rollouts that are surely of one task: their context, the task's id, and the checksum of the first prompt."""
+"""Rollouts that are surely of one task: their context, the task's id, and the first prompt's checksum."""
 
 _SHARED_ID = (
     "the same id stands for different prompts in different files, agents or steps: kept apart, with #2 after "

@@ -25,21 +25,21 @@ def _on_grouping(grouping: Grouping) -> Iterator[str]:
         grouping.origins, grouping.by_origin["rollouts"].tolist(), strict=True
     ):
         guess = orphaned if value is None else None if keys.task else guesses.get(context.field)
-        for remark in filter(None, (guess, context.remark)):
-            rollouts[remark] += int(count)
+        if guess or context.remark:
+            rollouts.update(dict.fromkeys(filter(None, (guess, context.remark)), int(count)))
         steps.add(context.step)
     yield from (f"{counted(count, 'rollout')} with {remark}" for remark, count in rollouts.items())
     if len(steps) > 1:
         yield (
-            f"Rollouts come from {len(steps):,} values of {keys.step or 'step'}, and a task counts once at each. "
+            f"Rollouts have {len(steps):,} values of {keys.step or 'step'}, and a task counts once at each. "
             f"--step-key {POOLED} pools them."
         )
     elif keys.step not in (None, POOLED) and steps == {None}:
         yield f"No rollout has {keys.step}, so there are no steps."
     if grouping.repeats:
         yield (
-            f"Left out {counted(grouping.repeats, 'duplicate rollout')}: an earlier row has the same task and "
-            "rollout index. Give separate runs as separate files."
+            f"Left out {counted(grouping.repeats, 'duplicate rollout')}: an earlier row has the same task "
+            "and rollout index. Give separate runs as separate files."
         )
     if grouping.reworded is not None and not keys.task:
         yield (

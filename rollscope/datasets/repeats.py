@@ -1,7 +1,5 @@
 """Notice a rollout that has been counted already."""
 
-from itertools import repeat
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,7 +8,6 @@ from rollscope.datasets.tally import Indices
 
 _BLOCK = 32
 _TAKEN, _IN_THIS_FILE = 1, 2  # the other bits of a slot are those of its line's checksum
-_FLAGS = _TAKEN | _IN_THIS_FILE
 
 
 class Repeats:
@@ -21,34 +18,41 @@ class Repeats:
     """
 
     def __init__(self) -> None:
-        self._blocks: dict[int, int] = {}
-        self._slots = np.zeros(0, np.uint32)
+        self._first_blocks, self._later_blocks = _Slots(), _Slots()
+        self._block_numbers: dict[int, int] = {}
 
     def next_file(self) -> None:
-        self._slots &= ~np.uint32(_IN_THIS_FILE)
+        self._first_blocks.next_file()
+        self._later_blocks.next_file()
 
-    def find(self, origins: Indices, batch: Batch, eligible: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """Take note of the eligible rollouts, and say which of them were seen before."""
-        repeated = np.zeros(len(origins), bool)
-        rows = np.flatnonzero(eligible & (batch.attempts != UNNUMBERED))
-        if not len(rows):
-            return repeated
-        block, within = np.divmod(batch.attempts[rows], _BLOCK)
-        unscored = np.isnan(batch.values[rows, 0])
-        slots = self._block_numbers((2 * block + unscored) << 32 | origins[rows]) * _BLOCK + within
-        held, marks = self._slots[slots], batch.line_checksums[rows] | _FLAGS
-        is_first = np.zeros(len(rows), bool)
-        is_first[np.unique(slots, return_index=True)[1]] = True
-        repeated[rows] = ~is_first | (held & _IN_THIS_FILE > 0) | (held | _IN_THIS_FILE == marks)
-        fresh = is_first & (held & _IN_THIS_FILE == 0)
-        self._slots[slots[fresh]] = marks[fresh]
+    def find(self, origins: Indices, batch: Batch) -> NDArray[np.bool_]:
+        """Take note of the rollouts, and say which of them were seen before."""
+        repeated, checksums = np.zeros(len(origins), bool), batch.line_checksums
+        block, within = np.divmod(batch.attempts, _BLOCK)
+        kind = np.where(batch.attempts == UNNUMBERED, -1, 2 * block + np.isnan(batch.values[:, 0]))
+        if len(rows := np.flatnonzero(kind == 0)):  # nearly all, so these need no look-up
+            repeated[rows] = self._first_blocks.take(origins[rows] * _BLOCK + within[rows], checksums[rows])
+        if len(rows := np.flatnonzero(kind > 0)):
+            numbers, keys = self._block_numbers, (kind[rows] << 32 | origins[rows]).tolist()
+            blocks = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+            repeated[rows] = self._later_blocks.take(blocks * _BLOCK + within[rows], checksums[rows])
         return repeated
 
-    def _block_numbers(self, keys: Indices) -> Indices:
-        blocks = self._blocks
-        numbers = np.fromiter(map(blocks.get, keys.tolist(), repeat(-1)), np.intp, len(keys))
-        new = numbers < 0
-        numbers[new] = [blocks.setdefault(key, len(blocks)) for key in keys[new].tolist()]
-        if (missing := len(blocks) * _BLOCK - len(self._slots)) > 0:
-            self._slots = np.pad(self._slots, (0, max(missing, len(self._slots) // 2)))
-        return numbers
+
+class _Slots:
+    def __init__(self) -> None:
+        self._marks = np.zeros(0, np.uint32)
+
+    def next_file(self) -> None:
+        self._marks &= ~np.uint32(_IN_THIS_FILE)
+
+    def take(self, slots: Indices, checksums: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Mark the slots, and say which held the same rollout."""
+        if (missing := slots.max() + 1 - len(self._marks)) > 0:
+            self._marks = np.pad(self._marks, (0, max(missing, len(self._marks) // 2)))
+        held, marks = self._marks[slots], checksums | _TAKEN | _IN_THIS_FILE
+        is_first = np.zeros(len(slots), bool)
+        is_first[np.unique(slots, return_index=True)[1]] = True
+        fresh = is_first & (held & _IN_THIS_FILE == 0)
+        self._marks[slots[fresh]] = marks[fresh]
+        return ~fresh | (held | _IN_THIS_FILE == marks)

@@ -27,7 +27,7 @@ class TemplatedPrompts:
                 self._by_word[min(_words(pieces), key=counts.__getitem__, default="")].append(task)
 
     def tasks_in(self, text: str) -> list[int]:
-        """The tasks that fit best, in order. A worked example may be a task too, so the last question wins."""
+        """The tasks that fit best, in order. A worked example may be a task too, so the last one wins."""
         text = _normal(text)
         candidates = (task for word in {"", *_words([text])} for task in self._by_word.get(word, ()))
         fits = {task: fit for task in candidates if (fit := _fit(self._pieces[task], text))}
@@ -36,7 +36,7 @@ class TemplatedPrompts:
 
 
 def _fit(pieces: list[str], text: str) -> tuple[int, int] | None:
-    """Where the last piece ends and how much they all cover, if they are whole turns of the text, in order."""
+    """Where the last piece ends and how much all cover, if they are turns of the text, in order."""
     *earlier, last = pieces
     start = len(text)
     while (start := text.rfind(last, 0, start + len(last) - 1)) >= 0:

@@ -36,7 +36,10 @@ def same(first: ArrayLike, second: ArrayLike) -> NDArray[np.bool_]:
     """Whether rewards differ by no more than rounding, as `0.1 + 0.2` and `0.3` do."""
     first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
-        return np.abs(first - second) <= np.maximum(_rounding(first), _rounding(second))
+        gap = np.abs(first - second)
+        if not ((gap > 0) & (gap < 1e-6 * (1 + np.abs(first)))).any():
+            return gap == 0
+        return gap <= np.maximum(_rounding(first), _rounding(second))
 
 
 def _rounding(values: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,155 +1,113 @@
 """An index of the rollouts in some files, built in the background so that the first page need not wait."""
 
 import threading
-from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from contextlib import suppress
+from pathlib import Path
 
 from rollscope.core.errors import InputError
-from rollscope.core.records import Histogram, Table
-from rollscope.datasets.aggregate import Aggregate, metrics_table
-from rollscope.datasets.conversation import conversation_of
-from rollscope.datasets.grouping import Grouping, in_task_order
-from rollscope.datasets.scan import scan
+from rollscope.datasets.changes import FileChangedError
+from rollscope.datasets.feed import Feed
 from rollscope.datasets.schema import ProfileConfig
-from rollscope.datasets.sources import StrPath, as_paths, display_name, total_bytes
-from rollscope.datasets.store import RowStore
-from rollscope.datasets.summary import summarise
-from rollscope.datasets.tally import Floats, Indices
-from rollscope.datasets.verdicts import VERDICTS, judge
-
-NO_TASK = "(none)"
+from rollscope.datasets.sources import StrPath, as_paths, display_name, files_among, total_bytes
+from rollscope.viewer.index import Index
 
 _SMALL_BYTES = 2**22
 _HEAD_START_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """The rollouts read so far.
-
-    `task`, `reward` and `cut_off` have an entry for each rollout. `labels`, `task_rank`, `task_mean` and
-    `task_verdict` have one for each task and a last one for orphans, whose `task` is -1.
-    """
-
-    task: Indices
-    reward: Floats
-    cut_off: Indices
-    labels: list[str]
-    task_rank: Indices
-    task_mean: Floats
-    task_verdict: Indices
-    summary: dict[str, Any]
-    histogram: Histogram | None
-
-
 class Catalog:
-    """Holds a few numbers for each rollout. Transcripts are read from disk when a page shows them.
+    """Keeps an index in step with the files: it grows with them, and starts anew if one is rewritten.
 
     Attributes:
         problem: What went wrong while reading, if anything.
+        reloads: How often the files have been read anew.
     """
 
     def __init__(self, paths: Iterable[StrPath], config: ProfileConfig) -> None:
-        self._paths = as_paths(paths)
+        self._paths, self._config = list(map(str, paths)), config
+        as_paths(self._paths)
         self.names = [display_name(path) for path in self._paths]
-        self.rows = RowStore()
         self.indexed, self.finished = threading.Event(), threading.Event()
+        self.index, self._feed = Index(config), Feed(self._paths)
         self.problem: str | None = None
+        self.reloads = 0
         self._unreadable = False
-        self._grouping = Grouping(config)
-        self._aggregate = Aggregate()
-        self._task, self._reward, self._cut_off = array("q"), array("d"), array("b")
-        self._file, self._line = array("i"), array("q")
-        self._bytes_read, self._bytes = 0, total_bytes(self._paths)
+        self._bytes_read, self._bytes = 0, total_bytes(files_among(self._paths))
         self._lock = threading.Lock()
-        self._snapshot: Snapshot | None = None
-        threading.Thread(target=self._read, name="rollscope-catalog", daemon=True).start()
+        self._start()
 
     def wait_briefly(self) -> None:
         """Let a small file be read whole, so that a wrong one is refused at once, and a large one begin."""
         is_small = self._bytes is not None and self._bytes < _SMALL_BYTES
-        self.indexed.wait(None if is_small or self._grouping.config.strict else _HEAD_START_SECONDS)
+        self.indexed.wait(None if is_small or self._config.strict else _HEAD_START_SECONDS)
 
     def check(self) -> None:
         """Raise if reading has failed or found nothing to show. Unscored transcripts are worth showing."""
-        if self.problem and (self._unreadable or not self._has_transcripts()):
+        if self.problem and (self._unreadable or not self.index.has_transcripts()):
             raise InputError(self.problem)
+
+    def refresh(self) -> None:
+        """Take in what has happened to the files. A small change is in the index when this returns."""
+        with self._lock:
+            if not self.indexed.is_set() or not (self.index.is_stale or self._feed.has_news()):
+                return
+            self.indexed.clear()  # which also stops the aggregate metrics
+            self._reader.join()
+            self.finished.clear()
+            self._start()
+        self.indexed.wait(_HEAD_START_SECONDS)
 
     def progress(self) -> str | None:
         if self.finished.is_set():
             return None
         if self.indexed.is_set():
-            return f"Aggregate metrics cover {self._aggregate.rows / len(self.rows):.0%} of the rows so far."
-        read = f"{self._bytes_read / self._bytes:.0%}" if self._bytes else f"{self._bytes_read / 1e6:,.0f} MB"
+            return f"Aggregate metrics cover {self.index.aggregated_share():.0%} of the rows so far."
+        read = f"{self._bytes_read / 1e6:,.0f} MB"
+        if self._bytes and self._bytes_read <= self._bytes:
+            read = f"{self._bytes_read / self._bytes:.0%}"
         return f"Read {read} so far. Figures and the list cover that part."
 
-    def metrics(self) -> Table:
-        with self._lock:
-            return metrics_table(self._aggregate.metrics())
+    def notices(self) -> list[str]:
+        notices = [
+            f"{name} ends in an unfinished row. It is cut off, or is still being written."
+            for name in sorted(self._feed.unfinished.copy())
+        ]
+        return notices + ["A file has changed, and everything was read again."] * bool(self.reloads)
 
-    def source(self, rollout: int) -> str:
-        return f"{self.names[self._file[rollout]]}:{self._line[rollout]}"
-
-    def snapshot(self) -> Snapshot:
-        with self._lock:
-            if self._snapshot is None:
-                self._snapshot = self._take_snapshot()
-            return self._snapshot
-
-    def _take_snapshot(self) -> Snapshot:
-        grouping, tally = self._grouping, self._grouping.by_task()
-        tasks = grouping.tasks()
-        verdicts = judge(tally["scored"], tally["min"], tally["max"], grouping.threshold)
-        return Snapshot(
-            task=np.array(self._task),
-            reward=np.array(self._reward),
-            cut_off=np.array(self._cut_off),
-            labels=[*(str(task.label) for task in tasks), NO_TASK],
-            task_rank=np.argsort([*in_task_order(tasks), len(tasks)]),
-            task_mean=np.append(tally.mean(), np.nan),
-            task_verdict=np.append(verdicts, VERDICTS.index("too_few")),
-            summary=summarise(grouping, tally),
-            histogram=grouping.rewards.histogram(),
-        )
-
-    def _has_transcripts(self) -> bool:
-        return any(conversation_of(self.rows.row(n)).entries for n in range(min(len(self.rows), 20)))
+    def _start(self) -> None:
+        self._reader = threading.Thread(target=self._read, name="rollscope-catalog", daemon=True)
+        self._reader.start()
 
     def _read(self) -> None:
         try:
-            self._index()
-            try:
-                self._grouping.check_usable(self._paths)
-            except InputError as error:
-                self.problem = str(error)
-            if self.rows:
-                self.indexed.set()
-            for number in range(len(self.rows)):
-                row = self.rows.row(number)
-                with self._lock:
-                    self._aggregate.add(row)
+            self._take_news()
+            self._unreadable, self.problem = False, self.index.problem(self._paths)
         except (InputError, OSError) as error:
             self._unreadable, self.problem = True, str(error)
         finally:
-            self.finished.set()
             self.indexed.set()
+        with suppress(InputError):  # the file has changed, which the next refresh deals with
+            while self.indexed.is_set() and self.index.aggregate_next():
+                pass
+        self.finished.set()
 
-    def _index(self) -> None:
+    def _take_news(self) -> None:
+        try:
+            if self.index.is_stale or self._unreadable:
+                raise FileChangedError(self.names[0])
+            self._read_feed()
+        except FileChangedError:
+            if not all(Path(path).is_file() or Path(path).is_dir() for path in self._paths):
+                raise  # a pipe cannot be read twice, and a file that is gone may come back
+            self.index, self._feed = Index(self._config), Feed(self._paths)
+            self._bytes_read, self._bytes = 0, total_bytes(files_among(self._paths))
+            self.reloads += 1
+            self._read_feed()
+
+    def _read_feed(self) -> None:
         def advance(size: int) -> None:
             self._bytes_read += size
 
-        grouping = self._grouping
-        for path, batch in scan(self._paths, grouping.keys, grouping.bad_lines, workers=1, progress=advance):
-            with self._lock:
-                self._task.extend(grouping.add(path, batch).tolist())
-                self._reward.extend(batch.values[:, 0].tolist())
-                self._cut_off.extend(batch.values[:, 3].astype(int).tolist())
-                self._file.extend([self._paths.index(path)] * len(batch.places))
-                self._line.extend(batch.lines.tolist())
-                for place in batch.places:
-                    self.rows.keep(path, place)
-                self._snapshot = None
+        for path, batch in self._feed.read(self.index.grouping, progress=advance):
+            self.index.add(path, batch)

@@ -8,16 +8,19 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from rollscope.datasets.tally import Indices
 from rollscope.datasets.verdicts import VERDICTS, Verdict
-from rollscope.viewer.catalog import Snapshot
+from rollscope.viewer.index import Snapshot
 
 
 class Listing(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
+    search: str | None = None
+    outcome: Literal["pass", "fail", "unscored"] | None = None
     task: str | None = None
     verdict: Verdict | None = None
     min_reward: float | None = None
     max_reward: float | None = None
+    below_reward: float | None = None
     unscored: bool = False
     sort: Literal["task", "reward", "verdict", "mean", "rollout"] = "task"
     descending: bool = False
@@ -27,15 +30,27 @@ class Listing(BaseModel):
     def is_filtered(self) -> bool:
         return bool(self.model_dump(exclude_defaults=True, exclude={"sort", "descending", "page"}))
 
+    def fields(self, **changes: str | int | None) -> dict[str, object]:
+        """What sets this listing apart, with some changes, on its first page unless they name another."""
+        return self.model_copy(update={"page": 1, **changes}).model_dump(exclude_defaults=True)
+
+    def task_query(self, task: str, page: int = 1) -> str:
+        """For a task's page, where `task` names the task and the list's own filter is `list_task`."""
+        own = {"list_task": self.task} if self.task else {}
+        return f"?{urlencode({'task': task} | self.fields(task=None, page=page) | own)}"
+
     def query(self, **changes: str | int | None) -> str:
-        """The query string of this listing with some changes, on its first page unless they name another."""
-        fields = self.model_copy(update={"page": 1, **changes}).model_dump(exclude_defaults=True)
+        fields = self.fields(**changes)
         return f"?{urlencode(fields)}" if fields else ""
 
-    def select(self, snapshot: Snapshot) -> Indices:
-        """The numbers of the rollouts that pass the filters, in order. Unscored ones sort last either way."""
+    def select(self, snapshot: Snapshot, found: Indices | None = None) -> Indices:
+        """The rollouts that pass the filters and were `found`, in order. Unscored ones always sort last."""
         task, reward = snapshot.task, snapshot.reward
         kept = np.isnan(reward) if self.unscored else np.ones(len(task), bool)
+        if found is not None:
+            kept &= np.isin(np.arange(len(task)), found)
+        if self.outcome:
+            kept &= snapshot.outcome == self.outcome
         if self.task is not None:
             exact = [label == self.task for label in snapshot.labels]
             kept &= np.array(exact if any(exact) else [self.task in label for label in snapshot.labels])[task]
@@ -45,6 +60,8 @@ class Listing(BaseModel):
             kept &= reward >= self.min_reward
         if self.max_reward is not None:
             kept &= reward <= self.max_reward
+        if self.below_reward is not None:
+            kept &= reward < self.below_reward
         rollouts = np.flatnonzero(kept)
         tasks = task[rollouts]
         keys: dict[str, np.ndarray] = {

@@ -1,8 +1,8 @@
-"""The viewer's three pages: the list, one rollout, and a task's rollouts side by side."""
+"""The viewer's pages: the list, one rollout, a task's rollouts side by side, and where two of them part."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -11,23 +11,26 @@ import numpy as np
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import HTMLResponse
+from starlette.responses import HTMLResponse, PlainTextResponse
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.conversation import Conversation, as_json, conversation_of
-from rollscope.datasets.summary import breakdown_table, finite
+from rollscope.datasets.conversation import as_json
+from rollscope.datasets.summary import breakdown_table
 from rollscope.datasets.tally import Indices
-from rollscope.datasets.verdicts import VERDICTS
 from rollscope.datasets.wording import counted, format_cell, format_interval
-from rollscope.viewer.catalog import Catalog, Snapshot
+from rollscope.viewer.catalog import Catalog
+from rollscope.viewer.index import Snapshot
 from rollscope.viewer.listing import Listing
+from rollscope.viewer.marks import side_by_side
+from rollscope.viewer.rollout import Rollout
+from rollscope.viewer.search import Search, pattern_of
 
 ROWS_PER_PAGE = 50
 COLUMNS_PER_PAGE = 8
 
 _NEIGHBOURS = 32  # shown on each side of a rollout, of its own task
 _MOST_GROUPS = 30
-_EXCERPT_LETTERS = 200
+_SEARCHES_KEPT = 8
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("rollscope.viewer"),
@@ -39,112 +42,126 @@ _templates = jinja2.Environment(
 _templates.filters |= {"cell": format_cell, "interval": format_interval, "json": as_json, "counted": counted}
 
 
-@dataclass
-class Rollout:
-    """A rollout as the templates see it. Addresses count from 1."""
-
-    catalog: Catalog
-    snapshot: Snapshot
-    index: int
-
-    def __post_init__(self) -> None:
-        task = self.snapshot.task[self.index]
-        self.number = self.index + 1
-        self.source = self.catalog.source(self.index)
-        self.reward = finite(self.snapshot.reward[self.index])
-        self.cut_off = bool(self.snapshot.cut_off[self.index])
-        self.task = self.snapshot.labels[task]
-        self.task_mean = finite(self.snapshot.task_mean[task])
-        self.verdict = VERDICTS[self.snapshot.task_verdict[task]]
-
-    @property
-    def outcome(self) -> str:
-        threshold = self.snapshot.summary["pass_threshold"]
-        if self.reward is None:
-            return "unscored"
-        return "scored" if threshold is None else "pass" if self.reward >= threshold else "fail"
-
-    @cached_property
-    def conversation(self) -> Conversation:
-        return conversation_of(self.catalog.rows.row(self.index))
-
-    @property
-    def excerpt(self) -> str:
-        questions = (entry for entry in self.conversation.entries if entry.name == "user")
-        texts = (value for entry in questions for kind, value in entry.parts if kind == "text")
-        return next(texts, "")[:_EXCERPT_LETTERS]
-
-
 class Pages:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        self._search = lru_cache(_SEARCHES_KEPT)(Search)
 
     def home(self, request: Request) -> HTMLResponse:
-        snapshot, listing = self._catalog.snapshot(), _listing(request)
-        chosen = listing.select(snapshot)
+        self._catalog.refresh()
+        version = self._version()  # first, so that the page is never older than it says
+        snapshot, listing = self._catalog.index.snapshot(), _listing(request)
+        chosen, total = self._select(snapshot, listing), len(snapshot.task)
+        covered = self._search(snapshot.index, listing.search).covered if listing.search else total
         shown, paging = _page_of(chosen, listing.page, ROWS_PER_PAGE)
-        rollouts = self._rollouts(snapshot, shown)
+        rollouts = _rollouts(snapshot, shown, listing)
+        # A page of one task's rollouts has nothing to tell its preamble by, so two others join them.
+        ends = _rollouts(snapshot, [0, total - 1] if total else [], listing)
         return self._render(
-            "home.html", **self._overview(snapshot), **paging, listing=listing, rollouts=rollouts
+            "home.html",
+            **self._overview(snapshot),
+            **paging,
+            listing=listing,
+            rollouts=rollouts,
+            prompts=[] if listing.search else list({rollout.prompt for rollout in rollouts + ends}),
+            searched=covered / total if covered < total else None,
+            version=version,
         )
 
-    def overview(self, _: Request) -> HTMLResponse:
-        """The top of the home page, which asks for it again while the files are being read."""
-        return self._render("overview.html", **self._overview(self._catalog.snapshot()))
+    def version(self, _: Request) -> PlainTextResponse:
+        """The home page asks for this now and then, and for itself again when it has changed."""
+        self._catalog.refresh()
+        return PlainTextResponse(self._version())
 
     def rollout(self, request: Request) -> HTMLResponse:
-        snapshot, listing = self._catalog.snapshot(), _listing(request)
-        index = request.path_params["number"] - 1
-        if not 0 <= index < len(snapshot.task):
-            raise self._missing(f"There is no rollout {index + 1}.")
-        chosen = listing.select(snapshot)
-        if index not in chosen:
-            listing = Listing(sort=listing.sort, descending=listing.descending)
-            chosen = listing.select(snapshot)
-        at = int(np.argmax(chosen == index))
+        snapshot, listing = self._snapshot(), _listing(request)
+        rollout = self._rollout(snapshot, request.path_params["number"], listing)
+        chosen, index = self._select(snapshot, listing), rollout.index
+        at = int(np.argmax(chosen == index)) if index in chosen else None
         of_task = np.flatnonzero(snapshot.task == snapshot.task[index])
         among = int(np.searchsorted(of_task, index))
         return self._render(
             "rollout.html",
-            rollout=Rollout(self._catalog, snapshot, index),
-            siblings=self._rollouts(snapshot, of_task[max(among - _NEIGHBOURS, 0) : among + _NEIGHBOURS]),
+            rollout=rollout,
+            siblings=_rollouts(snapshot, of_task[max(among - _NEIGHBOURS, 0) : among + _NEIGHBOURS], listing),
             sibling_count=len(of_task),
             listing=listing,
-            position=at + 1,
+            position=None if at is None else at + 1,
             total=len(chosen),
-            list_page=at // ROWS_PER_PAGE + 1,
+            list_page=(at or 0) // ROWS_PER_PAGE + 1,
             before=int(chosen[at - 1]) + 1 if at else None,
-            after=int(chosen[at + 1]) + 1 if at + 1 < len(chosen) else None,
+            after=int(chosen[at + 1]) + 1 if at is not None and at + 1 < len(chosen) else None,
         )
 
     def task(self, request: Request) -> HTMLResponse:
-        snapshot, listing = self._catalog.snapshot(), _listing(request)
-        if listing.task not in snapshot.labels:
-            raise self._missing(f"There is no task {listing.task}.")
-        chosen = Listing(task=listing.task, sort="reward", descending=True).select(snapshot)
+        snapshot, listing = self._snapshot(), _listing(request)
+        task, listing = (
+            listing.task,
+            listing.model_copy(update={"task": request.query_params.get("list_task")}),
+        )
+        if task not in snapshot.labels:
+            raise self._missing(f"There is no task {task}.")
+        chosen = Listing(task=task, sort="reward", descending=True).select(snapshot)
+        if not len(chosen):
+            raise self._missing("Every rollout has a task.")
         # Best, worst, second best, second worst: the contrast is then on the first screen.
         scored = int(np.isfinite(snapshot.reward[chosen]).sum())
         chosen[:scored] = np.stack([chosen[:scored], chosen[:scored][::-1]], axis=1).ravel()[:scored]
         shown, paging = _page_of(chosen, listing.page, COLUMNS_PER_PAGE)
-        rollouts = self._rollouts(snapshot, shown)
-        in_step = zip(*(rollout.conversation.entries for rollout in rollouts), strict=False)
-        same = takewhile(lambda entries: entries.count(entries[0]) == len(entries), in_step)
-        shared = [entries[0] for entries in same] if len(rollouts) > 1 else []
-        labels = [snapshot.labels[task] for task in np.argsort(snapshot.task_rank)[:-1]]
-        at = labels.index(listing.task) if listing.task in labels else len(labels)
+        rollouts = _rollouts(snapshot, shown, listing)
+        labels = [snapshot.labels[number] for number in np.argsort(snapshot.task_rank)[:-1]]
+        at = labels.index(task) if task in labels else len(labels)
         return self._render(
             "task.html",
             **paging,
+            task=task,
             listing=listing,
             rollouts=rollouts,
-            shared=shared,
+            shared=_shared_start(rollouts) if len(rollouts) > 1 else 0,
             before=labels[at - 1] if at else None,
             after=labels[at + 1] if at + 1 < len(labels) else None,
         )
 
+    def pair(self, request: Request) -> HTMLResponse:
+        snapshot, listing = self._snapshot(), _listing(request)
+        numbers = request.query_params.getlist("rollout")
+        if len(numbers) != 2 or not all(number.isdecimal() and len(number) < 20 for number in numbers):
+            raise HTTPException(400, "Choose exactly two rollouts to compare.")
+        rollouts = [self._rollout(snapshot, int(number), listing) for number in numbers]
+        shared = _shared_start(rollouts)
+        pairs = side_by_side(*(rollout.conversation.entries[shared:] for rollout in rollouts))
+        return self._render("pair.html", listing=listing, rollouts=rollouts, shared=shared, pairs=pairs)
+
     def error(self, _: Request, error: Exception) -> HTMLResponse:
         status = 409 if isinstance(error, InputError) else getattr(error, "status_code", 500)
         return self._render("error.html", status, message=getattr(error, "detail", str(error)))
+
+    def _snapshot(self) -> Snapshot:
+        self._catalog.refresh()
+        return self._catalog.index.snapshot()
+
+    def _version(self) -> str:
+        catalog, index = self._catalog, self._catalog.index
+        state = (
+            catalog.reloads,
+            len(index),
+            index.grouping.bad_lines.count,
+            catalog.progress(),
+            catalog.problem,
+        )
+        return str(hash((*state, *catalog.notices())))
+
+    def _select(self, snapshot: Snapshot, listing: Listing) -> Indices:
+        if not listing.search:
+            return listing.select(snapshot)
+        return listing.select(
+            snapshot, self._search(snapshot.index, listing.search).advance(len(snapshot.task))
+        )
+
+    def _rollout(self, snapshot: Snapshot, number: int, listing: Listing) -> Rollout:
+        if not 1 <= number <= len(snapshot.task):
+            raise self._missing(f"There is no rollout {number}.")
+        return _rollouts(snapshot, [number - 1], listing)[0]
 
     def _missing(self, message: str) -> HTTPException:
         return HTTPException(
@@ -152,23 +169,33 @@ class Pages:
         )
 
     def _overview(self, snapshot: Snapshot) -> dict[str, Any]:
-        summary = snapshot.summary
+        summary, rewards = snapshot.summary, snapshot.reward[np.isfinite(snapshot.reward)]
         return {
             "progress": self._catalog.progress(),
-            "indexed": self._catalog.indexed.is_set(),
             "problem": self._catalog.problem,
-            "summary": summary,
+            "summary": summary | {"rollout_reward": float(rewards.mean()) if len(rewards) else None},
             "histogram": snapshot.histogram,
             "breakdown": breakdown_table(summary, _MOST_GROUPS) if len(summary["breakdown"]) > 1 else None,
-            "metrics": self._catalog.metrics(),
+            "metrics": snapshot.index.metrics(),
         }
 
-    def _rollouts(self, snapshot: Snapshot, indices: Indices) -> list[Rollout]:
-        return [Rollout(self._catalog, snapshot, index) for index in indices.tolist()]
-
     def _render(self, template: str, status: int = 200, **context: object) -> HTMLResponse:
-        page = _templates.get_template(template).render(files=self._catalog.names, **context)
+        catalog = self._catalog
+        page = _templates.get_template(template).render(
+            files=catalog.names, notices=catalog.notices(), **context
+        )
         return HTMLResponse(page.encode(errors="replace"), status)  # a model may stop at half an emoji
+
+
+def _rollouts(snapshot: Snapshot, indices: Iterable[int], listing: Listing) -> list[Rollout]:
+    pattern = pattern_of(listing.search) if listing.search else None
+    return [Rollout(snapshot, int(index), pattern) for index in indices]
+
+
+def _shared_start(rollouts: list[Rollout]) -> int:
+    """How many entries, from the first, are the same in all of them."""
+    in_step = zip(*(rollout.conversation.entries for rollout in rollouts), strict=False)
+    return sum(1 for _ in takewhile(lambda entries: entries.count(entries[0]) == len(entries), in_step))
 
 
 def _listing(request: Request) -> Listing:

@@ -65,9 +65,10 @@ def make_app(catalog: Catalog, allowed_hosts: list[str]) -> Starlette:
     return Starlette(
         routes=[
             Route("/", pages.home),
-            Route("/overview", pages.overview),
+            Route("/version", pages.version),
             Route("/rollouts/{number:int}", pages.rollout),
             Route("/compare", pages.task),
+            Route("/diff", pages.pair),
             Mount("/static", StaticFiles(packages=[("rollscope.viewer", "static")])),
         ],
         middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=allowed_hosts, www_redirect=False)],

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from rollscope.cli import main
 from rollscope.core.host.delivery import Delivery
 from rollscope.core.logger import RunInfo
 from rollscope.core.records import Record
+from rollscope.loggers import read_jsonl
 from rollscope.loggers.folder import loggers_in
 from tests.datasets.files import EXAMPLE_ROLLOUTS, EXAMPLE_TASKS, jsonl, read, rollout, write
 from tests.readback import read_tensorboard, read_wandb, read_wandb_runs
@@ -59,6 +61,8 @@ def test_filters_choose_the_subset_or_else_the_output(tmp_path):
         ("--output r", "is an input"),
         ("--output .", "is a folder"),
         ("--output r/out", "Cannot write"),
+        ("--output out.csv", "writes .jsonl"),
+        ("--follow --tasks -", "not standard input"),
         ("--logdir r", "It is a file"),
         ("--strict -o out", "r:2: "),
         ("--reward-key score", "Keys found: _ng_task_index, reward"),
@@ -87,6 +91,51 @@ def test_logdir_on_a_new_folder(tmp_path):
     for run in read_tensorboard(tmp_path / "new" / "tensorboard"), read_wandb(tmp_path / "new"):
         assert len(run.tables["profile/per_task"][0][1].rows) == 18
         assert "A shop" not in repr(run)
+
+
+def test_k_leaves_the_subset_of_graded_rewards_as_it_is(tmp_path, capsys):
+    tasks = write(tmp_path / "t", [{"n": 0}, {"n": 1}])
+    command = ["profile", str(tmp_path / "r"), "--tasks", tasks, "--k", "4", "--subset", str(tmp_path / "s")]
+    for rewards, kept in ([0.2, 0.6] * 2, [{"n": 0}]), ([0.2] * 4, []):
+        write(tmp_path / "r", [*(rollout(0, x) for x in rewards), *[rollout(1, 0.5)] * 4])
+        assert (main(command), read(tmp_path / "s")) == (0, kept)
+        assert ("is empty. No task is mixed" in capsys.readouterr().err) == (not kept)
+
+
+def two_steps():
+    return [[rollout(0, reward, step=step) for reward in (1, step > 5)] for step in (5, 10)]
+
+
+def test_logdir_gives_curves_for_steps(tmp_path):
+    first, second = two_steps()
+    assert main(["profile", write(tmp_path / "r", second + first), "--logdir", str(tmp_path / "new")]) == 0
+    for run in read_tensorboard(tmp_path / "new" / "tensorboard"), read_wandb(tmp_path / "new"):
+        assert run.scalars["profile/pass@1"] == [(5, 0.5), (10, 1)]
+        assert run.scalars["profile/progress/newly_solved"] == [(5, 0), (10, 1)]
+        assert len(run.tables["profile/per_task"][0][1].rows) == 2
+
+
+@pytest.mark.slow
+def test_follow_keeps_up_with_a_folder_until_interrupted(tmp_path):
+    (folder := tmp_path / "steps").mkdir()
+    command = ["profile", folder, "--follow", "--json", "--logdir", tmp_path / "log", "-o", tmp_path / "out"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-m", "rollscope", *command], **pipes) as process:
+        try:
+            assert any(line.startswith("Following") for line in process.stderr)
+            for number, rows in enumerate(two_steps()):
+                write(folder / f"{number}.jsonl", rows)
+            assert any(line.startswith("step 5: rollouts 2, reward/mean 0.5") for line in process.stderr)
+            process.send_signal(signal.SIGINT)
+            assert json.loads(process.communicate(timeout=60)[0])["rollouts"] == 4
+        finally:
+            process.kill()
+    records = read_jsonl(tmp_path / "log" / "metrics.jsonl")
+    assert [(r.step, r.scalars["profile/pass@1"]) for r in records if "profile/pass@1" in r.scalars] == [
+        (5, 0.5),
+        (10, 1),
+    ]
+    assert (process.returncode, len(read(tmp_path / "out"))) == (0, 2)
 
 
 def test_logdir_on_a_training_run_adds_runs_beside_it_even_while_it_trains(tmp_path):

@@ -39,5 +39,39 @@ def write(path, rows):
     return str(path)
 
 
+def as_parquet(path, rows):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    pq.write_table(pa.Table.from_struct_array(pa.array(rows)), path)
+    return str(path)
+
+
 def read(path):
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def notes(profile):
+    return " ".join(profile.summary["notes"])
+
+
+def verl_task(question, truth, **fields):
+    prompt = [{"role": "user", "content": question}]
+    return {"prompt": prompt, "reward_model": {"style": "rule", "ground_truth": truth}, **fields}
+
+
+def verl_rollout(question, truth, score, step=1, **fields):
+    """As verl decodes a prompt: the chat template's words stay, and its special tokens go."""
+    text = f"system\nYou are a helpful assistant.\nuser\n{question}\nassistant\n"
+    return {"input": text, "output": "...", "gts": truth, "score": score, "step": step, **fields}
+
+
+def episode(index, *traces, **fields):
+    """A line of verifiers' traces.jsonl."""
+    data = {"idx": index, "prompt": f"question {index}"}
+    return {"env": {"id": "sums"}, "task": {"data": data}, "ok": True, "traces": list(traces), **fields}
+
+
+def trace(rewards, **fields):
+    scored = {name: {"score": score, "weight": weight} for name, (score, weight) in rewards.items()}
+    return {"agent": {"name": "agent", "trainable": True}, "ok": True, "rewards": scored, **fields}

@@ -2,12 +2,14 @@ import json
 import math
 import random
 import statistics
+import tracemalloc
 
 import pytest
 
 from rollscope.core.errors import InputError
-from rollscope.datasets import BadLines, aggregate_metrics
-from tests.datasets.files import each_sample, task, write
+from rollscope.datasets import BadLines, aggregate_metrics, long_lines
+from rollscope.datasets.conversation import conversation_of
+from tests.datasets.files import EXAMPLE_ROLLOUTS, each_sample, read, task, write
 
 
 def numbers(count, mean, low, high, std):
@@ -69,3 +71,39 @@ def test_bad_lines_are_never_dropped_unseen(tmp_path):
         aggregate_metrics(path)
     with pytest.raises(InputError, match="No rows"):
         aggregate_metrics(write(tmp_path / "empty", []))
+
+
+def test_a_role_in_capitals_is_a_turn(tmp_path):
+    row = {
+        "responses_create_params": {"input": [{"role": role, "content": "q"} for role in ("USER", "User")]}
+    }
+    assert aggregate_metrics(write(tmp_path / "f", [row]))["Number of turns"]["Max"] == 2
+    assert [entry.turn for entry in conversation_of(row).entries] == [1, 2]
+
+
+def test_long_lines_give_the_figures_of_short_ones(tmp_path, monkeypatch):
+    odd = {"a": [1, 'x"],', [2], {"b": 3}, None, True, -1e3], "c": {"d": 1}, "e": "f  g"}
+    request = {"input": [{"role": "USER", "content": " é  b\n"}, "c"], "tools": [], "metadata": {}}
+    rows = [*read(EXAMPLE_ROLLOUTS), odd, {"responses_create_params": request}, {"a": float("nan")}]
+    expected = aggregate_metrics(path := write(tmp_path / "f", rows))
+    monkeypatch.setattr(long_lines, "LONG_BYTES", 0)
+    assert aggregate_metrics(path) == expected
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"responses_create_params": {"input": "ab " * 500_000}},
+        {"response": {"output": [{}] * 400_000}},
+        {"responses_create_params": {"input": [{"role": "user", "content": "ab"}] * 40_000}},
+    ],
+    ids=["words", "objects", "messages"],
+)
+def test_a_long_line_takes_a_small_multiple_of_its_size(row, tmp_path):
+    write(path := tmp_path / "f", [row])
+    tracemalloc.start()
+    try:
+        aggregate_metrics(path)
+        assert tracemalloc.get_traced_memory()[1] < 8 * path.stat().st_size
+    finally:
+        tracemalloc.stop()

@@ -3,7 +3,8 @@ import math
 
 import pytest
 
-from tests.datasets.files import rollout, task
+from rollscope.datasets.conversation import conversation_of
+from tests.datasets.files import episode, notes, rollout, task, trace, verl_rollout
 
 
 def test_a_failure_is_unscored_and_never_zero(profile_of):
@@ -31,6 +32,9 @@ def test_a_failure_is_unscored_and_never_zero(profile_of):
         ({"reward": 0.5, "logprob": math.nan, "response": "half an emoji \ud83d"}, 0.5),
         ({"reward": 0.5, "response": {"usage": [1]}, "agent_ref": 3, "responses_create_params": []}, 0.5),
         ({"score": 0.5, **task("q")}, None),
+        ({"reward": 0.0, "_ng_failure_class": "timeout"}, None),
+        ({"reward": 0.0, "_ng_no_persist": True}, None),
+        ({"reward": 0.0, "_ng_failure_class": None, "_ng_no_persist": False}, 0),
     ],
 )
 def test_spellings_of_a_reward(fields, reward, profile_of):
@@ -119,3 +123,130 @@ def test_any_jsonl_through_dotted_paths(profile_of):
     assert [(row.profile_task, row.avg_reward) for row in profile.rows()] == [("a", 0.5), ("b", None)]
     assert profile.summary["orphans"] == 1
     assert "1 rollout with no meta.id" in json.dumps(profile.summary["notes"])
+
+
+def test_the_quick_decoder_and_the_general_one_agree(profile_of):
+    usage, cut = {"input_tokens": 3, "output_tokens": 5}, {"reason": "max_output_tokens"}
+    rows = [
+        rollout(
+            n % 3, n % 2, _ng_rollout_index=n % 10, mask_sample=n == 4, extracted_answer=n % 4, **task("q")
+        )
+        | {"response": {"usage": usage, "incomplete_details": cut if n % 5 else None}}
+        for n in range(33)
+    ]
+    quick, general = (profile_of(rows, k=(2,), reward_key=key) for key in (None, "reward"))
+    assert (quick.summary, list(quick.rows())) == (general.summary, list(general.rows()))
+    assert (quick.summary["duplicates"], quick.summary["unscored"]) == (3, 1)
+
+
+QUESTION, ANSWER = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+USAGE = {"prompt_tokens": 3, "completion_tokens": 5}
+
+
+def completion(reason):
+    return {"choices": [{"message": ANSWER, "finish_reason": reason}], "usage": USAGE}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda reason: {"messages": [QUESTION, ANSWER], "finish_reason": reason, "usage": USAGE},
+        lambda reason: {"messages": [QUESTION, ANSWER | {"finish_reason": reason}], "usage": USAGE},
+        lambda reason: {"messages": [QUESTION], **completion(reason)},
+        lambda reason: {"messages": [QUESTION], "response": completion(reason)},
+        lambda reason: {"request": {"messages": [QUESTION]}, "response": completion(reason)},
+    ],
+)
+def test_chat_completions(row, profile_of):
+    rows = [row("length") | {"reward": 0}, row("stop") | {"reward": 1}]
+    for tasks in None, [{"messages": [QUESTION]}]:
+        (found,) = profile_of(rows, tasks).rows()
+        assert (found.verdict, found.cut_off_rate, found.avg_output_tokens) == ("mixed", 0.5, 5)
+    assert [entry.name for entry in conversation_of(rows[0]).entries] == ["user", "assistant"]
+
+
+def test_a_chat_with_later_questions_is_grouped_by_its_start_and_says_so(profile_of):
+    rows = [
+        {"messages": [QUESTION, ANSWER, {"role": "user", "content": q}, ANSWER], "reward": 1} for q in "ab"
+    ]
+    assert (profile_of(rows).summary["tasks"], "--task-key" in notes(profile_of(rows))) == (1, True)
+    assert profile_of(rows, task_key="messages.-2").summary["tasks"] == 2
+
+
+@pytest.mark.parametrize(
+    "row", [verl_rollout("q", "4", 1), rollout(0, 1), rollout(0, 1, response={"output": []})]
+)
+def test_a_file_that_does_not_say_has_no_cut_off_rate(row, profile_of):
+    profile = profile_of([row, row])
+    assert profile.summary["cut_off_rate"] is next(profile.rows()).cut_off_rate is None
+    assert "profile/cut_off_rate" not in profile.report()
+
+
+def test_rollouts_that_do_not_say_are_not_taken_for_finished(profile_of):
+    profile = profile_of([rollout(0, 1, finish_reason=reason) for reason in ("length", "stop", None)])
+    assert (profile.summary["cut_off_rate"], "only the 2 rollouts" in notes(profile)) == (0.5, True)
+
+
+def test_trl_has_components_and_no_total(profile_of):
+    scores = [(1.0, 0.5), (0.0, math.nan), (math.nan, math.nan)]
+    rows = [
+        {
+            "step": 2,
+            "prompt": "user\nq\nassistant\n",
+            "completion": "a",
+            "right": a,
+            "tidy": b,
+            "advantage": 0.3,
+        }
+        for a, b in scores
+    ]
+    profile = profile_of(rows, [{"prompt": "q"}])
+    (row,) = profile.rows()
+    assert (row.profile_step, row.avg_reward, row.unscored_samples) == (2, 0.75, 1)
+    assert (row.avg_components, "right + tidy" in notes(profile)) == ({"right": 0.5, "tidy": 0.5}, True)
+    assert profile_of(rows, reward_key="right").summary["avg_reward"] == 0.5
+
+
+def test_verifiers_traces(profile_of):
+    calls = [
+        {"finish_reason": "tool_calls", "usage": {"prompt_tokens": 10, "completion_tokens": 4}},
+        {
+            "finish_reason": "length",
+            "usage": {"prompt_tokens": 9, "cached_input_tokens": 8, "completion_tokens": 6},
+        },
+    ]
+    judge = trace({}, agent={"name": "judge", "trainable": False})
+    rows = [
+        episode(7, trace({"right": (1, 1), "tidy": (1, 0.5)}, calls=calls), judge),
+        episode(7, trace({"right": (0, 1), "tidy": (0.5, 0.5)}, calls=[{"finish_reason": "stop"}])),
+        episode(7, trace({"right": (0, 1)}, ok=False)),
+        episode(7, ok=False),
+    ]
+    (row,) = profile_of(rows, strict=True).rows()
+    assert (row.profile_task, row.min_reward, row.max_reward, row.unscored_samples) == (7, 0.25, 1.5, 2)
+    assert row.avg_components == {"right": 0.5, "tidy": 0.75}
+    assert (row.avg_input_tokens, row.avg_output_tokens, row.cut_off_rate) == (13, 10, 0.5)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda task, score: rollout(task, score, reward_components={"acc": score, "why": "text"}),
+        lambda task, score: verl_rollout(task, "4", score, acc=bool(score), pred=4),
+        lambda task, score: {
+            "example_id": task,
+            "completion": [],
+            "reward": score,
+            "metrics": {"acc": score},
+        },
+    ],
+)
+def test_components_are_means_over_tasks(row, profile_of):
+    profile = profile_of([row(0, 1), row(1, 0), row(1, 0), row(1, 0)])
+    assert profile.summary["components"] == {"acc": 0.5}
+    assert profile.report()["profile/component/acc"] == 0.5
+
+
+def test_components_without_end_are_cut_short_with_a_note(profile_of):
+    profile = profile_of([rollout(0, 1, reward_components={f"test {n}": 1}) for n in range(70)])
+    assert (len(profile.summary["components"]), "first 64" in notes(profile)) == (64, True)

@@ -1,15 +1,11 @@
 import pytest
 
 from rollscope.core.errors import InputError
-from tests.datasets.files import rollout, task
+from tests.datasets.files import notes, rollout, task, verl_rollout, verl_task
 
 
 def means(profile, field="name"):
     return [(row.fields[field], row.avg_reward) for row in profile.rows()]
-
-
-def notes(profile):
-    return " ".join(profile.summary["notes"])
 
 
 def test_rollouts_that_do_not_line_up_with_tasks(profile_of):
@@ -98,3 +94,33 @@ def test_empty_prompts_are_not_one_task(profile_of):
 def test_an_id_that_the_task_file_lacks_falls_back_to_the_prompt(profile_of):
     rows = [{"example_id": 0, "prompt": "b", "reward": 1}]
     assert means(profile_of(rows, [{"prompt": "a"}, {"prompt": "b"}]), "prompt") == [("b", 1)]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "system\nBe brief.\nuser\n{}\nassistant\n",
+        "system\n\nBe brief.user\n\n{}assistant\n\n",
+        "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<think>",
+        "[INST] {} [/INST]",
+        "user\n{}\nmodel\n",
+        "User: What is 1 + 1\nAssistant: 2\nUser: {}\nAssistant: Let me think.",
+    ],
+)
+def test_a_prompt_joins_from_inside_a_chat_template(template, profile_of):
+    questions = ["What is 1 + 1", "What is 1 + 12", "What is 1 + 1\nin base 2?", "一加一", "Go"]
+    strangers = ["What is 1 + 13", "What is 1 + 1 squared", "Guess What is 1 + 12"]
+    rows = [{"input": template.format(q), "score": n} for n, q in enumerate(questions + strangers)]
+    if "Assistant: 2" in template:  # there, every stranger does ask the first task's question
+        del rows[len(questions) :]
+    profile = profile_of(rows, [verl_task(q, None, name=q) for q in questions])
+    assert means(profile) == [(q, n) for n, q in enumerate(questions)]
+    assert profile.summary["orphans"] == len(rows) - len(questions)
+
+
+def test_the_ground_truth_chooses_among_tasks_with_one_prompt(profile_of):
+    tasks = [verl_task("<image>How many?", truth, name=truth) for truth in ("3", "5")]
+    rows = [verl_rollout("How many?", truth, score) for truth, score in (("5", 1), ("3", 0), ("9", 1))]
+    profile = profile_of(rows, tasks)
+    assert (means(profile), profile.summary["orphans"]) == ([("3", 0), ("5", 1)], 1)
+    assert "another ground truth" in notes(profile)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rollscope.core.errors import InputError
-from rollscope.datasets import ProfileConfig, TaskFilter, profile_rewards, read_profile
+from rollscope.datasets import ProfileConfig, TaskFilter, TaskProfile, profile_rewards, read_profile
 from rollscope.datasets.output import write_lines
 from tests.datasets.files import read, rollout, rollouts_with, task, write
 
@@ -100,5 +100,22 @@ def test_a_file_may_grow_after_it_was_read_but_not_change(tmp_path):
         file.write(json.dumps(rollout(1, 1)))
     assert next(profile.rows()).fields == {"_ng_task_index": 0}
     path.write_text("{}")
+    with pytest.raises(InputError, match="has changed"):
+        next(profile.rows())
+
+
+def test_added_fields_never_take_over_a_tasks_own(profile_of):
+    own = {"maj@2": "mine", "avg_components": {"a": 1}}
+    old = {**own, "avg_reward": 1.0, "total_samples": 1, "profile_format": 1}
+    assert (TaskProfile.from_row(old).fields, TaskProfile.from_row(old).to_row()) == (own, old)
+    rows = [rollout(0, 1, extracted_answer="4", reward_components={"b": 0.5})] * 2
+    (row,) = profile_of(rows, [own], k=(2,)).rows()
+    assert (row.fields, row.maj_at_k, row.avg_components) == (own, {2: 1}, {"b": 0.5})
+    assert TaskProfile.from_row(row.to_row()) == row
+
+
+def test_a_file_that_is_rewritten_larger_is_not_read_by_its_old_offsets(tmp_path):
+    profile = profile_rewards(write(tmp_path / "r", [rollout(0, 1)]))
+    write(tmp_path / "r", [rollout(1, 0), rollout(0, 1)])
     with pytest.raises(InputError, match="has changed"):
         next(profile.rows())

@@ -141,3 +141,60 @@ def test_every_sample_profiles(sample):
         joined = profile_rewards(path, sample / "example.jsonl")
         assert [row.fields for row in joined.rows()] == read(sample / "example.jsonl")
         assert sorted(row.avg_reward for row in joined.rows()) == rewards
+
+
+@pytest.mark.parametrize(
+    ("rewards", "threshold", "verdict"),
+    [
+        ([0.1 + 0.2, 0.3], None, "constant"),
+        ([0.1 + 0.2 - 0.3, 0, 0.5 - 0.5], None, "always_fails"),
+        ([float(np.cumsum([0.1] * 10)[-1]), 1], 1, "always_passes"),
+        ([float(np.float32(0.7)), 0.7], 0.7, "always_passes"),
+        ([0.9999999, 1], 1, "mixed"),
+        ([1e-9, 2e-9], None, "mixed"),
+        ([1e7, 1e7 + 1], None, "mixed"),
+    ],
+)
+def test_rounding_is_no_difference_and_a_small_difference_is_one(rewards, threshold, verdict, profile_of):
+    profile = profile_of(rollouts_with({0: rewards}), pass_threshold=threshold)
+    assert next(profile.rows()).verdict == verdict
+    assert profile.summary["no_signal_rate"] == (verdict != "mixed")
+    assert profile.summary.get("pass@1") == {"always_passes": 1, "always_fails": 0}.get(
+        verdict, threshold and 0.5
+    )
+
+
+def test_k_does_not_change_the_verdicts_of_graded_rewards(profile_of):
+    rows = rollouts_with({0: [0.2, 0.6], 1: [0.5, 0.5]})
+    profile = profile_of(rows, k=(2,))
+    assert [row.verdict for row in profile.rows()] == ["mixed", "constant"]
+    assert profile.report()["profile/verdict/mixed"] == 0.5
+    assert len(list(profile.rows(TaskFilter(only=("always_fails",))))) == 2
+
+
+def test_maj_at_k_agrees_with_trying_every_draw(profile_of):
+    rng, ks = random.Random(0), (2, 3, 4, 7)
+    tasks = [rng.choices(["right", "also right", "a", "b", "c", None], k=7) for _ in range(40)]
+    rows = [
+        rollout(n, "right" in (answer or ""), extracted_answer=answer)
+        for n, answers in enumerate(tasks)
+        for answer in answers
+    ]
+
+    def vote(draw):
+        winners = statistics.multimode(filter(None, draw))
+        return sum("right" in winner for winner in winners) / max(len(winners), 1)
+
+    profile = profile_of(rows, k=(1, *ks, 8))
+    expected = [{k: statistics.fmean(map(vote, combinations(answers, k))) for k in ks} for answers in tasks]
+    assert [row.maj_at_k for row in profile.rows()] == [pytest.approx(chances) for chances in expected]
+    assert profile.summary["maj@4"] == pytest.approx(statistics.fmean(chances[4] for chances in expected))
+    assert profile.summary["maj@8"] is None
+
+
+def test_maj_at_k_needs_answers(profile_of):
+    rows = [rollout(0, n, out={"final": n}) for n in (1, 1, 0)]
+    assert "maj@3" not in profile_of(rows, k=(3,)).summary
+    assert profile_of(rows, k=(3,), answer_key="out.final").summary["maj@3"] == 1
+    mistyped = profile_of(rows, k=(3,), answer_key="out.finl").summary
+    assert (mistyped.get("maj@3"), "out.finl" in mistyped["notes"][0]) == (None, True)

@@ -81,6 +81,40 @@ def test_filter_sort_and_move_with_the_keys(page, example):
     assert errors == []
 
 
+def test_a_search_and_its_filters_last_through_every_page(page, example):
+    page.goto(example)
+    page.keyboard.press("/")
+    page.keyboard.type("13 * 23")
+    page.select_option("[name=outcome]", "pass")
+    page.fill("[name=task]", "10")
+    press(page, "Enter")
+    numbers = page.locator("a.open").all_inner_texts()
+    expect(page.locator(".list mark")).to_have_text(["13 * 23"] * len(numbers))
+    for link in page.locator("a.open").first, page.get_by_text("side by side"):
+        with page.expect_navigation():
+            link.click()
+    expect(page.get_by_role("button", name="Compare two")).to_be_disabled()
+    for at in (0, 1):
+        page.get_by_role("checkbox").nth(at).check()
+    with page.expect_navigation():
+        page.get_by_role("button", name="Compare two").click()
+    expect(page.locator(".parting")).to_contain_text("They part at")
+    press(page, "Escape")
+    expect(page.locator("a.open")).to_have_text(numbers)
+    expect(page.locator("[name=task]")).to_have_value("10")
+    expect(page.locator("[name=outcome]")).to_have_value("pass")
+
+
+def test_appended_rows_appear_in_an_open_page(page, tmp_path):
+    with viewing(write(path := tmp_path / "r", [rollout(0, 1)]), "--port", 0) as address:
+        page.goto(address)
+        page.get_by_role("checkbox").check()
+        with path.open("a") as file:
+            file.write(jsonl([rollout(0, 0)]))
+        expect(page.locator(".list .reward")).to_have_text(["1", "0"], timeout=20_000)
+        expect(page.get_by_role("checkbox").first).to_be_checked()
+
+
 def test_a_bar_of_the_histogram_lists_its_rollouts(page, example):
     page.goto(example)
     page.locator(".histogram rect").first.click()
@@ -120,6 +154,9 @@ def test_markup_in_every_field_stays_text(browser, tmp_path):
         markup("key"): markup("value"),
     }
     rows = [{**row, "reward": n, "agent_ref": {"name": markup(f"agent{n}")}} for n in (0, 1)]
+    rows[1]["response"] = {
+        "output": [{"type": "function_call", "name": markup("b"), "arguments": markup("c")}]
+    }
     path = write(tmp_path / "<img src=x onerror=ran=1>", [*rows, "<script>ran=1</script>"])
     # With the content security policy off, escaping alone must hold.
     with viewing(path, "--port", 0) as address, browser.new_context(bypass_csp=True) as context:
@@ -127,7 +164,8 @@ def test_markup_in_every_field_stays_text(browser, tmp_path):
         page.on("request", lambda request: requests.append(request.url))
         page.goto(address)
         compare = page.locator(".task a").first.get_attribute("href")
-        for route in ("/", compare, compare.replace("/compare", "/"), compare + "x", "/rollouts/1"):
+        marking = ("/?search=<script>", "/rollouts/1?search=<", "/diff?rollout=1&rollout=2")
+        for route in ("/", compare, compare.replace("/compare", "/"), compare + "x", *marking, "/rollouts/1"):
             page.goto(address + route)
             assert page.evaluate("window.ran") is None
             assert page.locator("body script, [onerror], img:not([src^='data:image/png'])").count() == 0

@@ -1,13 +1,18 @@
 import html
+import itertools
+import json
+import os
 import re
+from types import SimpleNamespace
 
 import pytest
 from starlette.testclient import TestClient
 
 from rollscope.datasets import ProfileConfig
+from rollscope.viewer import search
 from rollscope.viewer.catalog import Catalog
 from rollscope.viewer.server import make_app
-from tests.datasets.files import EXAMPLE_TASKS, each_sample, read, rollout, task, write
+from tests.datasets.files import EXAMPLE_TASKS, each_sample, episode, jsonl, read, rollout, task, trace, write
 
 
 def client_of(*paths):
@@ -67,6 +72,8 @@ def test_a_rollout_knows_its_line_and_its_neighbours_in_the_list(client):
         ("/compare?task=3", 404),
         ("/?sort=x", 400),
         ("/?page=0", 400),
+        ("/diff?rollout=1", 400),
+        ("/diff?rollout=1&rollout=9", 404),
     ],
 )
 def test_a_wrong_address_gets_a_page_that_says_so(path, status, client):
@@ -96,10 +103,151 @@ def test_damaged_text_still_displays(tmp_path):
     assert "half ?" in client.get("/").text
 
 
-def test_a_replaced_file_is_not_misread(tmp_path):
-    client = client_of(write(tmp_path / "r", [rollout(0, 1)]))
-    write(tmp_path / "r", [{}])
+def answered(index, reward, answer, question="q"):
+    return rollout(index, reward, **task(question), response={"output": answer})
+
+
+def shown(client, number):
+    """The reward in a rollout's heading, and its answer."""
+    page = client.get(f"/rollouts/{number}").text
+    return re.search(r'class="reward \w+">([^<]+)', page)[1], re.search(r"answer \w+", page)[0]
+
+
+def test_a_file_that_is_rewritten_larger_is_read_again(tmp_path):
+    client = client_of(write(tmp_path / "r", [answered(0, 1, "answer a"), answered(0, 0, "answer b")]))
+    assert shown(client, 1) == ("1", "answer a")
+    write(
+        tmp_path / "r", [answered(0, 0, "answer c"), answered(0, 1, "answer d"), answered(1, 1, "answer e")]
+    )
+    assert [shown(client, n) for n in (1, 2, 3)] == [("0", "answer c"), ("1", "answer d"), ("1", "answer e")]
+    assert "everything was read again" in client.get("/").text
+
+
+def test_a_change_that_size_and_time_hide_never_shows_under_the_old_reward(tmp_path):
+    client = client_of(write(path := tmp_path / "r", [answered(0, 1, "answer a")]))
+    before = path.stat()
+    write(path, [answered(0, 0, "answer b")])
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert "has changed since it was read" in client.get("/rollouts/1").text
+    assert shown(client, 1) == ("0", "answer b")
+
+
+def test_appended_rows_and_new_files_appear_once_they_are_whole(tmp_path):
+    path, text = tmp_path / "1.jsonl", jsonl([answered(0, n % 2, "answer") for n in range(3)])
+    first_line = text.index("\n")
+    path.write_text(text[:first_line])
+    client = client_of(tmp_path)
+    for end, numbers in (first_line + 20, [1]), (len(text), [1, 2, 3]):
+        with path.open("a") as file:
+            file.write(text[path.stat().st_size : end])
+        page = client.get("/")
+        assert (listed(page), "unfinished row" in page.text) == (numbers, end < len(text))
+    write(tmp_path / "2.jsonl", [answered(1, 1, "answer")])
+    page = client.get("/")
+    assert (listed(page), "bad line" in page.text, "read again" in page.text) == ([1, 2, 3, 4], False, False)
+    assert "1.jsonl:3<" in client.get("/rollouts/3").text
+
+
+def test_a_duplicate_is_listed_once(tmp_path):
+    rows = [{**answered(0, n, f"answer {n}"), "_ng_rollout_index": n} for n in (0, 0, 1)]
+    client = client_of(write(tmp_path / "r", rows))
+    assert (listed(client.get("/")), shown(client, 2)) == ([1, 2], ("1", "answer 1"))
+
+
+def test_each_bar_of_the_histogram_lists_as_many_as_it_counts(tmp_path):
+    rows = [*(rollout(0, n / 320) for n in range(321)), {"reward": 0.5}]
+    client = client_of(write(tmp_path / "r", rows))
+    bars = re.findall(r'(?s)<a href="(/\?min_reward[^#]+)#.*?: (\d+) rollout', client.get("/").text)
+    assert sum(int(count) for _, count in bars) == len(rows)
+    for address, count in bars:
+        assert len(listed(client.get(html.unescape(address)))) == int(count)
+
+
+def test_the_list_does_not_mislead(tmp_path):
+    rows = [rollout(0, 0.9996), rollout(0, 0, _ng_failure_class="timeout"), rollout(0, None)]
+    page = client_of(write(tmp_path / "r", [*rows, *[rollout(1, 0)] * 3, *["oops"] * 50])).get("/").text
+    for text in (
+        ">0.9996<",
+        "_ng_failure_class is timeout",
+        "the row has no reward",
+        "50 bad lines",
+        "30 more",
+    ):
+        assert text in page
+    assert re.findall(r"Mean reward over (\w+)</span>\s*<b>([^<]+)", page) == [
+        ("tasks", "0.5"),
+        ("rollouts", "0.25"),
+    ]
+
+
+def test_the_prompt_column_skips_a_shared_preamble(tmp_path):
+    rows = [answered(n, 1, "a", "Read this with care. " * 40 + f"Question {n}?") for n in range(3)]
+    client = client_of(write(tmp_path / "r", rows))
+    for query, numbers in ("", "012"), ("task=1", "1"):
+        assert "".join(re.findall(r">… [\w. ]{1,40}Question (\d)", client.get(f"/?{query}").text)) == numbers
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["escaped", "utf-8"])
+def talks(request, tmp_path_factory):
+    def call(code):
+        return {"type": "function_call", "name": "run_python", "arguments": json.dumps({"code": code})}
+
+    rows = [
+        answered(0, 1, [call('x = "é"\nprint(x < 1)'), "It is 12 in all."], "Count the Apples"),
+        answered(0, 0, [call('x = "é"\nprint(x < 2)'), "It is 13 in all."], "Count the Apples"),
+        {**answered(1, None, "ЯБЛОКО 苹果 🍎", "a/b"), "note": "apples"},
+    ]
+    lines = [json.dumps(row, ensure_ascii=request.param) for row in rows]
+    return client_of(write(tmp_path_factory.mktemp("talks") / "r", lines))
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        *[("aPPles", [1, 2]), ("13 in", [2]), ("run_py", [1, 2]), ("x < 1)", [1]), ('"é"', [1, 2])],
+        *[("яблоко", [3]), ("苹果", [3]), ("🍎", [3]), ("/", [3]), ("user", []), ("reward", []), (".*", [])],
+    ],
+)
+def test_search_finds_and_marks_what_the_conversation_says(text, numbers, talks):
+    assert listed(talks.get("/", params={"search": text})) == numbers
+    for route in ["/", f"/rollouts/{numbers[0]}"] if numbers else []:
+        marks = re.findall("<mark>(.*?)</mark>", talks.get(route, params={"search": text}).text)
+        assert {html.unescape(mark).lower() for mark in marks} == {text.lower()}
+
+
+def test_a_long_search_says_how_far_it_has_come_and_goes_on(tmp_path, monkeypatch):
+    client = client_of(write(tmp_path / "r", [answered(n, 1, f"word{n % 20}.") for n in range(40)]))
+    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=itertools.count(step=0.4).__next__))
+    first, second = (client.get("/?search=word3.") for _ in range(2))
+    assert (listed(first), "40% searched" in first.text) == ([4], True)
+    assert (listed(second), "searched" in second.text) == ([4, 24], False)
+
+
+@pytest.mark.parametrize(("outcome", "numbers"), [("pass", [1]), ("fail", [2]), ("unscored", [3])])
+def test_the_outcome_filter(outcome, numbers, talks):
+    assert listed(talks.get(f"/?outcome={outcome}")) == numbers
+
+
+def test_code_in_a_call_has_its_lines(talks):
+    assert 'class="code" dir="auto">x = "é"\nprint(x < 1)<' in html.unescape(talks.get("/rollouts/1").text)
+
+
+def test_two_rollouts_are_marked_where_they_part(talks):
+    page = talks.get("/diff?rollout=1&rollout=2").text
+    assert (page.count("Count the Apples"), "They part at Turn 1 · Step 1" in page) == (1, True)
+    assert re.findall("<mark>(.*?)</mark>", page) == ["1", "2", "12 ", "13 "]
+    assert "are the same" in talks.get("/diff?rollout=1&rollout=1").text
+    assert "<mark>run_python" in talks.get("/diff?rollout=1&rollout=3").text
+
+
+def test_each_trace_of_an_episode_shows_under_its_own_reward(tmp_path):
+    def said(score, text):
+        return trace({"win": (score, 1)}, nodes=[{"message": {"role": "assistant", "content": text}}])
+
+    failed = episode(1, ok=False, errors=[{"message": "no sandbox"}])
+    client = client_of(write(tmp_path / "r", [episode(0, said(1, "answer a"), said(0, "answer b")), failed]))
+    assert [shown(client, n) for n in (1, 2)] == [("1", "answer a"), ("0", "answer b")]
+    assert "no sandbox" in client.get("/rollouts/3").text
 
 
 @each_sample
