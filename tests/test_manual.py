@@ -56,6 +56,7 @@ def test_the_readmes_commands(clone):
         ("grpo_groups", "Never passed: [61, 62, 63]"),
         ("own_callback", "Saturated actions"),
         ("own_loop", "IQM of 4 seeds"),
+        ("dqn", "No alarm fired"),
         ("task_profile", "goal 20: always_fails"),
     ],
 )
