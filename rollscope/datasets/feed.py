@@ -9,7 +9,7 @@ from rollscope.datasets.batch import Batch
 from rollscope.datasets.changes import FileChangedError, Stamp
 from rollscope.datasets.grouping import Grouping
 from rollscope.datasets.parquet import is_whole
-from rollscope.datasets.rows import parse_row
+from rollscope.datasets.rows import parse_row, strip_line
 from rollscope.datasets.scan import Cursor, scan
 from rollscope.datasets.sources import (
     MAX_LINE_BYTES,
@@ -62,8 +62,8 @@ class Feed:
             )
             self.unfinished.discard(path)
             if stamp:
-                cursor.end = stamp.size if to_the_end else _end_of_whole_rows(path, stamp.size)
-                if cursor.end < stamp.size:
+                cursor.end, has_rest = (stamp.size, False) if to_the_end else _whole_rows(path, stamp.size)
+                if has_rest:
                     self.unfinished.add(path)
                 if cursor.end <= cursor.start:
                     continue
@@ -87,11 +87,12 @@ class Feed:
             raise InputError(f"Cannot read {path} again: {error.strerror}.") from None
 
 
-def _end_of_whole_rows(path: str, size: int) -> int:
-    if is_parquet(path):
-        return size if is_whole(path) else 0
+def _whole_rows(path: str, size: int) -> tuple[int, bool]:
+    """Where they end, and whether more than padding follows."""
+    if is_parquet(path) and not is_whole(path):
+        return 0, True
     if not is_plain(path):
-        return size
+        return size, False
     tail = b""
     with Path(path).open("rb") as file:
         while b"\n" not in tail and len(tail) < min(size, MAX_LINE_BYTES):
@@ -103,4 +104,4 @@ def _end_of_whole_rows(path: str, size: int) -> int:
         is_whole_row = parse_row(last_line) is not None  # many files have no final newline
     except RowError:
         is_whole_row = len(last_line) >= MAX_LINE_BYTES
-    return size if is_whole_row else size - len(last_line)
+    return (size, False) if is_whole_row else (size - len(last_line), bool(strip_line(last_line)))

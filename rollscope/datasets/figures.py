@@ -46,7 +46,7 @@ def figures_of(tasks: Tally, rules: Rules, *, intervals: bool = False) -> dict[s
         add_mean(f"pass@{k}", any_pass)
         add_mean(f"pass^{k}", all_pass)
         figures[f"pass@{k}_ineligible"] = len(tasks) - len(any_pass)
-        if k > 1 and len(tasks.votes):
+        if k > 1 and tasks.has_answers:
             chances = [
                 majority_chance(votes, int(n), k) for votes, n in zip(tasks.votes, scored, strict=True)
             ]

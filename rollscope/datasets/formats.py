@@ -35,7 +35,7 @@ from rollscope.datasets.prompts import prompt_id
 from rollscope.datasets.rows import Json, Row, dig, parse_row, strip_line
 from rollscope.datasets.sources import Line, RowError
 from rollscope.datasets.store import full_row
-from rollscope.datasets.traces import failure_of, is_episode, outcomes_of, task_of
+from rollscope.datasets.traces import doubt_about, failure_of, is_episode, outcomes_of, task_of
 from rollscope.datasets.values import (
     EXAMPLE_ID,
     NG_INDEX,
@@ -163,6 +163,8 @@ class RolloutReader:
                 piece = f"{as_id(row.step, 'step')}/{uid['rollout']}", int(uid["part"])
             if field == PROMPT and not self._keys.task:
                 truth, draw = truth_of(bytes(row.gts)), uid["draw"] if uid else None
+        if self._keys.step and (draw or attempt != UNNUMBERED):
+            source = f"{source}/{row.step}"  # numbering starts anew at each step, also when they are pooled
         context = self._context(chosen, field, row.step, agent_of(row), source, truth, draw, remark or doubt)
         usage = (row.response.usage if type(row.response) is Response else row.token_usage) or row.usage
         read = written = nan
@@ -231,11 +233,13 @@ class RolloutReader:
             field, task = keys.task, as_id(dig(chosen, keys.task), keys.task)
         asked = checksum(prompt.encode()) if prompt and field != PROMPT else 0
         step, env = dig(episode, "run.work.step"), as_label(dig(episode, "env.id"))
-        for outcome in outcomes_of(episode):
+        outcomes = list(outcomes_of(episode))
+        remark = doubt_about(episode, outcomes)
+        for outcome in outcomes:
             reward = outcome.reward
             if keys.reward and not outcome.failed:
                 reward = as_reward(dig(chosen, keys.reward))
-            context = self._context(chosen, field, step, outcome.agent, env, None, None, None)
+            context = self._context(chosen, field, step, outcome.agent, env, None, None, remark)
             extra = self._extra(UNSET, chosen, outcome.components, trace=outcome.trace)
             figures = reward, outcome.input_tokens, outcome.output_tokens, outcome.cut_off
             cells += Sample(context, task, *figures, UNNUMBERED, asked, check, number, extra, place)

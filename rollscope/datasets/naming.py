@@ -42,7 +42,8 @@ class Names:
 
     def by_draw(self, name: TaskId, context: Context) -> TaskId:
         """Apart from tasks of the same step that look the same, as they do when only an image differs."""
-        return self._numbered(name, (name, context.step), context.draw, _SHARED_PROMPT, mark="~")
+        among = name, context.step, context.source
+        return self._numbered(name, among, context.draw, _SHARED_PROMPT, mark="~")
 
     def notes(self) -> list[str]:
         return [

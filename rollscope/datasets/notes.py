@@ -58,5 +58,5 @@ def _on_judging(grouping: Grouping) -> Iterator[str]:
         yield f"The cut-off rate covers only the {counted(telling, 'rollout')} that say how the answer ended."
     if len(tally.components) > MOST_COMPONENTS:
         yield f"Only the first {MOST_COMPONENTS} reward components are kept."
-    if grouping.keys.answer and not any(answer != "" for votes in tally.votes for answer, _ in votes):
+    if grouping.keys.answer and not tally.has_answers:
         yield f"maj@k needs a --k above 1, and scored rollouts that have {grouping.keys.answer}."

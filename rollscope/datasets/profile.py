@@ -91,7 +91,7 @@ class RewardProfile:
         self._mean, self._std = tally.mean(), tally.std()
         self._rules, self._telling_cut_offs = grouping.rules, telling_cut_offs(tally)
         self._components = {name: tally.component(name) for name in tally.components[:MOST_COMPONENTS]}
-        self._verdicts = self._judge(self._rules.verdict_threshold)
+        self._verdicts, self._has_answers = self._judge(self._rules.verdict_threshold), tally.has_answers
         self.summary: dict[str, Any] = summarise(grouping, tally)
 
     def rows(self, keep: TaskFilter | None = None) -> Iterator[TaskProfile]:
@@ -213,7 +213,7 @@ class RewardProfile:
         chances = {k: pass_chances(scored, passes, k) for k in self._rules.ks if k <= scored}
         row["pass_at_k"] = {k: any_pass for k, (any_pass, _) in chances.items()}
         row["pass_all_k"] = {k: all_pass for k, (_, all_pass) in chances.items()}
-        if votes := tally.get("votes"):
+        if self._has_answers and (votes := tally["votes"]):
             row["maj_at_k"] = {k: majority_chance(votes, scored, k) for k in chances if k > 1}
         if tally["with_input_tokens"]:
             row["avg_input_tokens"] = tally["input_tokens"] / tally["with_input_tokens"]

@@ -96,6 +96,11 @@ class Tally:
         """Empty unless some rollout says what its answer was."""
         return self._columns.get(_VOTES, ())  # type: ignore[return-value]
 
+    @property
+    def has_answers(self) -> bool:
+        """Where no rollout has one, the field is probably the wrong one, and a maj@k of 0 would mislead."""
+        return any(answer != "" for votes in self.votes for answer, _ in votes)
+
     def component(self, name: str) -> Floats:
         """Each group's mean, or NaN."""
         return self.ratio(_COMPONENT + name, f"with_{_COMPONENT}{name}")

@@ -67,6 +67,15 @@ def outcomes_of(episode: Row) -> Iterator[Outcome]:
         )
 
 
+def doubt_about(episode: Row, outcomes: list[Outcome]) -> str | None:
+    """What the figures pool here, though the user may want it apart."""
+    if len({outcome.agent for outcome in outcomes}) > 1:
+        return "several agents in one episode: all count towards its task. The breakdown has each agent's figures."
+    if dig(episode, "run.work.type") == "eval":
+        return "run.work.type eval: pooled with any training rollouts. --by run.work.type shows them apart."
+    return None
+
+
 def failure_of(episode: Row, trace: int) -> Json:
     """The last error of a trace that failed, or of its episode. Errors of earlier attempts do not count."""
     for part in (*_objects(episode["traces"])[trace : trace + 1], episode):

@@ -228,6 +228,14 @@ def test_verifiers_traces(profile_of):
     assert (row.avg_input_tokens, row.avg_output_tokens, row.cut_off_rate) == (13, 10, 0.5)
 
 
+def test_traces_that_are_pooled_across_agents_or_kinds_of_work_say_so(profile_of):
+    solver, proposer = (trace({"r": (n, 1)}, agent={"name": name}) for n, name in enumerate("sp"))
+    assert "2 rollouts with several agents" in notes(profile_of([episode(0, solver, proposer)]))
+    rows = [episode(0, solver, run={"work": {"type": kind, "step": 3}}) for kind in ("train", "eval")]
+    assert "1 rollout with run.work.type eval" in notes(profile_of(rows))
+    assert list(profile_of(rows, by="run.work.type").summary["breakdown"]) == ["eval", "train"]
+
+
 @pytest.mark.parametrize(
     "row",
     [

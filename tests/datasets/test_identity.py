@@ -112,3 +112,16 @@ def test_shards_that_overlap_count_once_and_two_runs_count_twice(of_files):
 def test_a_coarser_task_key_makes_no_duplicates(profile_of):
     rows = [rollout(index, 1, _ng_rollout_index=0, topic="t") for index in (0, 1, 1)]
     assert profile_of(rows, task_key="topic").summary["rollouts"] == 2
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda step, n: rollout(0, step - 1, _ng_rollout_index=n, step=step),
+        lambda step, n: verl_rollout("q", "4", step - 1, step, uid=f"drawn-at-{step}_{n}_0"),
+    ],
+)
+def test_pooled_steps_lose_no_rollout_and_split_no_task(row, profile_of):
+    rows = [row(step, n) for step in (1, 2) for n in (0, 1)]
+    (pooled,) = profile_of(rows, step_key="none").rows()
+    assert (pooled.total_samples, pooled.verdict) == (4, "mixed")

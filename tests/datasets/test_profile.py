@@ -196,5 +196,6 @@ def test_maj_at_k_needs_answers(profile_of):
     rows = [rollout(0, n, out={"final": n}) for n in (1, 1, 0)]
     assert "maj@3" not in profile_of(rows, k=(3,)).summary
     assert profile_of(rows, k=(3,), answer_key="out.final").summary["maj@3"] == 1
-    mistyped = profile_of(rows, k=(3,), answer_key="out.finl").summary
-    assert (mistyped.get("maj@3"), "out.finl" in mistyped["notes"][0]) == (None, True)
+    mistyped = profile_of(rows, k=(3,), answer_key="out.finl")
+    assert (mistyped.summary.get("maj@3"), next(mistyped.rows()).maj_at_k) == (None, {})
+    assert "out.finl" in mistyped.summary["notes"][0]

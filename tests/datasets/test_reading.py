@@ -7,9 +7,12 @@ import sys
 import pytest
 
 from rollscope.core.errors import InputError
-from rollscope.datasets import BadLines, ProfileConfig, profile_rewards, sources
+from rollscope.datasets import BadLines, ProfileConfig, aggregate_metrics, profile_rewards, sources
+from rollscope.datasets.follow import Follower
 from rollscope.datasets.rows import read_rows
-from tests.datasets.files import jsonl, rollout, task, write
+from rollscope.viewer.catalog import Catalog
+from rollscope.viewer.search import Search
+from tests.datasets.files import as_parquet, jsonl, rollout, task, write
 
 ROWS = [rollout(0, 1.0, **task("café ☕")), rollout(0, 0.0, **task("café ☕")), rollout(1, 0.5, **task("b"))]
 TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -48,6 +51,23 @@ def test_any_way_of_saving_gives_the_same_result(form, piped, tmp_path, monkeypa
     rows = list(profile_rewards(source(), config=ProfileConfig(strict=True)).rows())
     assert [(row.avg_reward, row.total_samples) for row in rows] == [(0.5, 2), (0.5, 1)]
     assert rows[0].fields["responses_create_params"] == ROWS[0]["responses_create_params"]
+
+
+@pytest.mark.parametrize("form", [*SAVED_AS, "Parquet"])
+def test_every_reader_takes_every_way_of_saving(form, tmp_path):
+    path, plain = tmp_path / "file", write(tmp_path / "plain", ROWS)
+    as_parquet(path, ROWS) if form == "Parquet" else path.write_bytes(SAVED_AS[form])
+    assert aggregate_metrics(path) == aggregate_metrics(plain)
+    joined = profile_rewards(plain, path, ProfileConfig(strict=True))
+    assert [row.fields for row in joined.rows()] == [ROWS[0], ROWS[2]]
+
+    follower = Follower([str(path)], None, ProfileConfig(strict=True))
+    assert [(rollouts, report["profile/reward/mean"]) for rollouts, report in follower.poll()] == [(3, 0.5)]
+
+    catalog = Catalog([path], ProfileConfig(strict=True))
+    assert catalog.finished.wait(20)
+    assert (catalog.problem, catalog.notices()) == (None, [])
+    assert Search(catalog.index, "CAFÉ ☕").advance(3).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_which_tasks_become_solved_and_which_stay_unsolved():
     passes = {"learnt": (0, 1, 2), "easy": (2, 2, 2), "hard": (0, 0, 0), "lost": (0, 2, 1)}
     with LiveProfile([memory := MemoryLogger()]) as live:
         for step in range(3):
-            figures = live.log(step, passes, [[n[step] > 0, n[step] > 1] for n in passes.values()])
+            figures = live.log(step, list(passes), [[n[step] > 0, n[step] > 1] for n in passes.values()])
     assert (live.solved, live.unsolved) == ({"learnt": 2}, {"hard": 3})
     names = ("newly_solved", "no_longer_solved", "solved", "unsolved")
     assert [figures[f"profile/progress/{name}"] for name in names] == [1, 1, 1, 1]

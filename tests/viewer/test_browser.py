@@ -101,8 +101,8 @@ def test_a_search_and_its_filters_last_through_every_page(page, example):
     expect(page.locator(".parting")).to_contain_text("They part at")
     press(page, "Escape")
     expect(page.locator("a.open")).to_have_text(numbers)
-    expect(page.locator("[name=task]")).to_have_value("10")
-    expect(page.locator("[name=outcome]")).to_have_value("pass")
+    expect(page.locator(".filters [name=task]")).to_have_value("10")
+    expect(page.locator(".filters [name=outcome]")).to_have_value("pass")
 
 
 def test_appended_rows_appear_in_an_open_page(page, tmp_path):
