@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,8 @@ import time
 from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import urlencode
+from urllib.request import urlopen
 
 import psutil
 
@@ -155,6 +158,31 @@ def peak_megabytes(path: Path) -> float:
     return peak / 1e6
 
 
+def search_seconds(path: Path, text: str) -> tuple[float, float]:
+    """The viewer's first page of matches: asked for as soon as it listens, and once the file is indexed."""
+    command = [sys.executable, "-m", "rollscope", "view", path, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as viewer:
+        try:
+            address = re.search(r"http://\S+", viewer.stdout.readline())[0]
+
+            def page(**query: str) -> str:
+                with urlopen(f"{address}/?{urlencode(query)}") as response:
+                    return response.read().decode()
+
+            def until_matches(text: str) -> float:
+                began = time.perf_counter()
+                while "<mark>" not in page(search=text):
+                    pass
+                return time.perf_counter() - began
+
+            at_once = until_matches(text)
+            while "Figures and the list cover that part" in page():
+                time.sleep(1)
+            return at_once, until_matches(text.upper())  # spelled anew, so that nothing is remembered
+        finally:
+            viewer.kill()
+
+
 def spread(values: list[float], digits: int = 1) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}–{max(values):.{digits}f})"
 
@@ -193,6 +221,9 @@ def compare(folder: Path, megabytes: int, rounds: int) -> None:
     rows[f"Time at {megabytes} MB ÷ at {megabytes // 10} MB"] = ratio("rollscope", "small")
     rows[f"Peak memory at {megabytes // 10} MB and at {megabytes} MB"] = (
         f"{peak_megabytes(small):.0f} MB, {peak_megabytes(large):.0f} MB"
+    )
+    rows["The viewer's first matches of a search, while indexing and after"] = "{:.2f} s, {:.2f} s".format(
+        *search_seconds(large, "check answer since")
     )
     print(f"| Reward profile of {size:.0f} MB in 7 kB rows | Median (range) of {rounds} |\n|---|---|")
     print("\n".join(f"| {name} | {value} |" for name, value in rows.items()))

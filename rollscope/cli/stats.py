@@ -18,7 +18,7 @@ def stats(
     Example: `rollscope stats examples/data/tasks.jsonl --json > example_metrics.json`
 
     Args:
-        files: A JSONL file or its shards, plain or gzipped; `-` is standard input.
+        files: A JSONL or Parquet file, its shards, or a folder of them; `-` is standard input.
         json: Print one JSON object, in the layout of NeMo Gym's example_metrics.json.
         median: Add each column's exact median.
         strict: Fail at the first bad line instead of skipping it.

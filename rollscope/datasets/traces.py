@@ -70,7 +70,7 @@ def outcomes_of(episode: Row) -> Iterator[Outcome]:
 def doubt_about(episode: Row, outcomes: list[Outcome]) -> str | None:
     """What the figures pool here, though the user may want it apart."""
     if len({outcome.agent for outcome in outcomes}) > 1:
-        return "several agents in one episode: all count towards its task. The breakdown has each agent's figures."
+        return "several agents in one episode: all count towards its task. The breakdown parts them."
     if dig(episode, "run.work.type") == "eval":
         return "run.work.type eval: pooled with any training rollouts. --by run.work.type shows them apart."
     return None

@@ -6,6 +6,7 @@ import time
 from array import array
 from collections.abc import Iterator
 
+import msgspec
 import numpy as np
 
 from rollscope.datasets.conversation import Entry
@@ -17,6 +18,18 @@ SECONDS_PER_REQUEST = 0.6
 _BLOCK_BYTES = 2**20
 _LOWER_CASE = 0x20  # the bit that tells an ASCII letter's cases apart
 _NEVER_ESCAPED = re.compile(r"[\w.-]+( [\w.-]+)*", re.ASCII)
+
+
+class _Offer(msgspec.Struct, frozen=True):
+    tools: msgspec.Raw = msgspec.Raw()
+
+
+class _Offers(_Offer, frozen=True):
+    responses_create_params: _Offer = _Offer()
+    response: _Offer = _Offer()
+
+
+_decode_offers = msgspec.json.Decoder(_Offers).decode
 
 
 def pattern_of(text: str) -> re.Pattern[str]:
@@ -65,10 +78,20 @@ class Search:
             return
         for rollout, start in starts.items():
             end = block.find(b"\n", start) + 1 or len(block)
-            if any(folded.find(clue, start, end) >= 0 for clue in self._clues):
+            hits = sum(folded.count(clue, start, end) for clue in self._clues)
+            if hits and hits > self._hits_in_tools(block[start:end]):
                 entries = self._index.conversation(rollout, block[start:end]).entries
                 if any(self._pattern.search(text) for entry in entries for text in texts_of(entry)):
                     yield rollout
+
+    def _hits_in_tools(self, line: bytes) -> int:
+        """Every row offers every tool, so a tool's name alone does not make a row worth parsing."""
+        try:
+            row = _decode_offers(line)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return 0
+        offers = [_folded(bytes(part.tools)) for part in (row, row.responses_create_params, row.response)]
+        return sum(offer.count(clue) for offer in offers for clue in self._clues)
 
 
 def _clues(text: str) -> set[bytes]:

@@ -24,6 +24,14 @@ def test_format_1_opens_for_good():
     assert [first.to_row(), second.to_row()] == read(STORED / "format_1.jsonl")
 
 
+def test_format_1_with_votes_and_components_opens_for_good():
+    (row,) = read_profile(STORED / "format_1_added.jsonl")
+    assert row.fields == task("2 + 2?", avg_components="the task's own")
+    assert (row.profile_step, row.maj_at_k, row.cut_off_rate) == (7, {3: 0.5}, None)
+    assert row.avg_components == {"right": 0.5, "tidy": 1}
+    assert [row.to_row()] == read(STORED / "format_1_added.jsonl")
+
+
 @pytest.mark.parametrize("name", ["profile.jsonl", "new/folder/profile.jsonl.gz"])
 def test_a_stored_profile_reads_back_whole(name, profile_of, tmp_path):
     tasks = [{"text": "é \ud83d", "verdict": "guilty", "pass@1": "own", "big": 10**30}]

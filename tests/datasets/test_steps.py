@@ -115,7 +115,8 @@ def test_a_wrong_call_is_named_and_changes_nothing(wrong, message):
 
 
 def test_a_live_profile_does_not_import_jax():
-    script = "import sys, rollscope.datasets as d; d.LiveProfile().log(0, [0], [1]); sys.exit('jax' in sys.modules)"
+    script = "import sys, rollscope.datasets as d; d.LiveProfile().log(0, [0], [1])"
+    script += "; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

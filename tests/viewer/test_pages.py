@@ -215,6 +215,13 @@ def test_search_finds_and_marks_what_the_conversation_says(text, numbers, talks)
         assert {html.unescape(mark).lower() for mark in marks} == {text.lower()}
 
 
+def test_a_tool_is_found_where_it_is_called_and_not_where_it_is_offered(tmp_path):
+    rows = [answered(0, 1, [{"type": "function_call", "name": name}]) for name in ("add", "send_mail")]
+    for row in rows:
+        row["responses_create_params"]["tools"] = row["response"]["tools"] = [{"name": "send_mail"}]
+    assert listed(client_of(write(tmp_path / "r", rows)).get("/?search=send_mail")) == [2]
+
+
 def test_a_long_search_says_how_far_it_has_come_and_goes_on(tmp_path, monkeypatch):
     client = client_of(write(tmp_path / "r", [answered(n, 1, f"word{n % 20}.") for n in range(40)]))
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=itertools.count(step=0.4).__next__))
