@@ -1,5 +1,6 @@
 """Rollouts as columns, which are cheap to pass between processes and to tally."""
 
+import struct
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -99,11 +100,9 @@ class Batch:
         """From the fields of one `Sample` after another. An object a row would keep the collector busy."""
         width = len(Sample._fields)
         contexts, tasks, *numbers, extras, places = (cells[n::width] for n in range(width))
-        values = np.array([np.fromiter(column, np.float64, len(places)) for column in numbers[:4]]).T
+        values = np.array([_as_array(column, "d") for column in numbers[:4]]).T
         values[np.abs(values) > LARGEST_FIGURE] = np.nan
-        attempts, of_prompts, of_lines, lines = (
-            np.fromiter(column, np.int64, len(places)) for column in numbers[4:]
-        )
+        attempts, of_prompts, of_lines, lines = (_as_array(column, "q") for column in numbers[4:])
         extras = extras if any(extras) else []
         return cls(contexts, tasks, values, attempts, of_prompts, of_lines, lines, extras, places)
 
@@ -111,3 +110,8 @@ class Batch:
         numbers = (*self.values.T, self.attempts, self.prompt_checksums, self.line_checksums, self.lines)
         extras = self.extras or [None] * len(self.places)
         return map(Sample, self.contexts, self.tasks, *(n.tolist() for n in numbers), extras, self.places)
+
+
+def _as_array(numbers: list[Any], code: str) -> NDArray[Any]:
+    """In less than half the time that NumPy takes to convert a list."""
+    return np.frombuffer(bytearray(struct.pack(f"{len(numbers)}{code}", *numbers)), code)

@@ -141,7 +141,7 @@ class RolloutReader:
             written,
             cut_off,
             row.attempt,
-            checksum(bytes(request.input)) if request else 0,
+            checksum(request.input) if request else 0,
             check,
             number,
             None if row.extracted_answer is UNSET else self._extra(row.extracted_answer, {}),

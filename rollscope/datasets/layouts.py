@@ -113,9 +113,10 @@ class _UsualAgent(Struct, gc=False, frozen=True):
     name: str | None = None
 
 
-_USUAL: dict[str, Any] = {
-    "index": (int,),
-    "reward": (float,),
+_NULL = (None, None)
+_USUAL: dict[str, tuple[Any, Any]] = {  # each field's type and default
+    "index": (int, msgspec.NODEFAULT),
+    "reward": (float, msgspec.NODEFAULT),
     "attempt": (_Count, UNNUMBERED),
     "responses_create_params": (Request | None, None),
     "response": (_UsualResponse | msgspec.UnsetType, UNSET),
@@ -127,7 +128,7 @@ _NO_MATTER = (*SPARE_IDS, "score", "uid", "gts", "metrics")
 
 UsualRollout = msgspec.defstruct(
     "UsualRollout",
-    [(name, *_USUAL.get(name, (None, None))) for name in Rollout.__struct_fields__ if name not in _NO_MATTER],
+    [(name, *_USUAL.get(name, _NULL)) for name in Rollout.__struct_fields__ if name not in _NO_MATTER],
     rename={field.name: field.encode_name for field in msgspec.structs.fields(Rollout)},
     kw_only=True,
     gc=False,

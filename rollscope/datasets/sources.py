@@ -105,11 +105,7 @@ def files_among(paths: Iterable[str]) -> list[str]:
 
 def lines_in_span(path: str, start: int, end: int) -> Iterator[Line]:
     """The lines of a plain file that begin in `[start, end)`, numbered from 1."""
-    with _open(path) as file:
-        if start:
-            file.seek(start - 1)
-            start += len(file.readline(end - start + 1)) - 1
-        yield from _split_lines(file, start, end)
+    return _split_lines(_open(path), start, end)
 
 
 def lines_in(path: str, progress: Progress | None = None) -> Iterator[Line]:
@@ -157,7 +153,7 @@ def _decode(file: io.BufferedIOBase, name: str, progress: Progress | None) -> It
             raise InputError(f"{name} is a {kind} file. rollscope reads JSONL, and Parquet on disk.")
     stream = io.BufferedReader(source, _BUFFER_BYTES)
     if _is_utf8_lines(source.head):
-        return _split_lines(stream, 0, sys.maxsize)
+        return _split_lines(nullcontext(stream), 0, sys.maxsize)
     encoding = _encoding(source.head)
     # Undecodable bytes are passed on, so that they spoil one row and not the file.
     text = io.TextIOWrapper(stream, encoding, errors="surrogateescape" if encoding == "utf-8" else "replace")
@@ -202,19 +198,23 @@ def _is_utf8_lines(head: bytes) -> bool:
     return _encoding(head) == "utf-8" and not ends_lines_with_cr and not _spans_lines(head)
 
 
-def _split_lines(stream: IO[bytes], offset: int, end: int) -> Iterator[Line]:
-    number, readline, limit = 0, stream.readline, MAX_LINE_BYTES + 1
-    while offset < end and (line := readline(limit)):
-        number += 1
-        size = len(line)
-        if size < limit:
-            yield number, offset, line
-        else:
-            while line and not line.endswith(b"\n"):
-                line = readline(_BUFFER_BYTES)
-                size += len(line)
-            yield number, offset, RowError(TOO_LONG)
-        offset += size
+def _split_lines(opened: AbstractContextManager[IO[bytes]], offset: int, end: int) -> Iterator[Line]:
+    with opened as stream:
+        if offset:  # a line that began earlier belongs to the span before
+            stream.seek(offset - 1)
+            offset += len(stream.readline(end - offset + 1)) - 1
+        number, readline, limit = 0, stream.readline, MAX_LINE_BYTES + 1
+        while offset < end and (line := readline(limit)):
+            number += 1
+            size = len(line)
+            if size < limit:
+                yield number, offset, line
+            else:
+                while line and not line.endswith(b"\n"):
+                    line = readline(_BUFFER_BYTES)
+                    size += len(line)
+                yield number, offset, RowError(TOO_LONG)
+            offset += size
 
 
 def _split_text(text: IO[str]) -> Iterator[Line]:
