@@ -1,90 +1,83 @@
-"""Pick the few fields of a profile out of NeMo Gym, verl, verifiers or other rollouts.
+"""Pick the few fields of a profile out of the rollouts of any producer.
 
-This is the hot loop. A typed decoder steps over the transcript without building it, and each field's
-usual type is tested first.
+This is the hot loop, so each field's usual type is tested first.
 """
 
 import json
-import math
 import re
 from collections.abc import Iterable
 from hashlib import blake2b
-from sys import intern
+from math import fsum, nan
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import UNSET, Raw, Struct
+from google_crc32c import value as checksum
+from msgspec import UNSET, Raw
 
-from rollscope.datasets.batch import Batch, TaskId
+from rollscope.datasets.batch import UNNUMBERED, Batch, Context, Extra, Sample, TaskId
+from rollscope.datasets.layouts import (
+    MOST_ATTEMPTS,
+    Response,
+    Rollout,
+    Usage,
+    UsualRollout,
+    agent_of,
+    chat_start,
+    cut_off_of,
+    failure_in,
+    hit_the_limit,
+    index_of,
+    prompt_fields,
+    prompt_text,
+    truth_of,
+)
 from rollscope.datasets.prompts import prompt_id
-from rollscope.datasets.rows import Json, Row, dig, parse_row
+from rollscope.datasets.rows import Json, Row, dig, parse_row, strip_line
 from rollscope.datasets.sources import Line, RowError
+from rollscope.datasets.store import full_row
+from rollscope.datasets.traces import doubt_about, failure_of, is_episode, outcomes_of, task_of
+from rollscope.datasets.values import (
+    EXAMPLE_ID,
+    NG_INDEX,
+    OLD_INDEX,
+    PROMPT,
+    SPARE_IDS,
+    as_answer,
+    as_count,
+    as_id,
+    as_label,
+    as_reward,
+    numbers_in,
+)
 
-NG_INDEX, OLD_INDEX, EXAMPLE_ID = "_ng_task_index", "_task_index", "example_id"
-PROMPT = "prompt"
-SPARE_IDS = ("task_idx", "task_id", "problem_id")
-"""Used only when a row has neither an index nor a prompt."""
+POOLED = "none"
+"""As the step's key, it says that rows have no training step."""
 
-_MOST_TOKENS = 2**29
-_NOTHING = frozenset({"", "null", "none", "nan", "n/a", "na"})
-_BOOLEANS = {"true": 1.0, "false": 0.0}
-_INTEGER = re.compile(r"(0|-?[1-9]\d{0,30})(\.0+)?", re.ASCII)
+_VERL_UID = re.compile(r"(?P<rollout>(?P<draw>.+)_\d+)_(?P<part>\d{1,9})", re.ASCII)
+_NOT_COMPONENTS = frozenset(
+    {"step", "reward", "score", "advantage", "gts", "pred", "uid", "request_id", "is_truncated"}
+    | {NG_INDEX, OLD_INDEX, EXAMPLE_ID, *SPARE_IDS}
+)
+_SUMMED = (
+    "no total reward, as TRL logs none: it is taken to be {}. "
+    "If a column is weighted, or is no reward, name the reward with --reward-key."
+)
+_LATER_QUESTIONS = (
+    "user messages after the first answer: grouped by what comes before it. "
+    "If that is a worked example, name the question with --task-key, such as messages.-2."
+)
 
 
 class Keys(NamedTuple):
-    """Dotted paths that replace the fields known by default."""
+    """Dotted paths that replace the fields known by default, and what else to pick out."""
 
     task: str | None = None
     reward: str | None = None
     group: str | None = None
-
-
-# The decoder checks each field against its type, so a field that may hold any JSON is `Any`.
-class _Usage(Struct, gc=False):
-    input_tokens: Any = None
-    output_tokens: Any = None
-    prompt_tokens: Any = None
-    completion_tokens: Any = None
-
-
-# A field that is usually an object may be anything else in someone's own format.
-_Other = list[Raw] | str | float | bool | None
-
-
-class _Response(Struct, gc=False):
-    usage: _Usage | _Other = None
-    incomplete_details: Any = None
-
-
-class _Request(Struct, gc=False):
-    input: Raw = Raw()
-
-
-class _Agent(Struct, gc=False):
-    name: Any = None
-
-
-class _Rollout(Struct, gc=False):
-    responses_create_params: _Request | _Other = None
-    response: _Response | _Other = None
-    reward: Any = UNSET
-    index: Any = msgspec.field(default=None, name=NG_INDEX)
-    agent_ref: _Agent | _Other = None
-    mask_sample: Any = None
-    old_index: Any = msgspec.field(default=None, name=OLD_INDEX)
-    example_id: Any = None
-    prompt: Raw = Raw()
-    completion: Raw = Raw()
-    error: Any = None
-    is_truncated: Any = None
-    token_usage: _Usage | _Other = None
-    input: Raw = Raw()
-    score: Any = None
-    step: Any = None
-    uid: Any = None
-    task_idx: Any = None
-    task_id: Any = None
-    problem_id: Any = None
+    step: str | None = None
+    answer: str | None = None
+    with_answers: bool = False
+    with_checksums: bool = False
 
 
 class RolloutReader:
@@ -92,9 +85,14 @@ class RolloutReader:
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
-        self._decode = msgspec.json.Decoder(_Rollout).decode
+        self._decode = msgspec.json.Decoder(Rollout).decode
+        self._decode_usual = msgspec.json.Decoder(UsualRollout).decode
+        self._decode_columns = msgspec.json.Decoder(dict[str, Raw]).decode
         self._prompt_ids: dict[bytes, str | None] = {}
-        roots = sorted({root for path in keys if path for root in (path, path.partition(".")[0])})
+        self._contexts: dict[object, Context] = {}
+        self._has_columns = True
+        paths = [path for path in keys if isinstance(path, str)]
+        roots = sorted({root for path in paths for root in (path, path.partition(".")[0])})
         names = {f"field_{number}": root for number, root in enumerate(roots)}
         self._chosen_names = roots
         chosen = msgspec.defstruct("Chosen", [(name, Any, None) for name in names], rename=names)
@@ -102,81 +100,210 @@ class RolloutReader:
 
     def read(self, lines: Iterable[Line], *, by_offset: bool) -> Batch:
         cells: list[object] = []
-        bad, number, pick = [], 0, self._pick
+        bad, number, with_checksums = [], 0, self._keys.with_checksums
+        pick = self._pick if self._decode_chosen else self._pick_usual
+        self._contexts, self._has_columns = {}, True
+        line: Any
         for number, offset, line in lines:
+            place = offset if by_offset else line
+            check = checksum(strip_line(line)) if with_checksums and type(line) is bytes else 0
             try:
                 try:
-                    cells += pick(line, offset if by_offset else line, number)
-                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError):
+                    cells += pick(line, check, number, place)
+                except msgspec.ValidationError:
+                    pick = self._pick  # where one row is unusual, most are
+                    cells += pick(line, check, number, place)
+            except (msgspec.DecodeError, RowError, UnicodeDecodeError, RecursionError, TypeError):
+                try:
                     if (row := parse_row(line)) is not None:
-                        cells += pick(_standard_json(row), offset if by_offset else line, number)
-            except (RowError, msgspec.DecodeError) as error:
-                bad.append((number, str(error)))
+                        cells += self._pick(_standard_json(row), check, number, place)
+                except (RowError, msgspec.DecodeError) as error:
+                    bad.append((number, str(error)))
         batch = Batch.of(cells)
         batch.bad, batch.last_line = bad, number
         return batch
 
-    def _pick(self, line: Any, place: int | bytes | RowError, number: int) -> tuple[object, ...]:
-        """The fields of a `Sample`."""
-        row = self._decode(line)
-        response, agent, reward = row.response, row.agent_ref, row.reward
-        cut_off, is_verl, step, uid = 0.0, False, None, None
-        if type(response) is _Response:
-            usage = response.usage
-            if response.incomplete_details is not None:
-                cut_off = float(dig(response.incomplete_details, "reason") == "max_output_tokens")
-        else:
-            usage, cut_off = row.token_usage, float(_is_set(row.is_truncated))
-            # Elsewhere, `score`, `step` and `uid` belong to the environment and may mean anything.
-            if is_verl := response is None and row.responses_create_params is None and len(row.input) > 0:
-                reward = row.score if reward is UNSET else reward
-        group = agent.name if type(agent) is _Agent else None
+    def _pick_usual(self, line: bytes, check: int, number: int, place: int | bytes) -> Iterable[object]:
+        """What `_pick` gives, sooner."""
+        row: Any = self._decode_usual(line)
+        request, response, agent = row.responses_create_params, row.response, row.agent_ref.name
+        read = written = cut_off = nan
+        if response:
+            details, usage = response.incomplete_details, response.usage
+            cut_off = 0.0 if details is None else hit_the_limit(details)
+            if usage:
+                read, written = usage.input_tokens, usage.output_tokens
+        return (
+            self._contexts.get(agent) or self._shared(agent, Context(NG_INDEX, None, agent, agent)),
+            row.index,
+            nan if row.mask_sample else row.reward,
+            read,
+            written,
+            cut_off,
+            row.attempt,
+            checksum(request.input) if request else 0,
+            check,
+            number,
+            None if row.extracted_answer is UNSET else self._extra(row.extracted_answer, {}),
+            place,
+        )
 
-        task_key = None
-        if self._decode_chosen is not None:
-            task_key, reward_key, group_key = self._keys
-            found = zip(self._chosen_names, msgspec.structs.astuple(self._decode_chosen(line)), strict=True)
-            chosen = {name: value for name, value in found if value is not None}
-            reward = dig(chosen, reward_key) if reward_key else reward
-            group = dig(chosen, group_key) if group_key else group
-        if group is not None:
-            group = intern(group if type(group) is str else as_label(group))  # one copy, also when pickled
-        if task_key:
-            field, task = task_key, as_id(dig(chosen, task_key), task_key)
-        elif type(row.index) is int:
-            field, task = NG_INDEX, row.index
-        else:
-            field, task = self._task(row)
-            step = as_id(row.step, "step") if is_verl else None
-        if is_verl and row.uid is not None:
-            uid = f"{as_id(row.step, 'step')}/{row.uid}"
+    def _pick(self, line: bytes, check: int, number: int, place: int | bytes) -> Iterable[object]:
+        """The fields of a `Sample`, or of several."""
+        row, chosen = self._decode(line), self._chosen(line)
+        if row.traces and row.reward is UNSET and is_episode(episode := msgspec.json.decode(line)):
+            return self._traces(episode, chosen, check, number, place)
+        # Elsewhere, `score`, `gts` and `uid` belong to the environment and may mean anything.
+        is_verl = not row.response and row.responses_create_params is None and len(row.input) > 0
+        reward, components, remark = self._reward(row, line, chosen, is_verl)
+        field, task, source, attempt, doubt = self._identity(row, chosen)
+        truth = draw = piece = None
+        if is_verl:
+            if uid := row.uid is not None and _VERL_UID.fullmatch(str(row.uid)):
+                piece = f"{as_id(row.step, 'step')}/{uid['rollout']}", int(uid["part"])
+            if field == PROMPT and not self._keys.task:
+                truth, draw = truth_of(bytes(row.gts)), uid["draw"] if uid else None
+        if self._keys.step and (draw or attempt != UNNUMBERED):
+            source = f"{source}/{row.step}"  # numbering starts anew at each step, also when they are pooled
+        context = self._context(chosen, field, row.step, agent_of(row), source, truth, draw, remark or doubt)
+        usage = (row.response.usage if type(row.response) is Response else row.token_usage) or row.usage
+        read = written = nan
+        if type(usage) is Usage:
+            read = as_count(usage.input_tokens, usage.prompt_tokens)
+            written = as_count(usage.output_tokens, usage.completion_tokens)
+        asked = 0 if field == PROMPT else checksum(prompt_text(row))
+        answer = row.pred if row.extracted_answer is UNSET else row.extracted_answer
+        extra = self._extra(answer, chosen, components, piece)
+        return (
+            context,
+            task,
+            reward,
+            read,
+            written,
+            cut_off_of(row),
+            attempt,
+            asked,
+            check,
+            number,
+            extra,
+            place,
+        )
 
-        if type(reward) is not float:
-            reward = _as_reward(reward)
-        if row.mask_sample and _is_set(row.mask_sample):
-            reward = math.nan
-        if row.error and (row.example_id is not None or len(row.completion)):  # verifiers writes 0 here
-            reward = math.nan
-        if type(usage) is _Usage:
-            read, written = usage.input_tokens, usage.output_tokens
-            if not (type(read) is type(written) is int and 0 <= read | written < _MOST_TOKENS):
-                read, written = _tokens(read, usage.prompt_tokens), _tokens(written, usage.completion_tokens)
-        else:
-            read = written = math.nan
-        return field, task, step, group, reward, read, written, cut_off, uid, place, number
+    def _reward(
+        self, row: Rollout, line: bytes, chosen: Row, is_verl: bool
+    ) -> tuple[float, dict[str, float] | None, str | None]:
+        """The reward, its components, and what was assumed."""
+        reward, key, remark = row.reward, self._keys.reward, None
+        components = numbers_in(row.reward_components) if row.reward_components else None
+        if is_verl:
+            reward = row.score if reward is UNSET else reward
+            if row.gts and self._has_columns:  # every row of verl's file has the same columns
+                components = self._columns(line) or components
+        elif row.advantage and row.completion:
+            components = self._columns(line) or components
+            if reward is UNSET and components and not key:
+                reward, remark = fsum(components.values()), _SUMMED.format(" + ".join(components))
+        elif row.metrics and row.completion:
+            components = numbers_in(msgspec.json.decode(row.metrics)) or components
+        if key or type(reward) is not float:
+            reward = as_reward(dig(chosen, key) if key else reward)
+        if (row.mask_sample or row.failure_class or row.no_persist or row.error) and failure_in(row):
+            reward = nan
+        return reward, components, remark
 
-    def _task(self, row: _Rollout) -> tuple[str, TaskId | None]:
-        for name, value in (NG_INDEX, row.index), (OLD_INDEX, row.old_index), (EXAMPLE_ID, row.example_id):
-            if (task := as_id(value, name)) is not None:
-                return name, task
-        request = row.responses_create_params
-        for text in (request.input if type(request) is _Request else Raw(), row.prompt, row.input):
-            if len(text) and (task := self._prompt_id(text)):
-                return PROMPT, task
+    def _identity(self, row: Rollout, chosen: Row) -> tuple[str, TaskId | None, str | None, int, str | None]:
+        """The field that names the task, its id, who numbered the rollout, its number, and any doubt."""
+        key, source, doubt = self._keys.task, agent_of(row), None
+        attempt = row.old_attempt if row.attempt is None else row.attempt
+        field, task = ("", None) if key and attempt is None else index_of(row)
+        attempt = None if task is None else as_id(attempt, "the rollout index")
+        if key:
+            source = None if attempt is None else f"{source}/{task}"  # several indexes may be one task now
+            field, task = key, as_id(dig(chosen, key), key)
+        elif task is None:
+            field, task, doubt = self._task_without_index(row)
+        if not (type(attempt) is int and 0 <= attempt < MOST_ATTEMPTS):
+            attempt = UNNUMBERED
+        return field, task, source, attempt, doubt
+
+    def _traces(self, episode: Row, chosen: Row, check: int, number: int, place: int | bytes) -> list[object]:
+        keys, cells = self._keys, list[object]()
+        field, task, prompt = task_of(episode)
+        if keys.task:
+            field, task = keys.task, as_id(dig(chosen, keys.task), keys.task)
+        asked = checksum(prompt.encode()) if prompt and field != PROMPT else 0
+        step, env = dig(episode, "run.work.step"), as_label(dig(episode, "env.id"))
+        outcomes = list(outcomes_of(episode))
+        remark = doubt_about(episode, outcomes)
+        for outcome in outcomes:
+            reward = outcome.reward
+            if keys.reward and not outcome.failed:
+                reward = as_reward(dig(chosen, keys.reward))
+            context = self._context(chosen, field, step, outcome.agent, env, None, None, remark)
+            extra = self._extra(UNSET, chosen, outcome.components, trace=outcome.trace)
+            figures = reward, outcome.input_tokens, outcome.output_tokens, outcome.cut_off
+            cells += Sample(context, task, *figures, UNNUMBERED, asked, check, number, extra, place)
+        return cells
+
+    def _chosen(self, line: bytes) -> Row:
+        if self._decode_chosen is None:
+            return {}
+        found = zip(self._chosen_names, msgspec.structs.astuple(self._decode_chosen(line)), strict=True)
+        return {name: value for name, value in found if value is not None}
+
+    def _context(self, chosen: Row, field: str, step: Json, group: str | None, *rest: object) -> Context:
+        """The context of these fields, but with the step and the group that the user chose, if any."""
+        keys = self._keys
+        if keys.step:
+            step = None if keys.step == POOLED else dig(chosen, keys.step)
+        if keys.group:
+            group = None if (label := dig(chosen, keys.group)) is None else as_label(label)
+        if type(step) is not int:
+            step = None if isinstance(step, list | dict) else as_id(step, "step")
+        parts = field, step, group, *rest
+        return self._contexts.get(parts) or self._shared(parts, Context._make(parts))
+
+    def _shared(self, key: object, context: Context) -> Context:
+        self._contexts[key] = context  # one copy, also when pickled
+        return context
+
+    def _extra(
+        self,
+        answer: Any,
+        chosen: Row,
+        components: dict[str, float] | None = None,
+        piece: tuple[str, int] | None = None,
+        trace: int = 0,
+    ) -> Extra | None:
+        if self._keys.answer:
+            answer = dig(chosen, self._keys.answer)
+        vote = as_answer(answer) if self._keys.with_answers and answer is not UNSET else None
+        return (
+            Extra(components, vote, piece, trace)
+            if components or piece or trace or vote is not None
+            else None
+        )
+
+    def _columns(self, line: bytes) -> dict[str, float]:
+        """The top-level numbers of a row, which is where verl and TRL put the parts of a reward."""
+        columns = self._decode_columns(line)
+        names = [name for name in columns if name not in _NOT_COMPONENTS and name not in self._chosen_names]
+        names += [name for name in columns if name == self._keys.reward and name not in _NOT_COMPONENTS]
+        self._has_columns = bool({*names} - {"input", "output"})
+        return numbers_in(
+            {name: msgspec.json.decode(columns[name]) for name in names if len(columns[name]) < 40}
+        )
+
+    def _task_without_index(self, row: Rollout) -> tuple[str, TaskId | None, str | None]:
+        """The field that names the task, its id, and any doubt about it."""
+        for text in prompt_fields(row):
+            if text and (task := self._prompt_id(text)):
+                return PROMPT, task, None
         for name in SPARE_IDS:
-            if (task := as_id(getattr(row, name), name)) is not None:
-                return name, task
-        return "", None
+            if (spare := as_id(getattr(row, name), name)) is not None:
+                return name, spare, None
+        start, asks_again = chat_start(row)
+        return PROMPT if start else "", prompt_id(start), _LATER_QUESTIONS if asks_again else None
 
     def _prompt_id(self, text: Raw) -> str | None:
         # Hashing the text as it stands is far cheaper than parsing it, and a prompt comes many times.
@@ -186,52 +313,17 @@ class RolloutReader:
         return self._prompt_ids[digest]
 
 
-def as_id(value: Json, name: str) -> TaskId | None:
-    """One spelling for 12, 12.0 and "12", since tools that rewrite a file change between them."""
-    if value is None or type(value) is int:
-        return value
-    if isinstance(value, bool | list | dict) and name in (NG_INDEX, OLD_INDEX, EXAMPLE_ID):
-        raise RowError(f"{name} is {as_label(value)[:40]}, which is not an index")
-    if isinstance(value, list | dict):
-        return prompt_id(value) or None
-    text = as_label(value).strip()
-    if whole := _INTEGER.fullmatch(text):
-        return int(whole[1])
-    if len(text) > 200:  # an id is held in memory and shown in tables
-        return prompt_id(text)
-    return None if text in ("", "NaN") else text
-
-
-def as_label(value: Json) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
-
-
-def _as_reward(value: Any) -> float:
-    if value is None or value is UNSET:
-        return math.nan
-    text = value.strip().lower() if isinstance(value, str) else None
-    if text in _NOTHING:
-        return math.nan
-    try:
-        return _BOOLEANS[text] if text in _BOOLEANS else float(value)
-    except OverflowError:
-        return math.nan
-    except (TypeError, ValueError):
-        hint = "; name the number in it with --reward-key" if isinstance(value, dict | list) else ""
-        raise RowError(f"the reward is {json.dumps(value)[:60]}, not a number{hint}") from None
-
-
-def _is_set(flag: Json) -> bool:
-    if isinstance(flag, str):
-        return flag.strip().lower() not in {*_NOTHING, "false", "0", "no"}
-    return bool(flag)
-
-
-def _tokens(count: Any, by_older_name: Any) -> float:
-    try:
-        return float(by_older_name if count is None else count)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
+def why_unscored(line: bytes, keys: Keys, trace: int = 0) -> str:
+    """The reason, for a line whose reward is known not to count."""
+    row = full_row(line)
+    if is_episode(row):
+        return as_label(failure_of(row, trace) or "scoring did not run")
+    fields = msgspec.json.decode(_standard_json(row), type=Rollout)
+    if failure := failure_in(fields):
+        return failure
+    name = keys.reward or ("score" if "score" in row and "input" in row and "reward" not in row else "reward")
+    value = dig(row, name)
+    return f"the row has no {name}" if value is None else f"{name} is {json.dumps(value)[:60]}"
 
 
 def _standard_json(row: Row) -> bytes:
