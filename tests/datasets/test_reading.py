@@ -7,9 +7,12 @@ import sys
 import pytest
 
 from rollscope.core.errors import InputError
-from rollscope.datasets import BadLines, ProfileConfig, profile_rewards, sources
+from rollscope.datasets import BadLines, ProfileConfig, aggregate_metrics, profile_rewards, sources
+from rollscope.datasets.follow import Follower
 from rollscope.datasets.rows import read_rows
-from tests.datasets.files import jsonl, rollout, task, write
+from rollscope.viewer.catalog import Catalog
+from rollscope.viewer.search import Search
+from tests.datasets.files import as_parquet, jsonl, rollout, task, write
 
 ROWS = [rollout(0, 1.0, **task("café ☕")), rollout(0, 0.0, **task("café ☕")), rollout(1, 0.5, **task("b"))]
 TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -48,6 +51,23 @@ def test_any_way_of_saving_gives_the_same_result(form, piped, tmp_path, monkeypa
     rows = list(profile_rewards(source(), config=ProfileConfig(strict=True)).rows())
     assert [(row.avg_reward, row.total_samples) for row in rows] == [(0.5, 2), (0.5, 1)]
     assert rows[0].fields["responses_create_params"] == ROWS[0]["responses_create_params"]
+
+
+@pytest.mark.parametrize("form", [*SAVED_AS, "Parquet"])
+def test_every_reader_takes_every_way_of_saving(form, tmp_path):
+    path, plain = tmp_path / "file", write(tmp_path / "plain", ROWS)
+    as_parquet(path, ROWS) if form == "Parquet" else path.write_bytes(SAVED_AS[form])
+    assert aggregate_metrics(path) == aggregate_metrics(plain)
+    joined = profile_rewards(plain, path, ProfileConfig(strict=True))
+    assert [row.fields for row in joined.rows()] == [ROWS[0], ROWS[2]]
+
+    follower = Follower([str(path)], None, ProfileConfig(strict=True))
+    assert [(rollouts, report["profile/reward/mean"]) for rollouts, report in follower.poll()] == [(3, 0.5)]
+
+    catalog = Catalog([path], ProfileConfig(strict=True))
+    assert catalog.finished.wait(20)
+    assert (catalog.problem, catalog.notices()) == (None, [])
+    assert Search(catalog.index, "CAFÉ ☕").advance(3).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +146,9 @@ def test_a_cut_off_array_or_gzip_keeps_its_whole_rows(pack, tmp_path):
         (b"[]", "It is empty"),
         (b"Placeholder text\n", "f:1: not a JSON object"),
         (b"PAR1\x15\x04", "is a Parquet file"),
+        (gzip.compress(b"PAR1\x15\x04", mtime=0), "gzipped Parquet"),
+        (b"prompt,reward\nq,1\n", "looks like CSV"),
+        (b'\xef\xbb\xbf"task id";"reward"\r\n0;1\r\n', "looks like CSV"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"\x1f\x8b\x08\x00" + b"\xff" * 40, "Cannot read"),
         (b'[\n{"a": 1},\n{"a": oops},\n{"a": 3, "b": 4}]', "f:3: not valid JSON"),
