@@ -16,6 +16,7 @@ pytest.importorskip("torch")
 
 import gymnasium as gym
 import ray
+from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.multi_agent_env import make_multi_agent
 from ray.rllib.evaluation import metrics as theirs
@@ -25,6 +26,7 @@ from rollscope.callbacks import HealthConfig
 from rollscope.core.errors import InputError
 from rollscope.integrations import rllib as ours
 from rollscope.integrations.shared.coverage import RLLIB
+from rollscope.local_ray import start_local_ray
 from tests.integrations.support import Memory, assert_example_runs, assert_notice_is_true
 
 pytestmark = [
@@ -38,9 +40,7 @@ STEPS = 100
 def cluster(tmp_path_factory):
     results = str(tmp_path_factory.mktemp("ray_results"))
     with patch("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", results):
-        # Even when it is off, the dashboard's process asks the cloud metadata addresses where it runs.
-        with patch("ray._private.node.Node.start_api_server"):
-            ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
+        start_local_ray(num_cpus=2)
         yield
         ray.shutdown()
 
@@ -220,6 +220,28 @@ def test_returns_by_agent_and_policy_agree_with_rllibs(cluster):
         (by_agent["1"] + by_agent["2"]) / 2
     )
     assert record.scalars["losses/critic/red/mean"] == result["learners"]["red"]["vf_loss"]
+
+
+def test_a_lone_episode_across_two_iterations_of_a_local_runner(cluster):
+    memory = Memory()
+    with ours.watch(small_ppo("Pendulum-v1"), [memory], "episodes") as algorithm:
+        runners = [algorithm.train() for _ in range(3)][-1]["env_runners"]
+    assert sum(memory.values("episode/count")) == 1
+    assert memory.values("episode/length/mean") == [200]
+    assert memory.values("episode/return/mean") == pytest.approx([runners["episode_return_mean"]])
+
+
+def test_impalas_losses_are_its_means_and_not_its_sums(cluster):
+    config = IMPALAConfig().environment("CartPole-v1").env_runners(num_env_runners=0).learners(num_learners=0)
+    config.training(train_batch_size_per_learner=STEPS).reporting(min_time_s_per_iteration=1)
+    memory, learner = Memory(), {}
+    with ours.watch(config, [memory], "losses") as algorithm:
+        for _ in range(30):
+            learner = algorithm.train().get("learners", {}).get("default_policy", {})
+            if learner.get("num_module_steps_trained", 0) > 0:
+                break
+    assert memory.values("losses/actor/mean")[-1] == learner["mean_pi_loss"] != learner["pi_loss"]
+    assert memory.values("losses/critic/mean")[-1] == learner["mean_vf_loss"] != learner["vf_loss"]
 
 
 def test_an_alarm_marks_the_result_done_and_an_interrupt_closes_the_loggers(cluster):

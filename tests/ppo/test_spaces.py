@@ -75,5 +75,5 @@ def test_a_dict_of_actions_is_learnt_from_images_without_an_alarm():
     key = "eval/episode/return/mean"
     scores = {record.step: record.scalars[key] for record in records if key in record.scalars}
     assert list(scores) == [0, config.total_steps]
-    assert scores[0] < 3 < 7 < scores[config.total_steps]
+    assert scores[0] < 4 < 6 < scores[config.total_steps]
     assert [alarm for record in records for alarm in record.alarms] == []

@@ -116,7 +116,7 @@ def save(
         meta=ocp.args.JsonSave({**checkpoint.meta, **about}),
         metrics=ocp.args.JsonSave({"score": _UNSCORED if score is None else score}),
     )
-    handler = ocp.CompositeCheckpointHandler(metrics=ocp.JsonCheckpointHandler("metrics"))
+    handler = ocp.CompositeCheckpointHandler("arrays", "meta", metrics=ocp.JsonCheckpointHandler("metrics"))
     with ocp.Checkpointer(handler) as checkpointer:
         checkpointer.save(folder / str(step), contents, force=True)
     if jax.process_index() == 0:

@@ -16,8 +16,9 @@ from rollscope.reducers.tree import join, named_leaves
 _STEPS = ("env_runners", "num_env_steps_sampled_lifetime")
 _LOSSES = {
     "policy_loss": "losses/actor",
-    "pi_loss": "losses/actor",
+    "mean_pi_loss": "losses/actor",
     "vf_loss": "losses/critic",
+    "mean_vf_loss": "losses/critic",
     "qf_loss": "losses/critic",
 }
 
@@ -60,6 +61,8 @@ class ResultCallback(RLlibCallback):
 def _take_episodes(runners: dict[str, Any]) -> list[Episode]:
     """Taken out of the result, so that they do not fill RLlib's own logs."""
     found = runners.pop(EPISODES_KEY, None)
+    if isinstance(found, Mapping):  # Ray unwraps a list of one
+        found = [found]
     return [Episode(**fields) for fields in found] if isinstance(found, list) else []
 
 
@@ -76,7 +79,8 @@ def _learner_values(learners: Mapping[str, Any]) -> dict[Level, dict[str, float]
         if module == "__all_modules__" or not stats.get("num_module_steps_trained", math.nan) > 0:
             continue
         own = "" if module == "default_policy" else str(module)
-        for name in _LOSSES.keys() & stats.keys():
+        sums = {"vf_loss"} if "mean_vf_loss" in stats else set()  # as in IMPALA
+        for name in (_LOSSES.keys() & stats.keys()) - sums:
             losses[join(_LOSSES[name], own, "mean")] = stats.pop(name)
         if "default_optimizer_learning_rate" in stats:
             losses[join("learning_rate", own)] = stats.pop("default_optimizer_learning_rate")

@@ -18,7 +18,8 @@ def send_episode(*, episode: Any, prev_episode_chunks: Sequence[Any], metrics_lo
             policies[str(agent)] = str(own.module_id)
     fields = {
         "reward": float(sum(chunk.get_return() for chunk in chunks)),
-        "length": sum(map(len, chunks)),
+        # A learner in this process adds a step to each earlier chunk, so their lengths will not do.
+        "length": int(episode.env_t if hasattr(episode, "agent_episodes") else episode.t),
         "truncated": bool(episode.is_truncated and not episode.is_terminated),
         "returns": dict(returns),
         "policies": policies,
