@@ -188,7 +188,7 @@ def test_a_missing_signal_is_an_error_by_name_and_one_notice_under_a_preset():
     with pytest.raises(ValueError, match=r"ROLLOUT_OBS needs Rollout\.obs"):
         Monitor([MetricsCallback(BASIC | Level.ROLLOUT_OBS)]).init(rollout=rollout)
     for level in (ALL, BASIC, ALL & ~Level.HEALTH):
-        with pytest.warns(UserWarning, match=r"LOSSES \(minibatch\.losses") as notices:
+        with pytest.warns(UserWarning, match=r"Minibatch\(losses.* would add to LOSSES") as notices:
             Monitor([MetricsCallback(level)]).init(rollout=rollout)
         assert len(notices) == 1
 

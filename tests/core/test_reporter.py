@@ -73,9 +73,8 @@ def test_streaming_gives_what_scan_outputs_give(rewards):
         afterwards.report(jax.jit(loop)(jnp.array(rewards)))
     assert (streamed.records, streamed.summaries) == (returned.records, returned.summaries)
     assert [record.scalars[MEAN] for record in streamed.records] == np.ravel(rewards).tolist() * 3
-    assert [record.scalars[MEAN] for record in streamed.summaries] == [np.mean(rewards)] * 3 * bool(
-        np.ndim(rewards)
-    )
+    of_seeds = np.mean(rewards, axis=-1).ravel().tolist() if np.ndim(rewards) else []
+    assert [record.scalars[MEAN] for record in streamed.summaries] == of_seeds * 3
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 8, 11])

@@ -11,6 +11,9 @@ from rollscope.callbacks.trainer.checkpoint_store import Checkpoint, load, save,
 from tests.helpers import curves, tiny_config, train
 
 
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+
+
 def values(step):
     return np.random.default_rng(step).random(2000)
 

@@ -178,6 +178,7 @@ def _read(path: Path) -> Checkpoint:
     try:
         meta = json.loads((path / "meta/metadata").read_bytes())
         if (version := meta["format_version"]) in range(1, FORMAT_VERSION + 1):
+            _read_every_value(path / "arrays")
             as_numpy = [ocp.RestoreArgs(restore_type=np.ndarray) for _ in meta["names"]]
             with ocp.PyTreeCheckpointer() as checkpointer:
                 stored = checkpointer.restore(path / "arrays", ocp.args.PyTreeRestore(restore_args=as_numpy))
@@ -192,6 +193,17 @@ def _read(path: Path) -> Checkpoint:
         f"The checkpoint in {path.parent} has format version {version}, and this rollscope reads "
         f"up to {FORMAT_VERSION}. Upgrade rollscope."
     )
+
+
+def _read_every_value(arrays: Path) -> None:
+    """orbax reads them side by side, and after one error prints a traceback for each read under way."""
+    import tensorstore
+
+    store = tensorstore.KvStore.open(
+        {"driver": "ocdbt", "base": {"driver": "file", "path": f"{arrays}/"}}
+    ).result()
+    if not [store.read(key).result().state for key in store.list().result()]:
+        raise ValueError("its arrays are missing")
 
 
 def _checksum(arrays: Iterable[np.ndarray]) -> int:
