@@ -3,6 +3,7 @@
 Ray workers get this module by value, so it imports nothing of rollscope, and they never load JAX.
 """
 
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,7 +29,8 @@ class Stepper:
         # At once: Gymnasium writes the mode into a class attribute, where the next vector env overwrites it.
         self.mode = AutoresetMode(self.envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._ended = np.zeros(num_envs, bool)
-        self._keeps_score, self._tells_success = _records_episodes(self.envs), False
+        self._recorder, self._tells_success = _vector_recorder(self.envs), False
+        self._keeps_score = self._recorder is not None or _each_records(self.envs.unwrapped)
 
     def reset(self, seed: int) -> Any:
         self._ended = np.zeros_like(self._ended)
@@ -42,6 +44,8 @@ class Stepper:
         final_obs, numbers = obs, _numbers(info)
         if self.mode == AutoresetMode.SAME_STEP and self._ended.any():
             final_obs = self._with_final(obs, info["final_obs"])
+            if self._recorder is not None:
+                _start_episodes(self._recorder, self._ended)
             # Where an episode ended, `info` is the next one's, from its reset.
             last = _episode_statistics(numbers) | _numbers(info.get("final_info", {}))
             numbers = {
@@ -114,15 +118,25 @@ def _encoded(space: spaces.Space, batch: Any) -> Any:
     return np.asarray(batch)
 
 
-def _records_episodes(envs: Any) -> bool:
-    """Whether `RecordEpisodeStatistics` is around the vector env, or around each of its envs."""
+def _vector_recorder(envs: VectorEnv) -> wrappers.vector.RecordEpisodeStatistics | None:
     while isinstance(envs, VectorWrapper):
         if isinstance(envs, wrappers.vector.RecordEpisodeStatistics):
-            return True
+            return envs
         envs = envs.env
+    return None
+
+
+def _each_records(envs: VectorEnv) -> bool:
+    """Whether `RecordEpisodeStatistics` is around each single env."""
     return isinstance(envs, SyncVectorEnv | AsyncVectorEnv) and all(
         envs.call("has_wrapper_attr", "return_queue")
     )
+
+
+def _start_episodes(recorder: wrappers.vector.RecordEpisodeStatistics, ended: np.ndarray) -> None:
+    """It takes the step after an end for a dummy in either mode, and would lose that step's reward."""
+    recorder.episode_returns[ended], recorder.episode_lengths[ended] = 0, 0
+    recorder.episode_start_times[ended], recorder.prev_dones = time.perf_counter(), np.zeros_like(ended)
 
 
 def _episode_statistics(numbers: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -221,6 +221,11 @@ def test_a_vector_wrappers_score_and_numpys_booleans_are_read(mode):
     records = train(make("gymnasium:scores", vector=vector), 2)
     assert means(records, "episode/return", "episode/reward_sum", "episode/is_success") == [{15}, {2}, {1}]
 
+    envs = make("gymnasium:scores", vector=vector, metrics=("episode/r", "episode/l")).vectorized(1, 0)
+    envs.reset_on_host()
+    ends = [outcome.metrics for _ in range(15) if (outcome := envs.step_on_host(np.zeros(1, int))).ended]
+    assert [(end["episode/r"].item(), end["episode/l"].item()) for end in ends] == [(15, 4)] * 3
+
 
 def test_an_evaluation_that_is_cut_before_the_score_says_so():
     with pytest.warns(UserWarning, match="has no score for an evaluation episode"):

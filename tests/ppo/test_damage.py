@@ -10,7 +10,6 @@ from rollscope.callbacks import CheckpointCallback
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint, load, save, saved_steps
 from tests.helpers import curves, tiny_config, train
 
-
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
 
