@@ -49,6 +49,15 @@ def test_the_readmes_commands(clone):
 
 
 @pytest.mark.slow
+def test_the_trainers_commands(clone):
+    lines = "".join(blocks(ROOT / "docs" / "trainer.md", "sh")).splitlines()
+    said = "".join(output_of(python("-m", *shlex.split(line), cwd=clone)) for line in lines)
+    assert "The mean return of 100 episodes" in said
+    assert (clone / "policy.gif").read_bytes().startswith(b"GIF")
+    assert (clone / "runs/job/metrics.jsonl").stat().st_size
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
