@@ -160,7 +160,7 @@ class _LocalVector(HostVector):
         self._stepper.close()
 
 
-def _spec(task: str, kind: type[gym.Env] | None) -> gym.envs.registration.EnvSpec:
+def _spec(task: str, kind: Callable[..., gym.Env] | None) -> gym.envs.registration.EnvSpec:
     """The spec travels to other processes, where a task that the user registered is unknown by name."""
     if kind:
         return gym.envs.registration.EnvSpec("Own-v0", kind)
