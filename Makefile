@@ -24,10 +24,10 @@ demo: install
 	@echo "TensorBoard is in $(BIN): first run  . $(BIN)/activate"
 
 test: install
-	$(BIN)/python $(PYTEST) --numprocesses 2 -m "not slow"
+	$(BIN)/python $(PYTEST) --numprocesses 2 -m "not slow and not heavy"
 
 test-slow: install
-	$(BIN)/python $(PYTEST) --numprocesses 2 -m slow
+	$(BIN)/python $(PYTEST) --numprocesses 2 -m "slow or heavy"
 
 lint: install
 	$(BIN)/ruff check .

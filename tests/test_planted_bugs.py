@@ -22,6 +22,7 @@ def loud(env, *cases):
     return {case: alarms for case in cases if (alarms := alarms_in(records_of(env, *case.split())))}
 
 
+@pytest.mark.heavy
 def test_each_bug_is_named_first_with_discrete_actions_and_healthy_runs_are_silent():
     assert unnamed("pole", [name for name, bug in BUGS.items() if "pole" in bug.envs]) == {}
     assert not loud(

@@ -33,7 +33,8 @@ def assert_same_records(found, expected, rel, words):
             assert ours.histograms[key].edges == pytest.approx(histogram.edges, rel=rel, abs=rel), key
             assert sum(ours.histograms[key].counts) == sum(histogram.counts), key
             assert ours.histograms[key].counts == pytest.approx(histogram.counts, abs=1), key
-        assert ours.tables.keys() == theirs.tables.keys() or not words
+        added = ours.tables.keys() ^ theirs.tables.keys()
+        assert added <= {"rollout_batch/obs_by_dimension", "rollout_batch/action_by_dimension"} or not words
         for key in ours.tables.keys() & theirs.tables.keys():
             for row, wanted in zip(ours.tables[key].rows, theirs.tables[key].rows, strict=True):
                 assert row[:3] == wanted[:3]  # the task, its verdict and its count
@@ -45,6 +46,7 @@ def monitor():
     return own_loop.make_monitor()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("resumed", [False, True])
 def test_a_released_program_logs_what_it_logged_and_resumes_from_its_carry(monitor, resumed):
     folder, memory = STORED / "format_1_own_loop", MemoryLogger()
@@ -58,6 +60,7 @@ def test_a_released_program_logs_what_it_logged_and_resumes_from_its_carry(monit
     assert_same_records(memory.records, expected, rel=2e-5, words=True)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_stored_run_with_everything_on_goes_on_as_it_did_in_its_release(version, tmp_path):
     folder = shutil.copytree(STORED / f"format_{version}_training", tmp_path / "run")
@@ -77,6 +80,7 @@ def test_a_stored_profile_opens_whole(tmp_path):
     assert (len(stored), stored) == (18, list(read_profile(tmp_path / "today.jsonl")))
 
 
+@pytest.mark.heavy
 def test_a_stored_run_of_one_seed_resumes(tmp_path):
     folder = shutil.copytree(STORED / "format_1", tmp_path / "run")
     before = list(read_jsonl(folder / "metrics.jsonl"))

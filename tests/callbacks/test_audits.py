@@ -68,6 +68,7 @@ def test_products_fit_what_numpy_fits():
     )
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("gamma", "decay", "scale"), [(0.97, 0.8, 0.5), (0.999, 1, 20), (0.9, 0, 1), (1, 0.95, 0.1)]
 )
@@ -106,6 +107,7 @@ def test_a_restored_carry_knows_what_has_fired():
     assert (fired(records), states(records)["advantage_mismatch"][0]) == ([], "failed")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("together", "name"),
     [(lambda *pair: dict(zip("ab", pair, strict=True)), "b"), (lambda *pair: np.stack(pair, axis=-1), "[1]")],
@@ -116,6 +118,7 @@ def test_the_agent_with_the_bug_is_named(together, name):
     assert alarm.message.startswith(f"For {name}: The advantages ignore the ends")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("bug", [None, "ends ignored"])
 def test_steps_that_are_not_valid_may_hold_anything(bug):
     valid = np.broadcast_to(np.arange(TIME)[:, None] < np.arange(ENVS) + 12, (TIME, ENVS))
@@ -126,6 +129,7 @@ def test_steps_that_are_not_valid_may_hold_anything(bug):
     assert fired(run([{**fields, "valid": valid}])) == [(1, "advantage_mismatch")] * bool(bug)
 
 
+@pytest.mark.heavy
 def test_each_seed_has_its_own_verdict():
     def once(rollout):
         return MONITOR.drain(MONITOR.observe(MONITOR.init(rollout=rollout), rollout=rollout))[1]
@@ -150,6 +154,7 @@ def test_a_remark_never_ends_a_run_and_a_bug_does():
         report("ends ignored")
 
 
+@pytest.mark.heavy
 def test_a_symptom_points_to_a_cause_that_fired_long_before():
     def update(seed):
         minibatches = (Minibatch(log_ratio=np.float32([x])) for x in (0, 2 * (seed == 6)))
@@ -160,6 +165,7 @@ def test_a_symptom_points_to_a_cause_that_fired_long_before():
     assert records[-1].alarms[0].message.endswith("follows from advantage_mismatch, so mend that first.")
 
 
+@pytest.mark.heavy
 def test_a_bandit_is_no_env_that_fails_to_reset_or_to_react():
     def pulls(seed):
         action = np.random.default_rng(seed).integers(3, size=(TIME, ENVS))
@@ -174,6 +180,7 @@ def test_a_bandit_is_no_env_that_fails_to_reset_or_to_react():
     assert fired(run(map(pulls, range(33)))) == []
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("late", "expected"), [(False, []), (True, ["action_ignored"])])
 def test_a_force_that_shows_only_in_positions_is_not_a_late_action(late, expected):
     force = np.random.default_rng(0).normal(size=(64, ENVS, 1))
@@ -184,6 +191,7 @@ def test_a_force_that_shows_only_in_positions_is_not_a_late_action(late, expecte
     assert [name for _, name in fired(run([fields]))] == expected
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("rounded", "expected"), [(False, [(1, "first_ratio_error")]), (True, [])])
 def test_sixteen_bits_excuse_a_small_first_ratio_error_even_when_cast_back(rounded, expected):
     fields = steps(0)
@@ -192,6 +200,7 @@ def test_sixteen_bits_excuse_a_small_first_ratio_error_even_when_cast_back(round
     assert fired(reports(None, [Rollout(**fields), {"minibatch": minibatch}], monitor=MONITOR)) == expected
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("breaks", "expected"), [(False, []), (True, ["in obs of env 3"])])
 def test_minus_infinity_in_an_observation_is_a_mask_unless_it_breaks_the_network(breaks, expected):
     fields, obs = steps(0), np.random.default_rng(0).normal(size=(TIME, ENVS, 2))
@@ -217,6 +226,7 @@ def test_a_loop_of_single_steps_is_given_time_to_find_a_reward():
     assert fired(run([nothing] * 64)) == []
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("learning", "alarm"),
     [({"updates": {"w": 0.0}}, "learning_rate"), ({"updates": {"w": 1.0}}, "params_not_updated"), ({}, None)],

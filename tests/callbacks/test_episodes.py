@@ -83,6 +83,7 @@ def test_counters_survive_a_restore():
     assert (record.step, record.scalars["episode/return/mean"]) == (150, 5)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("rollouts", "length"), [(1, 1_000_000), (1000, 1000), (20, 1_000_000)])
 def test_a_long_episode_does_not_gather_rounding(rollouts, length):
     monitor, reward = Monitor([MetricsCallback("episodes")]), np.full(length, 0.1, "float32")
@@ -146,6 +147,7 @@ def random_stream(rng, length, envs, convention):
     return rollout, sorted(episodes, key=lambda pair: pair[0])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("convention", "window"), [("same_step", 0), ("masked", 6), ("next_step", 0)])
 def test_the_jitted_accounting_equals_a_plain_loop(convention, window):
     reductions = {name: name for name in REDUCTIONS}

@@ -39,6 +39,7 @@ ALL_OF = slice(None)
 EFFECTS = {"loss": 0, "grad_a": 0, "grad_b": 0, "update_a": 0, "param": 0}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("rollout_last", [False, True])
 @pytest.mark.parametrize(
     ("faults", "expected"),
@@ -71,6 +72,7 @@ def test_the_cause_is_named_and_not_its_effects(faults, expected, rollout_last):
     assert expected in alarm.message
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("watched", [False, True])
 def test_a_gradient_is_blamed_before_the_next_minibatchs_loss(watched):
     optimizer, signals = watch(optax.sgd(1)), [{"rollout": one_env([0])}]
@@ -124,6 +126,7 @@ def report_a_spike(action, loggers):
     return reporter.stop_reason
 
 
+@pytest.mark.heavy
 def test_an_alarm_reaches_every_destination_even_when_it_raises(tmp_path, capfd):
     loggers = [
         TensorBoardLogger(tmp_path / "tb"),

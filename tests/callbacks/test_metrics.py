@@ -17,6 +17,7 @@ def minibatches(*steps, **shared):
     return [{"rollout": one_env([0])}] + [{"minibatch": Minibatch(**step, **shared)} for step in steps]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("shape", [(4,), (4, 1)])
 def test_explained_variance_does_not_broadcast(shape):
     values, targets = np.reshape([0.5, 1, 1.5, 2], shape), np.array([1.0, 2, 3, 4])
@@ -64,6 +65,7 @@ def test_the_first_minibatch_is_found_when_the_rollout_is_observed_last():
     assert scalars("actor_extra", update * 2)["policy/first_ratio_error"] == pytest.approx(np.expm1(0.1))
 
 
+@pytest.mark.heavy
 def test_invalid_steps_count_nowhere():
     junk, valid = [1, np.nan, 3], [True, False, True]
     rollout = one_env(junk, [1], [1], valid=valid, obs=junk, log_prob=junk, env_metrics={"x": junk})
@@ -83,6 +85,7 @@ def test_rates_and_the_unknown_truncation_rate():
     assert "rollout_batch/truncation_rate" not in scalars("rollout_stats", one_env([1], [0]))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("frame", "kept"), [((64, 64, 3), 21), ((300, 300), 2), ((70_000,), 3), ((9, 9), 64)]
 )
@@ -108,6 +111,7 @@ def test_a_random_key_among_the_metrics_is_skipped():
     assert not [key for key in found if "key" in key]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("size", [1e-30, 1e20, 2e38])
 @pytest.mark.parametrize("length", [3, 70_001])
 def test_norms_are_right_at_every_magnitude(size, length):
@@ -120,6 +124,7 @@ def test_norms_are_right_at_every_magnitude(size, length):
     assert [alarm.name for alarm in record.alarms] == ["exploding_gradients"] * (size > 1)
 
 
+@pytest.mark.heavy
 def test_complex_parameters_count_by_their_magnitude():
     def record_of(value):
         tree = {"a": np.ones(3, "float32"), "c": np.complex64([value])}
@@ -131,6 +136,7 @@ def test_complex_parameters_count_by_their_magnitude():
     assert "the gradient of c." in broken.alarms[0].message
 
 
+@pytest.mark.heavy
 def test_weights_pool_trainable_arrays_only():
     network = nnx.Sequential(nnx.Linear(3, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
     params = nnx.state(network, nnx.Param)
@@ -183,6 +189,7 @@ def operations(callbacks, only=("rollout", "minibatch", "params", "activations")
     return update.lower(state, signals).as_text().count("stablehlo.")
 
 
+@pytest.mark.heavy
 def test_a_flag_that_is_off_adds_no_operation():
     bare = operations([])
     assert operations([MetricsCallback(NONE, percentiles=[50], histograms=True)]) == bare
@@ -193,6 +200,7 @@ def test_a_flag_that_is_off_adds_no_operation():
     assert operations([rest]) == operations([rest], only=("rollout", "minibatch"))
 
 
+@pytest.mark.heavy
 def test_a_key_filter_drops_keys():
     rollout = one_env([1, 2], [1], action=[0, 1])
     callback = MetricsCallback(
@@ -208,6 +216,7 @@ def test_a_key_filter_drops_keys():
     assert set(memory.records[0].scalars) == {"throughput/compile_seconds"}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("flag", "patterns"),
     [
@@ -226,6 +235,7 @@ def test_a_flag_whose_keys_are_all_filtered_out_costs_as_much_as_if_it_were_off(
     assert cost(ALL, patterns) == cost(ALL & ~flag) < cost(ALL)
 
 
+@pytest.mark.heavy
 def test_a_filtered_percentile_task_or_rank_costs_nothing():
     assert operations([MetricsCallback(ALL, percentiles=[50], exclude="*/p50")]) == operations(
         [MetricsCallback(ALL)]
@@ -234,6 +244,7 @@ def test_a_filtered_percentile_task_or_rank_costs_nothing():
         assert operations([MetricsCallback(ALL, exclude=pattern)]) < operations([MetricsCallback(ALL)]) - 30
 
 
+@pytest.mark.heavy
 def test_a_filter_changes_no_value_that_is_left():
     rng = np.random.default_rng(0)
     a, b, value, target = np.float32(rng.normal(size=(4, 6)))

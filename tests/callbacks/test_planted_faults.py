@@ -50,6 +50,7 @@ class OneBadEnv(Pendulum):
         return Faulty(self, num_envs)
 
 
+@pytest.mark.heavy
 def test_a_nan_from_one_env_is_traced_to_it_and_stops_the_run():
     callback = MetricsCallback("health", health=HealthConfig(action="stop"))
     result, records = train(callback, env=OneBadEnv(), config=PPOConfig())

@@ -127,6 +127,7 @@ def test_it_sees_the_values_that_an_integration_adds_last():
     assert "Finding learning_rate_too_low" in memory.records[-1].media["diagnosis"]
 
 
+@pytest.mark.heavy
 def test_the_trainers_checkpoint_carries_it(tmp_path):
     def fit(updates, **options):
         callbacks = MetricsCallback("episodes,health"), CheckpointCallback(tmp_path)

@@ -47,6 +47,7 @@ class Uneven(Env):
         return ByIndex(self, num_envs)
 
 
+@pytest.mark.heavy
 def test_evaluation_does_not_favour_short_episodes_or_touch_training():
     evaluations = (
         EvalCallback(256, 2, env=Uneven()),
@@ -61,12 +62,14 @@ def test_evaluation_does_not_favour_short_episodes_or_touch_training():
     assert curves(train(MetricsCallback("episodes"))[1]).items() < curves(records).items()
 
 
+@pytest.mark.heavy
 def test_evaluation_reduces_env_metrics_as_training_does():
     metrics = MetricsCallback("episodes", episode_metrics={"pole_tilt": "last"})
     found = train(metrics, EvalCallback(10_000, 4), config=tiny_config(1))[0].scalars
     assert found["eval/episode/pole_tilt/min"] > math.radians(12)  # where the pole has fallen
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("scales", "saved"), [((1, math.nan), [128]), ((math.nan, math.nan), [])])
 def test_a_checkpoint_is_saved_while_any_seed_is_finite(scales, saved, tmp_path):
     class Spoil(TrainerCallback):
@@ -79,6 +82,7 @@ def test_a_checkpoint_is_saved_while_any_seed_is_finite(scales, saved, tmp_path)
     assert list(saved_steps(tmp_path)) == saved
 
 
+@pytest.mark.heavy
 def test_a_video_and_a_profile_reach_both_trackers(tmp_path):
     loggers = [TensorBoardLogger(tmp_path / "tb"), WandbLogger(dir=tmp_path)]
     callbacks = [VideoCallback(10_000, max_steps=20), DatasetProfileCallback(ROLLOUTS)]

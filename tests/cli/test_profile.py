@@ -86,6 +86,7 @@ def test_a_files_text_cannot_steer_the_terminal(tmp_path, capsys):
     assert "\x1b" not in printed
 
 
+@pytest.mark.heavy
 def test_logdir_on_a_new_folder(tmp_path):
     assert main([*EXAMPLE, "--logdir", str(tmp_path / "new")]) == 0
     for run in read_tensorboard(tmp_path / "new" / "tensorboard"), read_wandb(tmp_path / "new"):

@@ -19,6 +19,7 @@ from tests.readback import read_tensorboard
 TINY = "train --num-envs 8 --rollout-length 16 --hidden-sizes 8 --level episodes,losses --resume".split()  # noqa: SIM905
 
 
+@pytest.mark.heavy
 def test_a_job_that_has_no_checkpoint_yet_starts_afresh(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
@@ -34,6 +35,7 @@ def test_a_job_that_has_no_checkpoint_yet_starts_afresh(tmp_path, monkeypatch, c
     assert not (tmp_path / "~").exists()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("fault", ["deleted", "full"])
 def test_a_run_whose_results_are_lost_says_so_and_fails(tmp_path, fault, monkeypatch, capsys):
     class Sabotage(Callback):

@@ -101,6 +101,7 @@ def test_validate_allows_dataset_configuration_and_medians():
     assert main(["servers", "validate", "--all"]) == 0
 
 
+@pytest.mark.heavy
 def test_all_ends_with_a_table_of_every_outcome(capsys):
     for name in ("broken", "untested", "empty"):
         shutil.copytree("quiz", f"resources_servers/{name}")

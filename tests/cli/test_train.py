@@ -8,6 +8,7 @@ from tests.helpers import output_of, python
 from tests.readback import read_tensorboard, read_wandb
 
 
+@pytest.mark.heavy
 def test_a_run_from_a_file_and_flags_and_its_resume(tmp_path, capsys):
     settings, logdir = tmp_path / "settings.yaml", tmp_path / "my run"
     settings.write_text(

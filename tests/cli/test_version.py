@@ -29,6 +29,7 @@ def test_an_absent_package_is_listed(capsys, monkeypatch):
     assert capsys.readouterr().out.splitlines()[-1].split() == ["no-such-package", "not", "installed"]
 
 
+@pytest.mark.heavy
 def test_a_broken_jax_is_reported():
     variables = os.environ | {"JAX_PLATFORMS": "abacus"}
     output = subprocess.check_output([sys.executable, "-m", "rollscope", "version", "--json"], env=variables)

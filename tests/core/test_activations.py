@@ -24,6 +24,7 @@ class SharedTrunk(nnx.Module):
         return self.actor(features), self.critic(features)
 
 
+@pytest.mark.heavy
 def test_activations_are_taken_after_the_nonlinearity_and_the_network_is_untouched():
     network, images = SharedTrunk(nnx.Rngs(0)), jax.random.normal(jax.random.key(0), (6, 4, 4, 1))
     before = nnx.graphdef(network)

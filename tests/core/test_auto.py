@@ -85,6 +85,7 @@ def assert_every_update_counts_once(records, updates, scale=1.0):
         assert [alarm.name for alarm in record.alarms] == ["nonfinite"] * (77 in covered)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("scales", [1.0, [1.0, 3.0]])
 def test_a_python_loop_adapts_without_compiling_again(scales, no_time_passes):
     monitor, memory, compiled = auto_monitor(), MemoryLogger(), []
@@ -110,6 +111,7 @@ def test_a_python_loop_adapts_without_compiling_again(scales, no_time_passes):
         assert_every_update_counts_once([each for each in memory.records if each.run == run], 203, scale)
 
 
+@pytest.mark.heavy
 def test_a_logged_value_belongs_to_the_latest_update_though_that_is_not_yet_reported(no_time_passes):
     monitor, memory = auto_monitor(), MemoryLogger()
     state = monitor.init(**signals_of(0))
@@ -127,6 +129,7 @@ def test_a_logged_value_belongs_to_the_latest_update_though_that_is_not_yet_repo
     assert monitor.decode(packet)[0].scalars["episode/return/p50"] == 4
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("how", ["monitored_scan", "streamed", "by hand"])
 def test_a_compiled_scan_takes_its_interval_from_its_length_and_says_so(how):
     monitor, memory = auto_monitor(), MemoryLogger()
@@ -149,6 +152,7 @@ def test_a_compiled_scan_takes_its_interval_from_its_length_and_says_so(how):
     assert_every_update_counts_once(memory.records, 250)
 
 
+@pytest.mark.heavy
 def test_an_integration_adapts(no_time_passes):
     memory = MemoryLogger()
     relay = Relay(memory, auto_monitor().callbacks[0], Coverage("A loop", {}, NONE))
@@ -162,6 +166,7 @@ def test_an_integration_adapts(no_time_passes):
     assert found == pytest.approx([2.5, np.std([0, 2, 1, 3, 2, 4, 3, 5]), -1, 4])
 
 
+@pytest.mark.heavy
 def test_a_signal_that_is_seldom_observed_keeps_its_percentiles(no_time_passes):
     monitor, memory = (
         Monitor([MetricsCallback("weights", percentiles=[50], report_every="auto")]),
@@ -178,6 +183,7 @@ def test_a_signal_that_is_seldom_observed_keeps_its_percentiles(no_time_passes):
     assert [record.scalars.get("weights/p50") for record in memory.records] == [None, 4095.5]
 
 
+@pytest.mark.heavy
 def test_a_scan_reports_what_was_observed_before_it():
     monitor = auto_monitor()
     state = monitor.observe(monitor.init(**signals_of(0)), **signals_of(0))
@@ -194,6 +200,7 @@ def test_a_scan_reports_what_was_observed_before_it():
     assert jax.tree.structure(after) == jax.tree.structure(state)
 
 
+@pytest.mark.heavy
 def test_the_trainer_adapts_and_still_evaluates_and_saves_on_time(no_time_passes, tmp_path):
     config = tiny_config(updates=200)
     _, singles = train(MetricsCallback("episodes,losses"), config=config)

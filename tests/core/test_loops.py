@@ -124,6 +124,7 @@ def test_a_mask_by_agent_leaves_alone_an_array_that_only_has_as_many_columns():
     assert [found[f"rollout_batch/{key}/mean"] for key in by_agent] == [1.5, 1.5, 1.5]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("shape", [(), (4,)])
 def test_a_minibatch_in_which_nothing_is_valid_does_not_count(shape):
     def step(valid, size):
@@ -207,6 +208,7 @@ class ActorCritic(nn.Module):
         return nn.Dense(2)(second), nn.Dense(1)(second), {"first": first, "second": second}
 
 
+@pytest.mark.heavy
 def test_a_linen_modules_layers_are_captured():
     network, obs = ActorCritic(), jax.random.normal(jax.random.key(0), (7, 3))
     variables = network.init(jax.random.key(1), obs)
@@ -240,6 +242,7 @@ def test_each_dimension_has_a_row_in_a_few_reports():
         assert found == pytest.approx([values.mean(), values.std(), values.min(), values.max(), 0], rel=1e-5)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("frame", "rows", "note"), [((4000,), 512, "first 512 of 4,000"), ((40, 40, 3), 3, "image")]
 )

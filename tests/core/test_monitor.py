@@ -23,6 +23,7 @@ def run(monitor, reward, updates):
     return jax.lax.scan(update, monitor.init(rollout=constant(0.0)), length=updates)
 
 
+@pytest.mark.heavy
 def test_logging_compiles_once_however_many_episodes_end():
     monitor, traces = Monitor([MetricsCallback(ALL, percentiles=[50])]), []
 
@@ -38,6 +39,7 @@ def test_logging_compiles_once_however_many_episodes_end():
     assert (counts, len(traces)) == ([0, 1, 2, 5], 1)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("order", ["vmap of scan", "scan of vmap"])
 def test_seeds_are_never_blended(order):
     monitor, rewards = Monitor([MetricsCallback("rollout_stats", report_every=2)]), jnp.array([1.0, 3.0])
@@ -55,6 +57,7 @@ def test_seeds_are_never_blended(order):
     assert found == [(0, 12, 1), (1, 12, 3), (0, 24, 1), (1, 24, 3)]
 
 
+@pytest.mark.heavy
 def test_seeds_may_each_have_a_state_of_their_own_under_shard_map():
     monitor, rewards = Monitor([MetricsCallback(ALL, percentiles=[50])]), jnp.array([1.0, 3.0])
 
@@ -105,6 +108,7 @@ def test_the_step_does_not_wrap():
     assert monitor.decode(packet)[0].step == 6_200_000_000
 
 
+@pytest.mark.heavy
 def test_a_loop_without_rollouts_counts_its_updates_or_gives_its_step():
     monitor = Monitor([MetricsCallback("actor_extra,weights", report_every=2)])
     minibatch, params = Minibatch(log_ratio=jnp.full(2, 0.1)), {"w": jnp.ones(2)}
@@ -119,6 +123,7 @@ def test_a_loop_without_rollouts_counts_its_updates_or_gives_its_step():
     assert ["policy/first_ratio_error" in record.scalars for record in records] == [True, False, False, False]
 
 
+@pytest.mark.heavy
 def test_percentiles_over_an_updates_minibatches_are_exact_up_to_the_documented_size():
     class Ratios(Callback):
         needs, percentiles = ("minibatch.log_ratio",), (10,)
@@ -139,6 +144,7 @@ def test_a_report_empties_the_window():
     assert (first.scalars["rollout_batch/reward/mean"], second.scalars["rollout_batch/reward/mean"]) == (1, 5)
 
 
+@pytest.mark.heavy
 def test_x64_gives_the_same_keys_with_more_digits():
     callback, rollout = MetricsCallback(ALL, percentiles=[50], histograms=True), one_env([1, 2, 4], [1])
     single = scalars(callback, rollout)

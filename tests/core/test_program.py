@@ -27,6 +27,7 @@ def test_the_reader_of_programs_sees_what_makes_a_gpu_wait():
     assert found >= {("open loop", ()), ("cond", ("loop",))}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("report_every", "settings"), [(1, {}), ("auto", {"recurrent": "gru", "seeds": 2})])
 def test_the_trainers_update_has_no_open_loop_no_cond_in_a_loop_and_no_svd(report_every, settings):
     config = tiny_config(**settings)
@@ -38,6 +39,7 @@ def test_the_trainers_update_has_no_open_loop_no_cond_in_a_loop_and_no_svd(repor
     assert {name for name, _ in operations_for_cuda(program.drain, program.shapes[1])} == {"loop", "svd"}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("report_every", "svd"), [(1, [("loop", "loop")]), (4, [("cond", "loop", "loop")]), ("auto", [])]
 )
@@ -63,6 +65,7 @@ def scratch_bytes(callback, **signals):
     return update.lower(state, signals).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("frame", [(84, 84), (7056,), (84, 84, 1), (2, 2, 42, 42)])
 def test_large_observations_take_little_memory_whatever_their_axes(frame):
     reward, ended, obs = (
@@ -73,6 +76,7 @@ def test_large_observations_take_little_memory_whatever_their_axes(frame):
     assert scratch_bytes(MetricsCallback(ALL, percentiles=[50]), rollout=rollout) < 30e6
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("shapes", [[(4001, 5001)], [(2000, 2500)] * 4 + [(2500,)] * 4])
 @pytest.mark.parametrize(("percentiles", "copies"), [((), 0.1), ((25, 50), 1.1)])
 def test_weights_are_not_copied_but_once_for_percentiles(shapes, percentiles, copies):

@@ -56,6 +56,7 @@ def assert_runs_are_apart(records, arrays, **options):
         assert curves(record for record in records if record.run == run) == as_one_run(own, **options)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("streams", "every"), [(False, 1), (False, 2), (True, 1)])
 def test_a_named_vmap_axis_is_one_run_and_the_axis_around_it_holds_seeds(streams, every):
     def mapped(loop):
@@ -66,6 +67,7 @@ def test_a_named_vmap_axis_is_one_run_and_the_axis_around_it_holds_seeds(streams
     assert records[-1].step == 3 * 5 * 4
 
 
+@pytest.mark.heavy
 def test_replicas_that_are_not_named_are_pointed_out(caplog):
     records_of(lambda loop: jax.jit(jax.vmap(loop)), data(2))
     assert ["Monitor(axis_name=...)" in each.message for each in caplog.records] == [True]

@@ -160,6 +160,7 @@ def test_an_exception_in_the_loop_loses_nothing():
         reporter.log({"x": 1})
 
 
+@pytest.mark.heavy
 def test_the_last_packet_is_written_at_exit_without_close(tmp_path):
     script = f"""
 import jax

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from rollscope import Monitor, Reporter
 from rollscope.loggers import read_jsonl
 from tests.helpers import output_of, python
@@ -19,6 +21,7 @@ with Reporter(Monitor([]), JsonlLogger(sys.argv[1])) as reporter:
 """
 
 
+@pytest.mark.heavy
 def test_queued_records_are_written(tmp_path):
     output_of(python("-c", LOOP, tmp_path / "m.jsonl"), 143)
     assert [record.scalars["x"] for record in read_jsonl(tmp_path / "m.jsonl")] == list(range(50))

@@ -46,6 +46,7 @@ def sweep(loggers, returns=RETURNS, *, level="episodes", every=1, streams=False,
     return reporter
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("returns", [RETURNS, RETURNS.ravel()], ids=["nested", "flat"])
 @pytest.mark.parametrize(("every", "streams"), [(1, False), (3, False), (2, True)])
 def test_seeds_are_summarised_within_a_group_and_never_across(returns, every, streams):

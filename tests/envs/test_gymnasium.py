@@ -52,6 +52,7 @@ def always(action):
     return lambda key, obs: jnp.full(3, action)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("autoreset", MODES)
 def test_returns_agree_with_gymnasiums_count(autoreset):
     counters = []
@@ -117,6 +118,7 @@ def test_neighbouring_seeds_share_no_env_and_one_seed_repeats():
     assert len({*first, *other}) == 6
 
 
+@pytest.mark.heavy
 def test_evaluation_video_and_resume(tmp_path):
     env = make("gymnasium:countdown", env=Countdown, autoreset="next_step", render_mode="rgb_array")
     records = assert_life_cycle(env, tmp_path)
@@ -205,6 +207,7 @@ def means(records, *keys):
     return [set(series(records, f"{key}/mean")) for key in keys]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("autoreset", MODES)
 def test_the_score_inside_a_clipping_wrapper_is_the_return(autoreset):
     records = train(make("gymnasium:scores", env=clipped_scores, autoreset=autoreset), 2, EvalCallback(64, 2))
@@ -212,6 +215,7 @@ def test_the_score_inside_a_clipping_wrapper_is_the_return(autoreset):
     assert means(records, *keys) == means(records, *(f"eval/{key}" for key in keys)) == [{15}, {2}, {4}, {1}]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("mode", [gym.vector.AutoresetMode.SAME_STEP, gym.vector.AutoresetMode.NEXT_STEP])
 def test_a_vector_wrappers_score_and_numpys_booleans_are_read(mode):
     def vector(count):
@@ -227,6 +231,7 @@ def test_a_vector_wrappers_score_and_numpys_booleans_are_read(mode):
     assert [(end["episode/r"].item(), end["episode/l"].item()) for end in ends] == [(15, 4)] * 3
 
 
+@pytest.mark.heavy
 def test_an_evaluation_that_is_cut_before_the_score_says_so():
     with pytest.warns(UserWarning, match="has no score for an evaluation episode"):
         records = train(make("gymnasium:scores", env=clipped_scores), 1, EvalCallback(64, 2, max_steps=3))

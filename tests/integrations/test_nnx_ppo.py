@@ -115,6 +115,7 @@ def run():
     return SimpleNamespace(memory=memory, theirs=theirs, videos=videos, result=result, config=config)
 
 
+@pytest.mark.heavy
 def test_episodes_agree_with_nnx_ppos_own_sums(run):
     records = run.memory.having("episode/count")
     assert [record.step for record in records] == [STEPS * (update + 1) for update in range(UPDATES)]
@@ -159,6 +160,7 @@ def test_the_loggers_get_the_settings_and_are_closed(run):
     assert run.config.ppo.logging_level == LoggingLevel.LOSSES
 
 
+@pytest.mark.heavy
 def test_a_resumed_run_trains_as_unwatched_and_drops_episodes_that_lost_their_start():
     env, memory, theirs, start = Countdown(), Memory(), [], 2**25
     state = new_training_state(env, make_networks(), ENVS, seed=0)
@@ -183,6 +185,7 @@ def test_a_resumed_run_trains_as_unwatched_and_drops_episodes_that_lost_their_st
     assert_episodes_are_nnx_ppos(memory.records[2], theirs[4:])
 
 
+@pytest.mark.heavy
 def test_an_alarm_names_the_reward_and_stops_training():
     memory = Memory()
     train = watch(train_ppo, [memory], MetricsCallback("health", health=HealthConfig(action="stop")))
@@ -196,6 +199,7 @@ class Unrewarded(Countdown):
         return super().step(state, action).replace(reward=jnp.float32(0))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("env", "alarms"), [(Countdown, []), (Unrewarded, ["reward_constant"])])
 def test_only_an_env_that_loses_its_reward_raises_an_alarm(env, alarms):
     memory = Memory()
@@ -224,5 +228,6 @@ def test_bad_arguments_are_named(arguments, message):
         watch(*arguments)
 
 
+@pytest.mark.heavy
 def test_the_example(tmp_path):
     assert_example_runs("nnx_ppo_point.py", tmp_path, 5_000)

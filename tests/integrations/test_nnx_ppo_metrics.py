@@ -89,6 +89,7 @@ def expected(networks):
     return both(networks)
 
 
+@pytest.mark.heavy
 def test_a_monitor_gives_every_key_of_nnx_ppo_with_the_same_value(networks, expected):
     output = TRANSITION.network_output
     rollout = Rollout(
@@ -119,6 +120,7 @@ def test_a_monitor_gives_every_key_of_nnx_ppo_with_the_same_value(networks, expe
     assert {key: record.scalars.get(key) for key in expected} == close_to(expected)
 
 
+@pytest.mark.heavy
 def test_the_functions_give_nnx_ppos_keys_and_no_others(networks, expected):
     metrics = compute_metrics(LOSS_METRICS, TRANSITION, EVERYTHING, PERCENTILES)
     assert log_weight_stats(metrics, networks, PERCENTILES) is None

@@ -21,6 +21,7 @@ def gradient(size):
     return {"w": jnp.array([0.6, 0.8]) * size, "b": jnp.zeros(())}
 
 
+@pytest.mark.heavy
 def test_a_watched_optimiser_updates_alike_and_each_step_counts_once():
     plain = optax.chain(optax.clip_by_global_norm(1), optax.sgd(0.1, momentum=0.0))
     watched = watch(plain, steps=4)
@@ -39,6 +40,7 @@ def test_a_watched_optimiser_updates_alike_and_each_step_counts_once():
     assert records[1].scalars["layers/w/update_norm"] == pytest.approx(0.1)
 
 
+@pytest.mark.heavy
 def test_an_nnx_optimiser_can_be_watched():
     model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, watch(optax.adam(0.1)), wrt=nnx.Param)
@@ -94,6 +96,7 @@ def one_episode(carry, _):
     return carry, {"rollout": Rollout(jnp.ones((1, 1)), jnp.ones((1, 1), bool))}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("finals", "steps"),
     [((False, False, True), [5, 10, 15, 20, 21]), ((True,) * 3, [5, 7, 10, 14, 15, 20, 21])],

@@ -87,6 +87,7 @@ def test_learner_stats_of_one_policy_or_many():
     assert get_learner_stats({"red": one, "blue": {}, "batch_count": 2}) == {"red": {"vf_loss": 0.5}}
 
 
+@pytest.mark.heavy
 def test_nothing_heavy_is_imported():
     code = """
 import sys

@@ -82,6 +82,7 @@ def destination(request, tmp_path, monkeypatch):
     return Destination(request.param, tmp_path)
 
 
+@pytest.mark.heavy
 def test_late_rows_new_keys_and_large_steps(destination):
     destination.log(
         Record(100, {"train": 1.0}),

@@ -61,6 +61,7 @@ def test_a_damaged_or_half_deleted_old_one_blocks_nothing_and_is_pruned(tmp_path
     assert sorted(path.name for path in tmp_path.iterdir()) == ["10", "40", "50"]
 
 
+@pytest.mark.heavy
 def test_a_run_goes_on_from_before_a_damaged_checkpoint_and_keeps_it(tmp_path):
     def fit():
         callbacks = MetricsCallback("losses"), CheckpointCallback(tmp_path, 256)

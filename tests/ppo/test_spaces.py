@@ -17,6 +17,7 @@ from rollscope.ppo.heads import head_for
 from tests.helpers import tiny_config, train
 
 
+@pytest.mark.heavy
 def test_the_joint_distribution_is_the_product_of_its_parts():
     head = head_for({"keys": MultiDiscrete([2, 3]), "aim": Box(-1, np.ones(2)), "fire": Discrete(2)})
     outputs = np.random.default_rng(0).normal(size=(1, 9))

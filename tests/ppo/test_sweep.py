@@ -14,6 +14,7 @@ SWEEP = {
 }
 
 
+@pytest.mark.heavy
 def test_each_run_of_a_sweep_logs_what_it_would_alone_and_resumes(tmp_path):
     def swept(updates, sweep=SWEEP, **options):
         config = tiny_config(updates, seed=3, seeds=2, learning_rate_schedule="constant")

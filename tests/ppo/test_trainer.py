@@ -40,6 +40,7 @@ def full_run(tmp_path_factory):
     return result, memory.records, folder, compiled
 
 
+@pytest.mark.heavy
 def test_both_trackers_hold_the_records(full_run):
     _, records, folder, _ = full_run
     for tracker in (read_tensorboard(folder / "tb"), read_wandb(folder)):
@@ -66,6 +67,7 @@ def test_every_key_is_in_the_manual_and_every_flag_gives_keys(full_run):
     assert [key for key in keys if not description_of(key)] == []
 
 
+@pytest.mark.heavy
 def test_logging_does_not_change_training(full_run):
     bare, records = train(MetricsCallback(NONE), config=tiny_config(updates=7))
     for ours, theirs in zip(*map(jax.tree.leaves, (full_run[0].policy, bare.policy)), strict=True):
@@ -73,6 +75,7 @@ def test_logging_does_not_change_training(full_run):
     assert curves(records) == {}
 
 
+@pytest.mark.heavy
 def test_reports_of_single_updates_add_up_to_a_report_of_five(full_run):
     _, singles = train(MetricsCallback(ALL, percentiles=(0, 50)), config=tiny_config(updates=7))
     whole = full_run[1][0].scalars
@@ -87,6 +90,7 @@ def test_reports_of_single_updates_add_up_to_a_report_of_five(full_run):
     assert singles[4].scalars["episode/total"] == whole["episode/total"]
 
 
+@pytest.mark.heavy
 def test_the_last_step_of_a_lost_episode_owes_nothing_to_the_steps_after_it():
     class LosesItsThirdStep(Batched):
         def step(self, key, state, action):
@@ -163,6 +167,7 @@ class ValueIsCount(nnx.Module):
         ]
 
 
+@pytest.mark.heavy
 def test_own_network_and_optimiser_and_the_bootstrap_at_a_time_limit():
     config = tiny_config(
         2, gamma=1, gae_lambda=1, rollout_length=6, normalize_obs=False, normalize_rewards=False
@@ -194,6 +199,7 @@ class Recall(Env):
         return Step((cue, time + 1), jnp.zeros(1), (time == 2) * (action == cue) * 1.0, time == 2)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("cell", ["gru", pytest.param("lstm", marks=pytest.mark.slow)])
 def test_a_recurrent_policy_remembers_with_all_metrics(cell):
     config = tiny_config(40, recurrent=cell, num_envs=16, learning_rate=0.01)
@@ -244,6 +250,7 @@ class StopOnce(Callback):
             reporter.stop("once")
 
 
+@pytest.mark.heavy
 def test_a_second_fit_goes_on_and_a_third_says_that_it_is_done(full_run, tmp_path):
     trainer = Trainer(make("cartpole"), tiny_config(updates=7), loggers=[TensorBoardLogger(tmp_path)])
     trainer.add_callback(MetricsCallback("episodes"))

@@ -36,6 +36,7 @@ def assert_like_numpy(stats, values, levels=LEVELS):
         assert stats[f"x/p{level}"].item() == expected
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("size", [1, 2, 257, 8192])
 def test_statistics_equal_numpy_in_float64(size):
     rng = np.random.default_rng(size)
@@ -80,6 +81,7 @@ def test_one_nan_does_not_hide_the_rest():
     assert (stats["x/mean"], stats["x/nonfinite"]) == (1.5, 2)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.int16])
 def test_low_precision_does_not_overflow(dtype):
     stats = describe({"x": jnp.array([300, -300] * 500, dtype)}, percentiles=[50])
@@ -115,6 +117,7 @@ def test_a_mask_lines_up_with_the_leading_axes():
         describe({"x": values}, mask=np.ones(3, bool))
 
 
+@pytest.mark.heavy
 def test_no_values_give_no_statistics():
     assert describe({"x": jnp.array([jnp.nan]), "y": jnp.zeros(0)}, percentiles=[50]) == {"x/nonfinite": 1}
     assert np.isnan(jax.jit(lambda x: describe(x, mask=x > 1))(jnp.zeros(2))["mean"])

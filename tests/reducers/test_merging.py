@@ -21,6 +21,7 @@ LEVELS = (0, 1, 25, 50, 75, 99, 100)
 reduce, merge = jax.jit(Moments.of), jax.jit(Moments.merge)
 
 
+@pytest.mark.heavy
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(
     st.sampled_from(sorted(DISTRIBUTIONS)),
@@ -67,6 +68,7 @@ def report_of(rewards, valid=None):
     return reports(MetricsCallback("rollout_stats", percentiles=LEVELS, histograms=True), rollouts)[0]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("shape", "share"), [((1, 300, 200), 1), ((7, 16, 16), 1), ((30, 64, 128), 0.01)])
 def test_percentiles_are_exact_for_one_update_and_while_the_values_fit(shape, share):
     rng = np.random.default_rng(0)

@@ -13,6 +13,7 @@ from tests.servers.remote import Remote
 TASKS = "my quiz/data/example.jsonl"
 
 
+@pytest.mark.heavy
 def test_from_nothing_to_a_profile_in_tensorboard(project):
     assert project.run("servers", "init", "my quiz")[0] == 0
     launcher = project.start("servers", "up", "my quiz/config.yaml")
@@ -37,6 +38,7 @@ def test_from_nothing_to_a_profile_in_tensorboard(project):
     assert {int(task["task"]): float(task["mean"]) for task in tasks} == means
 
 
+@pytest.mark.heavy
 def test_a_key_reaches_the_endpoint_and_nothing_else(project, capsys):
     key = "sk-typed-on-the-command-line"
 

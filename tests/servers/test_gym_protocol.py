@@ -37,6 +37,7 @@ def as_gym_reads(text):
     return OmegaConf.to_container(OmegaConf.create(text), resolve=True)
 
 
+@pytest.mark.heavy
 def test_a_server_gets_the_secrets_and_the_open_route_does_not(project):
     folder = project.add_server("reader", ASKS_THE_HEAD, api_key="${policy_api_key}")
     project.add_server("plain", "assert not any(name.startswith('NEMO') for name in os.environ); serve()")

@@ -16,6 +16,7 @@ from tests.servers.harness import eventually, is_running
 IGNORE = "signal.signal(signal.{0}, lambda *_: print('ignored {0}'))\n"
 
 
+@pytest.mark.heavy
 def test_servers_start_together_and_are_listed(project, capsys):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
@@ -54,6 +55,7 @@ def test_servers_start_together_and_are_listed(project, capsys):
     assert (main(["servers", "status"]), main(["servers", "down"])) == (1, 0)
 
 
+@pytest.mark.heavy
 def test_a_crash_at_start_stops_the_others(project):
     project.add_server("good")
     project.add_server(
@@ -69,6 +71,7 @@ def test_a_crash_at_start_stops_the_others(project):
     project.assert_nothing_left("good", "bad")
 
 
+@pytest.mark.heavy
 def test_a_later_crash_is_noticed_within_two_seconds(project):
     project.add_server("good")
     project.add_server("bad", "print('last words'); serve()")
@@ -82,6 +85,7 @@ def test_a_later_crash_is_noticed_within_two_seconds(project):
     project.assert_nothing_left("good", "bad")
 
 
+@pytest.mark.heavy
 def test_a_server_that_never_answers_meets_the_deadline(project):
     listen = "import socket; s = socket.create_server(('127.0.0.1', int(given['ROLLSCOPE_PORT'])))\n"
     project.add_server("mute", listen + "print('loading'); time.sleep(600)")
@@ -93,6 +97,7 @@ def test_a_server_that_never_answers_meets_the_deadline(project):
     project.assert_nothing_left("mute")
 
 
+@pytest.mark.heavy
 def test_ignored_signals_escalate_to_sigkill(project):
     project.add_server("deaf", IGNORE.format("SIGINT") + IGNORE.format("SIGTERM") + "serve()")
     launcher = project.up("--grace", 0.7)
@@ -104,6 +109,7 @@ def test_ignored_signals_escalate_to_sigkill(project):
     project.assert_nothing_left("deaf")
 
 
+@pytest.mark.heavy
 def test_a_second_ctrl_c_skips_the_grace_period(project):
     project.add_server("deaf", IGNORE.format("SIGINT") + IGNORE.format("SIGTERM") + "serve()")
     launcher = project.up("--grace", 600)
@@ -126,6 +132,7 @@ def test_a_taken_port_starts_nothing(project):
     assert not project.record()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_to_the_launcher_stops_everything(project, number):
     project.add_server("a", "away = subprocess.Popen(['sleep', '600'], start_new_session=True)\nserve()")
@@ -162,6 +169,7 @@ def test_down_finds_what_a_dead_server_of_a_killed_launcher_left(project):
     project.assert_nothing_left("orphan")
 
 
+@pytest.mark.heavy
 def test_down_clears_up_after_a_killed_launcher(project, capsys):
     project.add_server("orphan")
     launcher = project.up()

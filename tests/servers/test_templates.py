@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import httpx
+import pytest
 
 from rollscope.cli import main
 from tests.servers.harness import read_jsonl
@@ -28,6 +29,7 @@ def up(project, folder, model, *overrides):
     project.when_ready(project.start("servers", "up", *arguments))
 
 
+@pytest.mark.heavy
 def test_the_agent_keeps_tools_and_reasoning_and_scores_no_failure(project):
     replies = {
         "thinks": reply(content="Answer: B", reasoning_content="Answer: A, or not"),
@@ -76,6 +78,7 @@ def test_the_agent_keeps_tools_and_reasoning_and_scores_no_failure(project):
     assert "out of memory" in error["error"]
 
 
+@pytest.mark.heavy
 def test_a_model_that_bisects_wins_every_game_and_no_other_model_joins_its_file(project, capsys):
     mistakes = [("verify", "{}"), ("guess", "{"), ("guess", '{"number": "four"}')]
 

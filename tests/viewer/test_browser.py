@@ -46,6 +46,7 @@ def press(page, key):
         page.keyboard.press(key)
 
 
+@pytest.mark.heavy
 def test_filter_sort_and_move_with_the_keys(page, example):
     errors = []
     page.on("console", lambda message: errors.append(message.text))
@@ -105,6 +106,7 @@ def test_a_search_and_its_filters_last_through_every_page(page, example):
     expect(page.locator(".filters [name=outcome]")).to_have_value("pass")
 
 
+@pytest.mark.heavy
 def test_appended_rows_appear_in_an_open_page(page, tmp_path):
     with viewing(write(path := tmp_path / "r", [rollout(0, 1)]), "--port", 0) as address:
         page.goto(address)
@@ -121,6 +123,7 @@ def test_a_bar_of_the_histogram_lists_its_rollouts(page, example):
     expect(page.locator("#rollouts h2")).to_have_text("47 rollouts")
 
 
+@pytest.mark.heavy
 def test_markup_in_every_field_stays_text(browser, tmp_path):
     planted = []
 
@@ -175,6 +178,7 @@ def test_markup_in_every_field_stays_text(browser, tmp_path):
     assert [url for url in requests if not url.startswith(address) or url.startswith(f"{address}/pl")] == []
 
 
+@pytest.mark.heavy
 def test_the_page_opens_before_the_input_ends_and_then_catches_up(page):
     reading, writing = os.pipe()
     with (
