@@ -24,7 +24,7 @@ COLUMNS = {
 @pytest.mark.parametrize("column", COLUMNS)
 def test_the_table_in_the_docs_says_what_the_notice_says(column):
     text = (ROOT / "docs" / "integrations.md").read_text(encoding="utf-8")
-    lines = re.search(r"^\| Flag \|.*?\n\n", text, re.MULTILINE | re.DOTALL)[0].strip().splitlines()
+    lines = re.search(r"^\| Flag \|.*\n(\|.*\n)+", text, re.MULTILINE)[0].strip().splitlines()
     header, _, *rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines)
     coverage = COLUMNS[column]
     assert {row[0]: row[header.index(column)] for row in rows} == {

@@ -16,6 +16,8 @@ from rollscope.loggers import JsonlLogger, TensorBoardLogger, WandbLogger, read_
 from tests.helpers import curves, output_of, python, tiny_config, train
 from tests.readback import read_tensorboard, read_wandb
 
+pytestmark = pytest.mark.heavy
+
 UPDATES = 14
 
 
@@ -50,7 +52,6 @@ def unbroken(tmp_path_factory):
     return fit(folder), folder
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("number", "status"),
     [
@@ -106,7 +107,6 @@ def test_a_newer_or_damaged_checkpoint_is_refused(tmp_path):
         train(resume=tmp_path)
 
 
-@pytest.mark.heavy
 def test_episodes_that_a_new_callback_joins_midway_are_not_counted(tmp_path):
     train(CheckpointCallback(tmp_path), env="pendulum", config=tiny_config(1))
     with pytest.warns(UserWarning, match="Episodes, which starts afresh"):
@@ -116,7 +116,6 @@ def test_episodes_that_a_new_callback_joins_midway_are_not_counted(tmp_path):
     assert [result.scalars[f"episode/{key}"] for key in ("faulty", "total", "length/min")] == [8, 8, 200]
 
 
-@pytest.mark.heavy
 def test_every_stored_array_is_restored_or_named(unbroken, tmp_path):
     stored = checkpoint_store.load(unbroken[1] / "checkpoints")
 
@@ -142,7 +141,6 @@ class Score(Callback):
         record.scalars["score"] = [1, 9, 3, 4, 5, 6, 7, 8][record.step // 128 - 1]
 
 
-@pytest.mark.heavy
 def test_the_last_and_the_best_are_kept_and_early_stopping_remembers(tmp_path):
     def callbacks():
         keeper = CheckpointCallback(tmp_path, 128, keep_last=1, best_key="score")
