@@ -1,9 +1,13 @@
 """The quick part of `benchmarks.diagnosis`: one seed of a real PPO loop, with each bug and without."""
 
+import os
+from unittest.mock import patch
+
 import pytest
 
-from benchmarks.diagnosis.cases import BUGS
-from benchmarks.diagnosis.runs import alarms_in, names, records_of
+with patch.dict(os.environ):  # the benchmarks silence wandb and turn the compilation cache off
+    from benchmarks.diagnosis.cases import BUGS
+    from benchmarks.diagnosis.runs import alarms_in, names, records_of
 
 MISSED = {("puck", "total_loss_sign")}
 """The policy leaps so far at once that only `kl_spike` fires."""

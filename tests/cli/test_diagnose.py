@@ -68,7 +68,8 @@ def test_what_is_no_run_gets_one_line_with_the_cause(files, run, cause, tmp_path
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("rate", "expected"), [("1e-3", []), ("1e-6", ["learning_rate_too_low", "never_learnt"])]
+    ("rate", "expected"),
+    [("1e-3", []), ("1e-6", ["learning_rate_too_low", "critic_explains_nothing", "never_learnt"])],
 )
 def test_a_good_cartpole_run_is_told_from_one_with_a_tiny_learning_rate(rate, expected, tmp_path, capsys):
     assert main(["train", "--logdir", str(tmp_path), "--total-steps", "1e5", "--learning-rate", rate]) == 0

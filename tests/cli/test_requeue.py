@@ -68,19 +68,22 @@ def test_a_job_killed_twenty_times_ends_as_an_unbroken_one(tmp_path):
     def size_of_log():
         return log.stat().st_size if log.exists() else 0
 
+    def last_saved():
+        return checkpoint_store.saved_steps(log.parent / "checkpoints")[-1:]
+
     output_of(job("unbroken"))
     rng, log, reached = random.Random(0), tmp_path / "killed/metrics.jsonl", set()
-    for kill in range(20):
-        before, process = size_of_log(), job("killed")
-        # Some kills fall into the start, and the others among updates and checkpoints.
-        while kill % 4 and size_of_log() == before and process.poll() is None:
+    # A kill falls into the start, just after the log has opened, or among updates and checkpoints.
+    for progress in [None, size_of_log, last_saved, last_saved] * 5:
+        before, process = progress and progress(), job("killed")
+        while progress and progress() == before and process.poll() is None:
             time.sleep(0.01)
-        time.sleep(rng.uniform(0, 0.5 if kill % 4 else 6))
+        time.sleep(rng.uniform(0, 0.3 if progress else 6))
         process.kill()
         output_of(process, -signal.SIGKILL)
-        reached.update(checkpoint_store.saved_steps(log.parent / "checkpoints")[-1:])
+        reached.update(last_saved())
     output_of(job("killed"))
-    assert len(reached) > 3
+    assert len(reached) >= 10
     records, expected = read_jsonl(log), read_jsonl(tmp_path / "unbroken/metrics.jsonl")
     assert (curves(records), len(records)) == (curves(expected), len(expected))
     boards = [read_tensorboard(tmp_path / name / "tensorboard") for name in ("killed", "unbroken")]

@@ -22,9 +22,8 @@ OFFLINE_TASKS = [task for task in gymnax.registered_envs if "MNIST" not in task]
 
 def test_returns_agree_with_gymnaxs_count():
     counter = wrappers.LogWrapper(gymnax.make("CartPole-v1")[0])
-    counted = train(
-        make("gymnax:counted", env=counter, max_steps_in_episode=20), 8, episode_metrics={"*": "last"}
-    )
+    env = make("gymnax:counted", env=counter, max_steps_in_episode=20)
+    counted = train(env, 8, level="episodes,env_metrics", episode_metrics={"*": "last"})
     plain = train(make("gymnax:CartPole-v1", max_steps_in_episode=20), 8)
     assert series(plain, "episode/total")[-1] > 20
     assert series(counted, "env/returned_episode_returns/mean")[-1] > 8  # no episode of CartPole is shorter

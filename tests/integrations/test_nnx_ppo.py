@@ -126,7 +126,6 @@ def test_episodes_agree_with_nnx_ppos_own_sums(run):
     assert "episode/return" in records[-1].histograms
 
 
-@pytest.mark.heavy
 def test_the_notice_is_true(run):
     assert_notice_is_true(NNX_PPO, run.memory)
 
