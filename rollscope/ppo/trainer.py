@@ -11,6 +11,7 @@ from os import PathLike
 from pathlib import Path
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from rollscope.callbacks.trainer import checkpoint_store
@@ -161,7 +162,11 @@ class Trainer:
     @contextmanager
     def _envs(self) -> Iterator[VectorEnv]:
         """Outside any mesh that the user has set, since the program has one of its own."""
-        with jax.set_mesh(None), closing(self.env.vectorized(self.config.num_envs, self.config.seed)) as envs:
+        no_mesh = Mesh(np.empty((), object), ())  # JAX 0.9 does not take None for it
+        with (
+            jax.set_mesh(no_mesh),
+            closing(self.env.vectorized(self.config.num_envs, self.config.seed)) as envs,
+        ):
             yield envs
 
     def _program(self, envs: VectorEnv, monitor: Monitor) -> Program:

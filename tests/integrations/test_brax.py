@@ -228,6 +228,7 @@ def test_only_an_env_that_ignores_the_action_raises_an_alarm(grip, alarms):
     states = {check.alarm: check.status for record in memory.records for check in record.checks}
     assert states["action_ignored"] == ("failed" if alarms else "passed")
     assert [alarm.name for alarm in memory.alarms] == alarms
+    assert not states.keys() & {"params_not_updated", "observation_constant"}  # so both ran
 
 
 def test_the_loggers_are_closed_when_training_fails():

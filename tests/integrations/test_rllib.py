@@ -225,10 +225,10 @@ def test_returns_by_agent_and_policy_agree_with_rllibs(cluster):
 def test_a_lone_episode_across_two_iterations_of_a_local_runner(cluster):
     memory = Memory()
     with ours.watch(small_ppo("Pendulum-v1"), [memory], "episodes") as algorithm:
-        runners = [algorithm.train() for _ in range(3)][-1]["env_runners"]
+        returns = [algorithm.train()["env_runners"].get("episode_return_mean", math.nan) for _ in range(3)]
     assert sum(memory.values("episode/count")) == 1
     assert memory.values("episode/length/mean") == [200]
-    assert memory.values("episode/return/mean") == pytest.approx([runners["episode_return_mean"]])
+    assert memory.values("episode/return/mean") == pytest.approx([next(filter(math.isfinite, returns))])
 
 
 def test_impalas_losses_are_its_means_and_not_its_sums(cluster):

@@ -21,10 +21,11 @@ _COLUMNS = ("dimension", "mean", "std", "min", "max", "not finite")
 
 
 class Dimensions(struct.PyTreeNode):
-    """`moments` has a column for each of the `names`."""
+    """`moments` has a column for each of the `names`. `steps` has how many were read, and of how many."""
 
     names: tuple[str, ...] = struct.field(pytree_node=False)
-    note: str = struct.field(pytree_node=False)
+    notes: tuple[str, ...] = struct.field(pytree_node=False)
+    steps: jax.Array  # not in the notes, since rollouts of several lengths may merge
     moments: jax.Array
 
     def table(self) -> Table:
@@ -32,7 +33,8 @@ class Dimensions(struct.PyTreeNode):
         columns = (values.tolist() for values in (moments.mean, moments.std, moments.min, moments.max))
         rows = zip(self.names, moments.count.exact(), moments.nonfinite.exact(), *columns, strict=True)
         cells = ((name, *(each if count else None for each in rest), bad) for name, count, bad, *rest in rows)
-        return Table(_COLUMNS, tuple(cells), self.note)
+        source = "From {:,} of one rollout's {:,} steps.".format(*self.steps.tolist())
+        return Table(_COLUMNS, tuple(cells), " ".join((source, *self.notes)))
 
 
 class DimensionTable(Part):
@@ -63,8 +65,7 @@ class DimensionTable(Part):
                 if (valid := mask_of(rollout, self._field, array)) is not None:
                     masks.append(_rows(mask_for(name, array.shape, valid), steps)[:kept])
                 room -= kept
-        notes = [f"From {steps:,} of one rollout's {time * envs:,} steps."]
-        notes += [f"These are the first {len(names)} of {sum(widths):,} dimensions."] * (
+        notes = [f"These are the first {len(names)} of {sum(widths):,} dimensions."] * (
             sum(widths) > len(names)
         )
         notes += ["An image has a row for each index of its last axis."] * any(
@@ -73,7 +74,8 @@ class DimensionTable(Part):
         moments = Moments.of(jnp.concatenate(rows), jnp.concatenate(masks) if masks else None)
         count = signals.clock.update + 1
         due = (count == 4 ** jnp.arange(5)).any() | (count % 1024 == 0)
-        return {"_table": Last(Dimensions(tuple(names), " ".join(notes), moments.as_table()), due)}
+        table = Dimensions(tuple(names), tuple(notes), jnp.int32([steps, time * envs]), moments.as_table())
+        return {"_table": Last(table, due)}
 
     def summarize(self, window: Mapping[str, Dimensions | None]) -> dict[str, Table]:
         return {self._key: found.table()} if (found := window.get("_table")) else {}

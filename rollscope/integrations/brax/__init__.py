@@ -61,7 +61,7 @@ def watch(
         running = relay.running(
             settings,
             total_steps=schedule.total_steps,
-            callbacks=[_LengthsInEnvSteps(schedule.action_repeat)],
+            callbacks=[_LengthsInEnvSteps(schedule.action_repeat), _OneLoop()],
             axis_name=schedule.axis_name,
         )
         with running, observing_unrolls(), closing(_Hooks(relay, given)) as hooks:
@@ -171,3 +171,16 @@ class _LengthsInEnvSteps(Callback):
         if histogram := record.histograms.get("episode/length"):
             edges = tuple(edge * self._repeat for edge in histogram.edges)
             record.histograms["episode/length"] = replace(histogram, edges=edges)
+
+
+class _OneLoop(Callback):
+    """Rollouts and weights are observed in two states, and each takes the other's signals for missing."""
+
+    _GIVEN = ("params", "rollout", "rollout.action", "rollout.obs")
+
+    def on_report(self, record: Record, reporter: Reporter) -> None:
+        record.checks[:] = [
+            replace(check, detail=", ".join(missing)) if check.status == "not run" else check
+            for check in record.checks
+            if (missing := [path for path in check.detail.split(", ") if path not in self._GIVEN])
+        ]

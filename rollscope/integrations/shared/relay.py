@@ -57,6 +57,7 @@ class Relay:
 
         Args:
             finished_episodes: The loop hands episodes to `update`, so they are not counted from rollouts.
+            callbacks: They may correct a record before the diagnosis reads it.
         """
         resumed = bool(step and self._run_id)
         if not resumed:
@@ -66,7 +67,7 @@ class Relay:
         self._state: MonitorState | None = None
         self.step, self._unreported = step, False
         preset = _WhatIsThere(self.metrics, (Episodes,) if finished_episodes else ())
-        self.monitor = Monitor([preset, *callbacks, self._additions], axis_name=axis_name)
+        self.monitor = Monitor([*callbacks, preset, self._additions], axis_name=axis_name)
         self.reporter = Reporter(
             self.monitor,
             self._loggers,
