@@ -37,8 +37,10 @@ def assert_same_records(found, expected, rel, words):
         assert added <= {"rollout_batch/obs_by_dimension", "rollout_batch/action_by_dimension"} or not words
         for key in ours.tables.keys() & theirs.tables.keys():
             for row, wanted in zip(ours.tables[key].rows, theirs.tables[key].rows, strict=True):
-                assert row[:3] == wanted[:3]  # the task, its verdict and its count
-                assert row[3:] == pytest.approx(wanted[3:], rel=rel, abs=rel)
+                assert list(row) == [
+                    pytest.approx(cell, rel=rel, abs=rel) if isinstance(cell, float) else cell
+                    for cell in wanted
+                ]
 
 
 @pytest.fixture(scope="module")

@@ -80,6 +80,7 @@ def _states(
     for each in (*CHECKS, *AUDITS):
         lacking[each.alarm].append([path for path in each.needs if path not in given])
     for alarm, ways in lacking.items():
-        applies = all(could_give(path, given.__contains__) for path in ways[0])
-        if all(ways) and applies and alarm not in config.ignore:
-            yield CheckState(alarm, "not run", ", ".join(ways[0]))
+        fewest = min(ways, key=len)
+        applies = all(could_give(path, given.__contains__) for path in fewest)
+        if fewest and applies and alarm not in config.ignore:
+            yield CheckState(alarm, "not run", ", ".join(fewest))
