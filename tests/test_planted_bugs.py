@@ -60,3 +60,9 @@ def test_a_sparse_reward_that_gets_solved_behind_masks_is_silent():
     assert not loud("maze", "plain", "infinite_masks", "frozen_layers", "no_entropy_bonus")
     solved = records_of("maze", "no_entropy_bonus")[-1]
     assert solved.scalars["episode/return/mean"] == 1
+
+
+@pytest.mark.slow
+def test_a_critic_that_fits_a_solved_task_exactly_raises_no_alarm():
+    records = records_of("maze", "relu", seed=1024, updates=200)
+    assert (records[-1].scalars["episode/return/mean"], alarms_in(records)) == (1, [])

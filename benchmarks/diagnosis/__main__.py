@@ -10,6 +10,7 @@ from benchmarks.diagnosis.runs import alarms_in, names, records_of
 from benchmarks.measuring import row
 
 LONG = 200
+RETURN = "episode/return/mean"
 
 
 def show(case, alarms):
@@ -39,8 +40,13 @@ def healthy(seed):
     loud = 0
     for env in ENVS:
         for index, case in enumerate(cases):
-            if alarms := alarms_in(records_of(env, *case, seed=100 * seed + index, updates=LONG)):
-                show(f"False alarm with {' + '.join(case)} on {env}", alarms)
+            records = records_of(env, *case, seed=100 * seed + index, updates=LONG)
+            if alarms := alarms_in(records):
+                returns = [each.scalars[RETURN] for each in records[: alarms[0][0]] if RETURN in each.scalars]
+                course = (
+                    f", whose return went to {max(returns):.3g} and then {returns[-1]:.3g}" if returns else ""
+                )
+                show(f"Alarm with {' + '.join(case)} on {env}{course}", alarms)
                 loud += 1
     row(f"Healthy runs of {LONG} updates with any alarm", f"{loud} of {len(ENVS) * len(cases)}")
 

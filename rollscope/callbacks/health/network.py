@@ -91,10 +91,14 @@ def _largest_gradient(signals: Signals, config: HealthConfig, memory: Memory) ->
 def _vanished_gradients(signals: Signals, config: HealthConfig, memory: Memory) -> Reading:
     """A gradient of exactly zero is that of a frozen layer, as long as the actor and the critic learn."""
     norms = _gradient_norms(signals)
-    is_stuck = memory["policy_is_still"] | (memory["explained_variance"] < config.min_explained_variance)
+    is_stuck = memory["policy_is_still"] & ~memory["improved"]
+    is_stuck |= memory["explained_variance"] < config.min_explained_variance
     for network, is_cut in _wholly_cut(signals).items():
         is_stuck |= is_cut & (network != "any")
-    vanished = (norms < config.min_grad_norm) & ((norms > 0) | ((norms == 0) & is_stuck))
+    may_have_converged = memory["improved"] & ~is_stuck  # a critic can fit a solved task exactly
+    vanished = (norms < config.min_grad_norm) & (
+        ((norms > 0) & ~may_have_converged) | ((norms == 0) & is_stuck)
+    )
     return _ranking(vanished.mean() >= 0.33, vanished.mean(), vanished, signals.gradients.names)
 
 
