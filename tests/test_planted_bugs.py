@@ -63,6 +63,14 @@ def test_a_sparse_reward_that_gets_solved_behind_masks_is_silent():
 
 
 @pytest.mark.slow
+def test_a_relu_critic_may_leave_most_units_dormant_while_the_return_is_up():
+    records = records_of(
+        "puck", "bold_first_policy", "relu", "one_constant_dimension", seed=2032, updates=200
+    )
+    assert alarms_in(records) == []
+
+
+@pytest.mark.slow
 def test_a_critic_that_fits_a_solved_task_exactly_raises_no_alarm():
     records = records_of("maze", "relu", seed=1024, updates=200)
     assert (records[-1].scalars["episode/return/mean"], alarms_in(records)) == (1, [])

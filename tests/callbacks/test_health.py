@@ -101,6 +101,36 @@ def test_a_nan_is_reported_again_as_soon_as_patience_has_run_out():
     assert [index for index, record in enumerate(records) if record.alarms] == [0, 3, 6]
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("settings", "later_reward", "log_ratio", "fires"),
+    [({}, 1, 0.8, True), ({}, 9, 0.8, False), ({}, 9, 1.0, True), ({"max_kl": 0.25}, 9, 0.8, True)],
+)
+def test_a_rising_return_eases_only_the_default_limit_of_the_kl(settings, later_reward, log_ratio, fires):
+    def earning(reward, log_ratio=0):  # 0.8 is a KL of 0.43, and 1 of 0.72
+        return [one_env([reward] * 50), *moved(log_ratio)[1:]]
+
+    callback = MetricsCallback("health", health=HealthConfig(**settings))
+    *_, last = reports(
+        callback, *map(earning, [1] * 3 + [later_reward] * 3), earning(later_reward, log_ratio)
+    )
+    assert [alarm.name for alarm in last.alarms] == ["kl_spike"] * fires
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("pace", "first_alarm"), [(0, 19), (-0.3, 19), (0.02, 19), (0.3, 49)])
+def test_a_critic_may_explain_nothing_until_it_has_learnt_the_mean_of_its_targets(pace, first_alarm):
+    def rollout(update):
+        target = np.resize(np.float32([6, 14]), (8, 4))
+        value = np.full_like(target, min(pace * update, 10))
+        ends = np.zeros(target.shape, bool)
+        return [{"rollout": Rollout(np.ones_like(target), ends, value=value, value_target=target)}]
+
+    records = reports(None, *map(rollout, range(60)), monitor=MONITOR)
+    names = [[alarm.name for alarm in record.alarms] for record in records]
+    assert [at for at, each in enumerate(names) if "critic_explains_nothing" in each] == [first_alarm]
+
+
 @pytest.mark.parametrize("settings", [{"max_kl": 10}, {"ignore": ["kl_spike"]}])
 def test_thresholds_are_configurable(settings):
     assert reports(MetricsCallback("health", health=HealthConfig(**settings)), moved(2))[0].alarms == []

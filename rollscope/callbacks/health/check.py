@@ -65,6 +65,12 @@ def reading_of(bad: jax.Array, value: jax.Array) -> Reading:
     return Reading(bad & jnp.isfinite(value), (value,))
 
 
+def limit_of(config: HealthConfig, setting: str, *, eased_to: float, where: jax.Array) -> ArrayLike:
+    """A default gives way where a sound run may exceed it. A limit that the user has set does not."""
+    limit = getattr(config, setting)
+    return limit if setting in config.model_fields_set else jnp.where(where, eased_to, limit)
+
+
 def saying(message: str) -> Callable[[Sequence[Finding], HealthConfig], str]:
     """For evidence that is a `value`, and perhaps scores, of which the highest picks the `name`."""
 

@@ -43,7 +43,7 @@ class HealthConfig(BaseModel):
     max_first_ratio_error: float = Field(0.01, gt=0)
     """Unless it is set, a network that computes in 16 bits is allowed 25 times as much."""
     max_kl: float = Field(0.25, gt=0)
-    """Of any one minibatch."""
+    """Of any one minibatch. Unless it is set, twice as much is allowed while the return is up."""
     min_entropy_share: float = Field(0.02, gt=0, lt=1)
     """Of the first entropy for discrete actions; of the first standard deviation for continuous ones."""
     min_explained_variance: float = 0.01
@@ -51,7 +51,7 @@ class HealthConfig(BaseModel):
     min_grad_norm: float = Field(1e-9, gt=0)
     """Gradients vanish when a third of the parameter arrays are below this."""
     max_idle_share: float = Field(0.75, gt=0, le=1)
-    """Of one layer's units, dormant or saturated."""
+    """Of one layer's units, dormant or saturated. Unless it is set, it is 0.9 while the return is up."""
     patience: int = Field(20, ge=1)
     """Updates in a row before the critic, vanishing or dormant alarm fires, and before any alarm clears."""
 

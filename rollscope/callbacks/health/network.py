@@ -8,19 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from rollscope.callbacks.health.audits.products import sums_of
-from rollscope.callbacks.health.check import Check, Memory, Reading, reading_of, saying
+from rollscope.callbacks.health.check import Check, Memory, Reading, limit_of, reading_of, saying
 from rollscope.callbacks.health.config import HealthConfig
 from rollscope.core.callback import Signals
 from rollscope.core.signals.minibatch import masked_mean, values_and_targets
 from rollscope.reducers.units import idle_shares
 
 _NETWORKS = {"all": "", "actor": "actor|policy", "critic": "critic|value"}
+_CATCHING_UP = 100
+"""Within how many updates a critic's mean must reach that of its targets, at its pace so far."""
 
 
 def first_memory(signals: Signals) -> Memory:
     return {
         "first_value": jnp.full((), jnp.nan, float),
         "critic_moves": jnp.bool_(False),
+        "critic_catches_up": jnp.bool_(False),
         "explained_variance": jnp.ones((), float),
         "critic_is_cut": jnp.bool_(False),
     }
@@ -33,7 +36,8 @@ def _ranking(bad: jax.Array, value: jax.Array, scores: jax.Array, names: Iterabl
 
 def note_critic(signals: Signals, memory: Memory) -> Memory:
     """The worst agent's explained variance, and whether the values are on their way to their targets."""
-    rollout, worst, level, bias = signals.rollout, jnp.ones((), float), jnp.zeros(()), jnp.zeros(())
+    rollout, worst = signals.rollout, jnp.ones((), float)
+    level = bias = deviation = jnp.zeros(())
     for name, (value, target) in values_and_targets(rollout.value, rollout.value_target).items():
 
         def mean(values: jax.Array, name: str = name) -> jax.Array:
@@ -44,17 +48,22 @@ def note_critic(signals: Signals, memory: Memory) -> Memory:
         varied = spread > jnp.square(0.05 * mean(target))
         worst = jnp.minimum(worst, jnp.where(varied, 1 - unexplained / spread, 1))
         level, bias = level + mean(target) - mean(target - value), bias + mean(target - value)
+        deviation += jnp.sqrt(spread)
     first = jnp.where(jnp.isnan(memory["first_value"]), level, memory["first_value"])
+    pace = (level - first) / jnp.maximum(signals.clock.update, 1)
     return {
         "first_value": first,
         "critic_moves": abs(level - first) > 0.02 * abs(bias),
+        "critic_catches_up": (_CATCHING_UP * pace * bias > bias**2) & (abs(bias) > 0.3 * deviation),
         "explained_variance": worst,
     }
 
 
 def _explained_variance(signals: Signals, config: HealthConfig, memory: Memory) -> Reading:
     # A critic that learns may lag behind a rising return, or have too few rewards to go by.
-    is_excused = (memory["improved"] | memory["sparse"]) & memory["critic_moves"] & ~memory["critic_is_cut"]
+    lags = (memory["improved"] | memory["sparse"]) & memory["critic_moves"]
+    needs_longer = memory["critic_catches_up"] & ("patience" not in config.model_fields_set)
+    is_excused = (lags | needs_longer) & ~memory["critic_is_cut"]
     explained = memory["explained_variance"]
     return reading_of((explained < config.min_explained_variance) & ~is_excused, explained)
 
@@ -107,7 +116,8 @@ def _idle_units(signals: Signals, config: HealthConfig, memory: Memory) -> Readi
         return None
     dormant, _, idle = idle_shares(list(hidden.values()))
     shares = jnp.where(memory["improved"], dormant, idle)  # a solved task's large values saturate a critic
-    return _ranking(shares.max() >= config.max_idle_share, shares.max(), shares, hidden)
+    limit = limit_of(config, "max_idle_share", eased_to=0.9, where=memory["improved"])
+    return _ranking(shares.max() >= limit, shares.max(), shares, hidden)
 
 
 CRITIC_EXPLAINS_NOTHING = Check(

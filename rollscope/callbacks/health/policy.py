@@ -6,13 +6,11 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 
-from rollscope.callbacks.health.check import Check, Memory, Reading, reading_of, saying
+from rollscope.callbacks.health.check import Check, Memory, Reading, limit_of, reading_of, saying
 from rollscope.callbacks.health.config import HealthConfig
 from rollscope.core.callback import Signals
 from rollscope.core.signals.minibatch import approx_kl, mean_entropy, ratio_error
 from rollscope.reducers.tree import Tree, named_arrays
-
-_ROUNDING_ALLOWANCE = 25
 
 
 def first_memory(signals: Signals) -> Memory:
@@ -53,10 +51,9 @@ def _was_rounded(values: jax.Array) -> jax.Array:
 
 
 def _first_ratio_error(signals: Signals, config: HealthConfig, memory: Memory) -> Reading:
-    error, limit = ratio_error(signals.minibatch), config.max_first_ratio_error
-    allowance = 1 if "max_first_ratio_error" in config.model_fields_set else _ROUNDING_ALLOWANCE
-    is_off = error > jnp.where(memory["sixteen_bits"], allowance * limit, limit)
-    return reading_of(signals.clock.first_minibatch & is_off, error)
+    error = ratio_error(signals.minibatch)
+    limit = limit_of(config, "max_first_ratio_error", eased_to=0.25, where=memory["sixteen_bits"])
+    return reading_of(signals.clock.first_minibatch & (error > limit), error)
 
 
 def _largest_kl(signals: Signals) -> jax.Array:
@@ -71,8 +68,8 @@ def note_stillness(signals: Signals, memory: Memory) -> Memory:
 
 
 def _kl(signals: Signals, config: HealthConfig, memory: Memory) -> Reading:
-    kl = _largest_kl(signals)
-    return reading_of(kl > config.max_kl, kl)
+    kl = _largest_kl(signals)  # once a policy is sure of itself, a few rare actions make up most of this
+    return reading_of(kl > limit_of(config, "max_kl", eased_to=0.5, where=memory["improved"]), kl)
 
 
 def _mean_entropy(signals: Signals) -> jax.Array:
