@@ -23,6 +23,7 @@ from rollscope.datasets.layouts import (
     UsualRollout,
     agent_of,
     chat_start,
+    choices_of,
     cut_off_of,
     failure_in,
     hit_the_limit,
@@ -65,6 +66,10 @@ _SUMMED = (
 _LATER_QUESTIONS = (
     "user messages after the first answer: grouped by what comes before it. "
     "If that is a worked example, name the question with --task-key, such as messages.-2."
+)
+_SEVERAL_CHOICES = (
+    "several choices for one reward: output tokens and cut-offs are left out, as `usage` covers all choices. "
+    "Write a row for each choice."
 )
 
 
@@ -165,29 +170,21 @@ class RolloutReader:
                 truth, draw = truth_of(bytes(row.gts)), uid["draw"] if uid else None
         if self._keys.step and (draw or attempt != UNNUMBERED):
             source = f"{source}/{row.step}"  # numbering starts anew at each step, also when they are pooled
-        context = self._context(chosen, field, row.step, agent_of(row), source, truth, draw, remark or doubt)
         usage = (row.response.usage if type(row.response) is Response else row.token_usage) or row.usage
         read = written = nan
         if type(usage) is Usage:
             read = as_count(usage.input_tokens, usage.prompt_tokens)
             written = as_count(usage.output_tokens, usage.completion_tokens)
+        choices = choices_of(row)
+        cut_off = cut_off_of(row, choices)
+        if len(choices) > 1:
+            written = cut_off = nan
+            remark = " They also have ".join(filter(None, (_SEVERAL_CHOICES, remark or doubt)))
+        context = self._context(chosen, field, row.step, agent_of(row), source, truth, draw, remark or doubt)
         asked = 0 if field == PROMPT else checksum(prompt_text(row))
         answer = row.pred if row.extracted_answer is UNSET else row.extracted_answer
         extra = self._extra(answer, chosen, components, piece)
-        return (
-            context,
-            task,
-            reward,
-            read,
-            written,
-            cut_off_of(row),
-            attempt,
-            asked,
-            check,
-            number,
-            extra,
-            place,
-        )
+        return context, task, reward, read, written, cut_off, attempt, asked, check, number, extra, place
 
     def _reward(
         self, row: Rollout, line: bytes, chosen: Row, is_verl: bool

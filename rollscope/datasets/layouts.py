@@ -191,16 +191,25 @@ def hit_the_limit(incomplete_details: Json) -> float:
     return float(dig(incomplete_details, "reason") == "max_output_tokens")
 
 
-def cut_off_of(row: Rollout) -> float:
-    response, choices, reason = row.response, row.choices, row.finish_reason
+def choices_of(row: Rollout) -> list[Json]:
+    """The answers of a chat completion. The choices of a multiple-choice question are none."""
+    text = (type(row.response) is Response and row.response.choices) or row.choices
+    choices = msgspec.json.decode(text) if text else None
+    if not isinstance(choices, list):
+        return []
+    return [choice for choice in choices if dig(choice, "message") or dig(choice, "finish_reason")]
+
+
+def cut_off_of(row: Rollout, choices: list[Json]) -> float:
+    response, reason = row.response, row.finish_reason
     if type(response) is Response:
         if response.incomplete_details is not UNSET:
             return hit_the_limit(response.incomplete_details)
-        choices, reason = response.choices or choices, response.finish_reason or reason
+        reason = response.finish_reason or reason
     if row.is_truncated is not None:
         return float(is_set(row.is_truncated))
     if reason is None and choices:
-        reason = dig(msgspec.json.decode(choices), "0.finish_reason")
+        reason = dig(choices, "0.finish_reason")
     if reason is None and row.messages and b'"finish_reason"' in bytes(row.messages):
         reason = dig(msgspec.json.decode(row.messages), "-1.finish_reason")
     if reason is not None or choices:

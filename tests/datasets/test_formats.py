@@ -165,6 +165,33 @@ def test_chat_completions(row, profile_of):
     assert [entry.name for entry in conversation_of(rows[0]).entries] == ["user", "assistant"]
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_tokens_of_several_choices_are_not_taken_for_one_answer(nested, profile_of):
+    four = {"choices": completion("length")["choices"] * 4, "usage": USAGE | {"completion_tokens": 20}}
+    rows = [
+        {"messages": [QUESTION], "reward": 1} | ({"response": reply} if nested else reply)
+        for reply in (four, completion("stop"))
+    ]
+    profile = profile_of(rows)
+    (found,) = profile.rows()
+    assert (found.avg_input_tokens, found.avg_output_tokens, found.cut_off_rate) == (3, 5, 0)
+    assert "1 rollout with several choices" in notes(profile)
+
+
+def test_the_note_on_several_choices_hides_no_other(profile_of):
+    row = {"messages": [QUESTION, ANSWER] * 2, "choices": completion("stop")["choices"] * 2}
+    said = notes(profile_of([row | {"reward": 1}]))
+    assert "several choices" in said
+    assert "--task-key" in said
+
+
+@pytest.mark.parametrize("choices", [["yes", "no"], [{"text": "yes"}, {"text": "no"}], {"A": "yes"}, 4])
+def test_the_choices_of_a_question_are_not_answers(choices, profile_of):
+    row = {"messages": [QUESTION, ANSWER], "choices": choices, "usage": USAGE, "reward": 1}
+    (found,) = profile_of([row]).rows()
+    assert found.avg_output_tokens == 5
+
+
 def test_a_chat_with_later_questions_is_grouped_by_its_start_and_says_so(profile_of):
     rows = [
         {"messages": [QUESTION, ANSWER, {"role": "user", "content": q}, ANSWER], "reward": 1} for q in "ab"
