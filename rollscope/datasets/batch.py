@@ -26,7 +26,7 @@ class Context(NamedTuple):
         source: Whoever numbered the rollout, such as its agent.
         truth: The id of verl's ground truth.
         draw: The prompt's part of verl's `uid`, which is new at each step.
-        remark: What had to be assumed to read the row.
+        remarks: What had to be assumed to read the row.
     """
 
     field: str
@@ -35,7 +35,7 @@ class Context(NamedTuple):
     source: Hashable = None
     truth: TaskId | None = None
     draw: str | None = None
-    remark: str | None = None
+    remarks: tuple[str, ...] = ()
 
 
 class Extra(NamedTuple):

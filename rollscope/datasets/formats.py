@@ -176,11 +176,12 @@ class RolloutReader:
             read = as_count(usage.input_tokens, usage.prompt_tokens)
             written = as_count(usage.output_tokens, usage.completion_tokens)
         choices = choices_of(row)
-        cut_off = cut_off_of(row, choices)
         if len(choices) > 1:
-            written = cut_off = nan
-            remark = " They also have ".join(filter(None, (_SEVERAL_CHOICES, remark or doubt)))
-        context = self._context(chosen, field, row.step, agent_of(row), source, truth, draw, remark or doubt)
+            written, cut_off, left_out = nan, nan, _SEVERAL_CHOICES
+        else:
+            cut_off, left_out = cut_off_of(row, choices), None
+        remarks = left_out, remark, doubt
+        context = self._context(chosen, field, row.step, agent_of(row), remarks, source, truth, draw)
         asked = 0 if field == PROMPT else checksum(prompt_text(row))
         answer = row.pred if row.extracted_answer is UNSET else row.extracted_answer
         extra = self._extra(answer, chosen, components, piece)
@@ -231,12 +232,12 @@ class RolloutReader:
         asked = checksum(prompt.encode()) if prompt and field != PROMPT else 0
         step, env = dig(episode, "run.work.step"), as_label(dig(episode, "env.id"))
         outcomes = list(outcomes_of(episode))
-        remark = doubt_about(episode, outcomes)
+        remarks = (doubt_about(episode, outcomes),)
         for outcome in outcomes:
             reward = outcome.reward
             if keys.reward and not outcome.failed:
                 reward = as_reward(dig(chosen, keys.reward))
-            context = self._context(chosen, field, step, outcome.agent, env, None, None, remark)
+            context = self._context(chosen, field, step, outcome.agent, remarks, env, None, None)
             extra = self._extra(UNSET, chosen, outcome.components, trace=outcome.trace)
             figures = reward, outcome.input_tokens, outcome.output_tokens, outcome.cut_off
             cells += Sample(context, task, *figures, UNNUMBERED, asked, check, number, extra, place)
@@ -248,7 +249,15 @@ class RolloutReader:
         found = zip(self._chosen_names, msgspec.structs.astuple(self._decode_chosen(line)), strict=True)
         return {name: value for name, value in found if value is not None}
 
-    def _context(self, chosen: Row, field: str, step: Json, group: str | None, *rest: object) -> Context:
+    def _context(
+        self,
+        chosen: Row,
+        field: str,
+        step: Json,
+        group: str | None,
+        remarks: Iterable[str | None],
+        *rest: object,
+    ) -> Context:
         """The context of these fields, but with the step and the group that the user chose, if any."""
         keys = self._keys
         if keys.step:
@@ -257,7 +266,7 @@ class RolloutReader:
             group = None if (label := dig(chosen, keys.group)) is None else as_label(label)
         if type(step) is not int:
             step = None if isinstance(step, list | dict) else as_id(step, "step")
-        parts = field, step, group, *rest
+        parts = field, step, group, *rest, tuple(filter(None, remarks))
         return self._contexts.get(parts) or self._shared(parts, Context._make(parts))
 
     def _shared(self, key: object, context: Context) -> Context:

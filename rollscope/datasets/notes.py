@@ -25,8 +25,8 @@ def _on_grouping(grouping: Grouping) -> Iterator[str]:
         grouping.origins, grouping.by_origin["rollouts"].tolist(), strict=True
     ):
         guess = orphaned if value is None else None if keys.task else guesses.get(context.field)
-        if guess or context.remark:
-            rollouts.update(dict.fromkeys(filter(None, (guess, context.remark)), int(count)))
+        for remark in filter(None, (guess, *context.remarks)):
+            rollouts[remark] += int(count)
         steps.add(context.step)
     yield from (f"{counted(count, 'rollout')} with {remark}" for remark, count in rollouts.items())
     if len(steps) > 1:

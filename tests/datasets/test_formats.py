@@ -181,7 +181,8 @@ def test_the_tokens_of_several_choices_are_not_taken_for_one_answer(nested, prof
 def test_the_note_on_several_choices_hides_no_other(profile_of):
     row = {"messages": [QUESTION, ANSWER] * 2, "choices": completion("stop")["choices"] * 2}
     said = notes(profile_of([row | {"reward": 1}]))
-    assert "several choices" in said
+    assert "1 rollout with several choices" in said
+    assert "1 rollout with user messages after the first answer" in said
     assert "--task-key" in said
 
 
