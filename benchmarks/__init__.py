@@ -3,6 +3,7 @@
 import os
 
 os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+os.environ.pop("JAX_DISABLE_MOST_OPTIMIZATIONS", None)
 os.environ.update(
     WANDB_MODE="offline",
     WANDB_SILENT="true",

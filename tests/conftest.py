@@ -4,6 +4,9 @@ import atexit
 import os
 import shutil
 import tempfile
+from pathlib import Path
+
+import pytest
 
 _scratch = tempfile.mkdtemp(prefix="rollscope-tests-")
 atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
@@ -23,6 +26,35 @@ os.environ.update(
     **{f"WANDB_{folder}": _scratch for folder in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR")},
 )
 
-# Compiling is most of the suite's time, and many tests compile the same programs.
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_scratch}/jax")
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+# Compiling is most of the suite's time. Many tests compile the same programs, and most run them only once.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """Let XLA optimise, for a test that trains for long or that reads the compiled program."""
+    import jax
+
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+def _forbid_skipping(report):
+    """CI installs all that the tests need, so there only the want of outside data may skip one."""
+    if os.environ.get("ROLLSCOPE_CI") and report.skipped and "ROLLSCOPE_SAMPLES" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"CI must not skip this: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _forbid_skipping((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skipping((yield))

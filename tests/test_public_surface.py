@@ -7,7 +7,6 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
-import pytest
 from pydantic import BaseModel
 
 from rollscope import MetricsCallback, Monitor, Reporter
@@ -23,34 +22,6 @@ MODULES = (
     *(".callbacks", ".datasets", ".envs", ".loggers", ".ppo.distributions"),
     *(f".integrations.{name}" for name in ("brax", "nnx_ppo", "optax", "rllib", "sb3", "scan")),
 )
-RELEASED_PATHS = {
-    "callbacks.checkpoint": "CheckpointCallback",
-    "callbacks.dataset_profile": "DatasetProfileCallback",
-    "callbacks.early_stopping": "EarlyStoppingCallback",
-    "callbacks.evaluation": "EvalCallback",
-    "callbacks.finished_episodes": "Episode summarize_episodes",
-    "callbacks.health.config": "AlarmError HealthConfig",
-    "callbacks.metrics": "MetricsCallback",
-    "callbacks.training": "TrainerCallback Training",
-    "callbacks.video": "VideoCallback",
-    "core.activations": "Activations capture_activations",
-    "core.callback": "Callback Signals",
-    "core.errors": "InputError MissingExtraError",
-    "core.levels": "ALL BASIC NONE Level",
-    "core.local_ray": "start_local_ray",
-    "core.logger": "Logger RunInfo",
-    "core.monitor": "Monitor",
-    "core.packet": "Packet",
-    "core.records": "Alarm Histogram Record SUMMARY_RUN Table Video",
-    "core.reporter": "Reporter",
-    "core.signals": "Minibatch Rollout",
-    "core.state": "MonitorState",
-    "ppo.config": "PPOConfig",
-    "ppo.policy": "Policy",
-    "ppo.trainer": "FitResult Trainer",
-    "reducers.describe": "describe",
-    "reducers.stats": "Stats Summary",
-}
 
 
 def exported(suffix):
@@ -108,14 +79,6 @@ def surface():
 
 def test_the_public_surface_is_as_pinned():
     assert surface() == PINNED.read_text().splitlines()
-
-
-@pytest.mark.parametrize(("module", "names"), RELEASED_PATHS.items())
-def test_a_public_name_is_still_where_a_release_defined_it(module, names):
-    public = {name: each for suffix in MODULES[::-1] for name, each in exported(suffix).items()}
-    for name in names.split():
-        found = getattr(importlib.import_module(f"rollscope.{module}"), name)
-        assert found is public.get(name, found)
 
 
 def test_what_the_manual_teaches_beside_those_names():

@@ -20,10 +20,10 @@ from rollscope.core.errors import InputError
 from rollscope.core.host.delivery import Delivery
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Table
+from rollscope.core.wording import format_cell, printable
 from rollscope.datasets.rows import BadLines
 from rollscope.datasets.schema import ProfileConfig
 from rollscope.datasets.sources import total_bytes
-from rollscope.datasets.wording import format_cell, printable
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -36,10 +36,10 @@ def compare(
         logdir: Send the comparison to wandb and TensorBoard in this folder, which may be a training run's.
     """
     from rollscope.cli import _datasets as shared
+    from rollscope.core.wording import counted
     from rollscope.datasets import BadLines, compare_profiles
     from rollscope.datasets.output import check_output, encode_row, write_lines
     from rollscope.datasets.tracking import log_report
-    from rollscope.datasets.wording import counted
 
     if output:
         check_output(output, [before, after])
@@ -63,7 +63,7 @@ def compare(
 def _print_comparison(comparison: "Comparison") -> None:
     from rollscope.cli._datasets import print_table
     from rollscope.core.records import Table
-    from rollscope.datasets.wording import counted, format_interval
+    from rollscope.core.wording import counted, format_interval
 
     summary = comparison.summary
     outcomes = ", ".join(f"{summary[name]:,} {name}" for name in ("improved", "worsened", "unchanged"))

@@ -14,9 +14,9 @@ def diagnose(run: Path, /, *, json: Flag = False) -> None:
         run: A run's folder, or its metrics.jsonl.
         json: Print one JSON object, whose list "findings" is empty for a healthy run.
     """
-    from rollscope.runs.diagnosis import diagnoses_of
+    from rollscope.diagnosis.summary import diagnoses_of
+    from rollscope.diagnosis.text import as_json, as_text
     from rollscope.runs.stored import read_run
-    from rollscope.runs.text import as_json, as_text
 
     diagnoses = diagnoses_of(*read_run(run))
     print(as_json(diagnoses) if json else "\n\n".join(map(as_text, diagnoses)))

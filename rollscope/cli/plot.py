@@ -27,7 +27,7 @@ def plot(
         at: The step at which to rank. By default, the last that every run has reached.
         lower_is_better: As for a loss.
     """
-    from rollscope.datasets.wording import printable
+    from rollscope.core.wording import printable
     from rollscope.runs.figure import check_output, draw
     from rollscope.runs.ranking import ranking_of
     from rollscope.runs.ranking_text import as_text

@@ -68,12 +68,12 @@ def profile(
         workers: How many processes read a large file. Default: one a core, up to 8.
     """
     from rollscope.cli import _datasets as shared
+    from rollscope.core.wording import counted
     from rollscope.datasets import ProfileConfig, TaskFilter, profile_rewards
     from rollscope.datasets.output import check_output
     from rollscope.datasets.scan import available_workers
     from rollscope.datasets.sources import files_among
     from rollscope.datasets.tracking import send_curves
-    from rollscope.datasets.wording import counted
 
     config = shared.settings(
         ProfileConfig,
@@ -146,9 +146,9 @@ def _why_empty(summary: dict[str, Any], keep: "TaskFilter | None") -> str:
 def _print_summary(summary: dict[str, Any]) -> None:
     from rollscope.cli._datasets import print_table
     from rollscope.core.records import Table
+    from rollscope.core.wording import counted, format_interval
     from rollscope.datasets.figures import MEASURES
     from rollscope.datasets.summary import breakdown_table
-    from rollscope.datasets.wording import counted, format_interval
 
     counts = [counted(summary["tasks"], "task"), counted(summary["rollouts"], "rollout")]
     losses = {

@@ -1,10 +1,14 @@
 """Hyperparameters in the many objects that people keep them in."""
 
 import dataclasses
+import enum
+import math
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
+
+from rollscope.core.wording import encodable
 
 
 def unpacked(value: Any) -> Any:
@@ -21,6 +25,26 @@ def unpacked(value: Any) -> Any:
         if callable(getattr(type(value), method, None)):
             return getattr(value, method)()
     return value
+
+
+def plain(value: object) -> Any:
+    """The value as strict JSON can hold it. What has no such form becomes its name or its text."""
+    match value := unpacked(value):
+        case enum.Enum():
+            return value.name or str(value)
+        case None | bool() | int():
+            return value
+        case float():
+            return float(value) if math.isfinite(value) else str(value)
+        case Mapping():
+            return {encodable(str(key)): plain(child) for key, child in value.items()}
+        case list() | tuple() | set() | frozenset():
+            return [plain(child) for child in value]
+        case type():
+            return value.__name__
+    if hasattr(value, "tolist"):  # NumPy and JAX
+        return plain(value.tolist())
+    return encodable(str(getattr(value, "__name__", value)))
 
 
 def flattened(settings: Mapping[str, Any], separator: str, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from rollscope.core.errors import InputError
 from rollscope.core.records import Histogram, Table
+from rollscope.core.wording import counted
 from rollscope.datasets.estimates import interval_of_mean
 from rollscope.datasets.profile import RewardProfile
 from rollscope.datasets.prompts import prompt_id, prompt_of
@@ -19,7 +20,6 @@ from rollscope.datasets.schema import FORMAT, TaskProfile, is_profile_row
 from rollscope.datasets.sources import StrPath
 from rollscope.datasets.values import NG_INDEX, as_id
 from rollscope.datasets.verdicts import Verdict
-from rollscope.datasets.wording import counted
 
 _SAME = 1e-12  # the order of a sum may move a mean this much
 

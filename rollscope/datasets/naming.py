@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
+from rollscope.core.wording import counted
 from rollscope.datasets.batch import Context, TaskId
-from rollscope.datasets.wording import counted
 
 Origin = tuple[Context, TaskId | None, int]
 """Rollouts that are surely of one task: their context, the task's id, and the first prompt's checksum."""

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from rollscope.core.wording import counted
 from rollscope.datasets.figures import telling_cut_offs
 from rollscope.datasets.formats import POOLED
 from rollscope.datasets.grouping import Grouping
 from rollscope.datasets.tally import MOST_COMPONENTS
 from rollscope.datasets.values import PROMPT, SPARE_IDS
-from rollscope.datasets.wording import counted
 
 
 def notes_on(grouping: Grouping) -> list[str]:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 from pydantic_core import from_json
 
 from rollscope.core.errors import InputError
+from rollscope.core.wording import counted, printable
 from rollscope.datasets.sources import Progress, RowError, StrPath, display_name, lines_in
-from rollscope.datasets.wording import counted, printable
 
 MAX_DEPTH = 200
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollscope.core.errors import InputError
+from rollscope.core.wording import counted
 from rollscope.datasets import parquet
 from rollscope.datasets.batch import TaskId
 from rollscope.datasets.changes import FileChangedError, Stamp
@@ -29,7 +30,6 @@ from rollscope.datasets.sources import (
 from rollscope.datasets.store import RowStore
 from rollscope.datasets.templates import TemplatedPrompts
 from rollscope.datasets.values import EXAMPLE_ID, NG_INDEX, OLD_INDEX, PROMPT, SPARE_IDS, as_id, as_label
-from rollscope.datasets.wording import counted
 
 
 class Reference(NamedTuple):

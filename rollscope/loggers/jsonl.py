@@ -12,7 +12,7 @@ import msgspec
 from rollscope.core.errors import InputError
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Cell, Record
-from rollscope.loggers.config import plain
+from rollscope.core.settings import plain
 from rollscope.loggers.files import AppendFile, Claim, already_holds_a_run, local_path, make_writable
 from rollscope.loggers.jsonl_reader import FORMAT
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from rollscope.core.errors import InputError, require
 from rollscope.core.logger import Ending, Logger, RunInfo
 from rollscope.core.records import Record, Video
-from rollscope.core.settings import flattened
-from rollscope.loggers.config import plain
-from rollscope.loggers.names import DIAGNOSIS_KEY, RunName, alarm_texts, digest, encodable, main_run
+from rollscope.core.settings import flattened, plain
+from rollscope.core.wording import encodable
+from rollscope.loggers.names import DIAGNOSIS_KEY, RunName, alarm_texts, digest, main_run
 
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "alarm": "FAILED", "failed": "FAILED"}
 _SEGMENT = r"\w(?:[\w. -]*\w)?"

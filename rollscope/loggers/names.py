@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self, TypeVar
 
 from rollscope.core.records import SUMMARY_RUN, Record, seed_of
+from rollscope.core.wording import encodable
 
 Run = TypeVar("Run")
 
@@ -62,11 +63,6 @@ def alarm_texts(record: Record) -> dict[str, str]:
         key = f"alarms/{alarm.name}"
         texts[key] = f"{texts[key]}\n{alarm.message}" if key in texts else alarm.message
     return texts
-
-
-def encodable(text: str) -> str:
-    """Spell out lone surrogates, which come from broken file names and JSON and have no UTF-8 form."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 class SeriesNames(dict[str, str]):

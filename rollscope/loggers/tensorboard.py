@@ -10,9 +10,10 @@ from urllib.parse import quote
 from rollscope.core.errors import InputError
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Record
+from rollscope.core.wording import encodable
 from rollscope.loggers.files import Claim, already_holds_a_run, local_path, make_writable
 from rollscope.loggers.glossary import BOUNDS
-from rollscope.loggers.names import HEADLINES, SUMMARY_NAME, RunName, encodable, main_run, shortened
+from rollscope.loggers.names import HEADLINES, SUMMARY_NAME, RunName, main_run, shortened
 
 if TYPE_CHECKING:
     from rollscope.loggers.tensorboard_run import TensorBoardRun

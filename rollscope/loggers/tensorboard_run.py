@@ -19,12 +19,12 @@ from tensorboardX.proto import event_pb2, plugin_hparams_pb2
 
 from rollscope.core.logger import RunInfo
 from rollscope.core.records import Histogram, Record, Video
-from rollscope.core.settings import flattened
+from rollscope.core.settings import flattened, plain
+from rollscope.core.wording import encodable
 from rollscope.loggers import markdown
-from rollscope.loggers.config import plain
 from rollscope.loggers.files import AppendFile
 from rollscope.loggers.glossary import description_of
-from rollscope.loggers.names import DIAGNOSIS_KEY, SUMMARY_NAME, RunName, RunNames, alarm_texts, encodable
+from rollscope.loggers.names import DIAGNOSIS_KEY, SUMMARY_NAME, RunName, RunNames, alarm_texts
 from rollscope.loggers.tensorboard_overview import COPIES, VERDICT_TAG, layout, verdict_picture
 
 _RESERVED_TAGS = ("custom_scalars__config__", "_hparams_/experiment", "_hparams_/session_start_info")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rollscope.core.errors import InputError
 from rollscope.core.logger import Ending, Logger, RunInfo
 from rollscope.core.records import Record
-from rollscope.loggers.config import plain
+from rollscope.core.settings import plain
 from rollscope.loggers.names import SUMMARY_NAME, RunName, main_run
 from rollscope.loggers.wandb_opener import Opener
 from rollscope.loggers.wandb_traffic import Traffic

@@ -11,9 +11,10 @@ from urllib.parse import urlsplit
 
 from rollscope.core.errors import InputError
 from rollscope.core.logger import RunInfo
-from rollscope.loggers.config import plain
+from rollscope.core.settings import plain
+from rollscope.core.wording import encodable
 from rollscope.loggers.files import local_path, make_writable
-from rollscope.loggers.names import SUMMARY_NAME, RunName, digest, encodable, shortened
+from rollscope.loggers.names import SUMMARY_NAME, RunName, digest, shortened
 
 if TYPE_CHECKING:
     import wandb

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from rollscope.atomic import replacing
 from rollscope.core.errors import InputError, require
-from rollscope.datasets.wording import printable
+from rollscope.core.wording import printable
 from rollscope.runs.ranking import Ranking
 from rollscope.runs.ranking_text import COLUMNS, caption_of, rows_of
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rollscope.core.errors import require, warn_user
-from rollscope.loggers.names import encodable
+from rollscope.core.wording import encodable
 from rollscope.runs.groups import groups_of, varying_settings
 from rollscope.runs.tables import read_tables
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from rollscope.core.errors import InputError
 from rollscope.core.host.seeds import bootstrap_interval, interquartile_mean
+from rollscope.diagnosis.findings.history import Curve
 from rollscope.runs.groups import groups_of
-from rollscope.runs.history import Curve
 from rollscope.runs.tables import RunTable
 
 _POINTS, _SCORED_SHARE = 100, 0.1

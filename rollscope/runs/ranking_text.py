@@ -2,7 +2,7 @@
 
 import math
 
-from rollscope.datasets.wording import printable
+from rollscope.core.wording import printable
 from rollscope.runs.ranking import Ranking
 
 COLUMNS = ("Setting", "Seeds", "IQM", "95% interval", "P(best beats it)")

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.wording import printable
+from rollscope.core.wording import printable
+from rollscope.diagnosis.findings.history import Histories
 from rollscope.loggers.jsonl_reader import read_with_config, record_of
-from rollscope.runs.history import Histories
 
 _FILE = "metrics.jsonl"
 _HINT = "JsonlLogger and --logdir write one."

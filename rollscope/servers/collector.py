@@ -9,8 +9,8 @@ from pathlib import Path
 
 import httpx
 
+from rollscope.core.wording import counted
 from rollscope.datasets.rows import Row
-from rollscope.datasets.wording import counted
 from rollscope.servers.agents import (
     Agent,
     AgentFinder,

@@ -17,7 +17,7 @@ from rich.progress import (
 from rich.table import Column, Table
 from rich.text import Text
 
-from rollscope.datasets.wording import printable
+from rollscope.core.wording import printable
 
 _errors = Console(stderr=True)
 

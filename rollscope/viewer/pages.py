@@ -14,10 +14,10 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse
 
 from rollscope.core.errors import InputError
+from rollscope.core.wording import counted, format_cell, format_interval
 from rollscope.datasets.conversation import as_json
 from rollscope.datasets.summary import breakdown_table
 from rollscope.datasets.tally import Indices
-from rollscope.datasets.wording import counted, format_cell, format_interval
 from rollscope.viewer.catalog import Catalog
 from rollscope.viewer.index import Snapshot
 from rollscope.viewer.listing import Listing

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from rollscope.core.wording import format_cell
 from rollscope.datasets.conversation import Conversation, Entry, conversation_of
 from rollscope.datasets.figures import finite
 from rollscope.datasets.prompts import prompt_of
 from rollscope.datasets.verdicts import VERDICTS
-from rollscope.datasets.wording import format_cell
 from rollscope.viewer.index import Snapshot
 from rollscope.viewer.marks import matches, shared_length, with_matches
 from rollscope.viewer.search import texts_of

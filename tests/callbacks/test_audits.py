@@ -9,7 +9,7 @@ from rollscope import MetricsCallback, Minibatch, Monitor, Reporter, Rollout
 from rollscope.callbacks import AlarmError, HealthConfig
 from rollscope.callbacks.health.audits.products import Products
 from rollscope.callbacks.health.catalogue import AUDITS, CHECKS, CONSEQUENCES
-from rollscope.callbacks.health.config import AlarmName
+from rollscope.diagnosis.config import AlarmName
 from tests.helpers import reports
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not logged")

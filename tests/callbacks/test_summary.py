@@ -19,9 +19,9 @@ from rollscope.loggers import (
     WandbLogger,
     read_jsonl,
 )
+from tests.diagnosis.made import COLLAPSING, FLAT, RISING, records_of
 from tests.helpers import one_env, tiny_config, train
 from tests.readback import read_tensorboard, read_wandb_runs
-from tests.runs.made import COLLAPSING, FLAT, RISING, records_of
 
 MARKUP = "<img src=x> **bold** ``` \x1b[2J"
 

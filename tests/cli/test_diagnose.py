@@ -5,8 +5,8 @@ import pytest
 from rollscope.cli import main
 from rollscope.core.host.delivery import Delivery
 from rollscope.loggers import JsonlLogger, RunInfo
+from tests.diagnosis.made import FLAT, RISING, records_of
 from tests.helpers import ROOT, output_of, python
-from tests.runs.made import FLAT, RISING, records_of
 
 STORED = ROOT / "tests/stored"
 

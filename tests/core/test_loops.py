@@ -18,9 +18,9 @@ from rollscope import (
     Rollout,
     capture_activations,
 )
+from rollscope.diagnosis.findings.history import Histories
+from rollscope.diagnosis.summary import diagnoses_of
 from rollscope.integrations.scan import monitored_scan
-from rollscope.runs.diagnosis import diagnoses_of
-from rollscope.runs.history import Histories
 from tests.helpers import one_env, reports, scalars
 
 NAN = np.nan

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import jax
@@ -31,18 +31,6 @@ needs_opengl = pytest.mark.skipif(
 )
 
 
-@contextmanager
-def quick_compiles():
-    """These programs run for far less time than XLA would take to optimise them."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    try:
-        yield
-    finally:
-        jax.config.update("jax_disable_most_optimizations", before)
-
-
-@quick_compiles()
 def train(env, updates, *callbacks, level="episodes", episode_metrics=None, resume=None, **settings):
     settings = SMALL | settings
     config = PPOConfig(total_steps=updates * settings["num_envs"] * settings["rollout_length"], **settings)
@@ -84,7 +72,6 @@ def assert_life_cycle(env, folder, *, video=True):
     return first + resumed
 
 
-@quick_compiles()
 def play(env, policy, steps, num_envs=3):
     """The first observations, then outcomes by time, under `policy(key, obs)`."""
     envs = env.vectorized(num_envs, 0)
@@ -101,7 +88,6 @@ def play(env, policy, steps, num_envs=3):
         return jax.device_get(jax.jit(run)(jax.random.key(0)))
 
 
-@quick_compiles()
 def assert_draws(env):
     assert env.can_render
     envs = env.vectorized(1, 0, render=True)

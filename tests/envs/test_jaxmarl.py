@@ -11,7 +11,6 @@ from tests.envs.adapters import (
     assert_life_cycle,
     assert_same_episodes,
     play,
-    quick_compiles,
     run_example,
     series,
     train,
@@ -45,13 +44,11 @@ def test_the_fallen_keep_the_teams_reward_and_masks_hold_in_smax():
     assert all(np.isfinite(list(record.scalars.values())).all() for record in records)
 
 
-@quick_compiles()
 def test_a_mask_that_does_not_fit_the_actions_is_not_used():
     records = train(make("jaxmarl:jaxnav", num_agents=2, act_type="Discrete"), 1, level="actor_extra")
     assert series(records, "policy/entropy/mean") == pytest.approx([np.log(15)], abs=0.01)
 
 
-@quick_compiles()
 def test_the_policy_takes_only_its_agents_actions():
     env = make("jaxmarl:MPE_simple_speaker_listener_v4")
     assert (env.agents, env.action_space) == (("speaker_0", "listener_0"), Discrete(5))

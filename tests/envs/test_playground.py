@@ -9,7 +9,6 @@ from tests.envs.adapters import (
     assert_draws,
     assert_life_cycle,
     needs_opengl,
-    quick_compiles,
     run_example,
     series,
 )
@@ -24,7 +23,6 @@ def load():
     return playground.registry.load(TASK, config_overrides={"impl": "jax"})
 
 
-@quick_compiles()
 def test_returns_agree_with_playgrounds_count():
     limits = {"episode_length": 12, "action_repeat": 3}
     ours = make(f"playground:{TASK}", **limits).vectorized(3, 0)

@@ -31,7 +31,6 @@ from tests.integrations.support import ROOT, Memory, assert_example_runs, assert
 from tests.lowering import operations_for_cuda
 
 pytestmark = [
-    pytest.mark.usefixtures("quick_compiles"),
     pytest.mark.filterwarnings("ignore:brax (cannot|gives)"),
 ]
 ENVS, LENGTH = 4, 6  # two unrolls of 3 steps make an update

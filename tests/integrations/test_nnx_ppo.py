@@ -29,7 +29,7 @@ ENVS, LENGTH, UPDATES = 4, 5, 6
 STEPS = ENVS * LENGTH
 PPO = PPOConfig(ENVS, LENGTH, UPDATES * STEPS, n_epochs=1, n_minibatches=2)
 NO_EVAL = TrainConfig(PPO, EvalConfig(enabled=False))
-pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.filterwarnings("ignore:nnx-ppo gives")]
+pytestmark = pytest.mark.filterwarnings("ignore:nnx-ppo gives")
 
 
 class State(struct.PyTreeNode):

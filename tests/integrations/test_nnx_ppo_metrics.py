@@ -17,8 +17,6 @@ from rollscope import ALL, Level, MetricsCallback, Minibatch, Monitor, Rollout
 from rollscope.core.errors import InputError
 from rollscope.integrations.nnx_ppo import compute_metrics, log_weight_stats
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 EVERYTHING = LoggingLevel.ALL | LoggingLevel.ROLLOUT_OBS
 PERCENTILES = (0, 25, 50, 75, 100)
 TIME, ENVS, MINIBATCHES, CLIP = 6, 4, 3, 0.2

@@ -30,7 +30,6 @@ from rollscope.local_ray import start_local_ray
 from tests.integrations.support import Memory, assert_example_runs, assert_notice_is_true
 
 pytestmark = [
-    pytest.mark.usefixtures("quick_compiles"),
     pytest.mark.filterwarnings("ignore:RLlib (cannot|gives)", "ignore::DeprecationWarning"),
 ]
 STEPS = 100

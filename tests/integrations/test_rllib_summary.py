@@ -92,6 +92,7 @@ def test_nothing_heavy_is_imported():
     code = """
 import sys
 import rollscope.integrations.rllib.runner
+from rollscope.integrations._rllib_runner import send_episode  # as stored checkpoints name it
 assert "jax" not in sys.modules
 from rollscope.integrations import brax, nnx_ppo, rllib, sb3
 assert not {"ray", "torch", "brax", "nnx_ppo"} & sys.modules.keys()

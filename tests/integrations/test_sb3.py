@@ -26,7 +26,6 @@ from rollscope.integrations.shared.coverage import OFF_POLICY, SB3_ON_POLICY, SB
 from tests.integrations.support import Memory, assert_example_runs, assert_notice_is_true
 
 pytestmark = [
-    pytest.mark.usefixtures("quick_compiles"),
     pytest.mark.filterwarnings("ignore:.* (cannot give|gives only part)"),
 ]
 torch.set_num_threads(1)

@@ -81,7 +81,7 @@ def run_online(launch, tmp_path):
 
 def test_wandb_delivers_every_row_after_500_and_429(run_online):
     server = WandbServer(statuses=[500, 429])
-    run_online(server, finish_seconds=60)
+    run_online(server, finish_seconds=60, WANDB_X_FILE_STREAM_RETRY_WAIT_MAX_SECONDS="2")
     assert not server.statuses
     assert [row["env_step"] for row in server.rows] == [*range(50)]
 

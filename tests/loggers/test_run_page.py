@@ -16,8 +16,8 @@ from rollscope.callbacks import AlarmError, CheckpointCallback, HealthConfig
 from rollscope.cli import main
 from rollscope.core.host.delivery import Delivery
 from rollscope.core.records import Record
+from rollscope.core.settings import plain
 from rollscope.loggers import ConsoleLogger, Logger, RunInfo, TensorBoardLogger, Video, WandbLogger
-from rollscope.loggers.config import plain
 from tests.helpers import one_env
 from tests.readback import read_tensorboard, read_wandb
 

@@ -134,13 +134,13 @@ def test_a_taken_port_starts_nothing(project):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_to_the_launcher_stops_everything(project, number):
+def test_a_signal_to_the_launcher_stops_everything(project, number, request):
+    before = signal.signal(number, signal.SIG_DFL)  # under nohup, the launcher would inherit SIG_IGN
+    request.addfinalizer(lambda: signal.signal(number, before))
     project.add_server("a", "away = subprocess.Popen(['sleep', '600'], start_new_session=True)\nserve()")
     launcher = project.up()
     family = psutil.Process(launcher.pid).children(recursive=True)
     assert len(family) == 3
-    if signal.getsignal(number) == signal.SIG_IGN:
-        pytest.skip("under nohup the launcher ignores SIGHUP too")
     launcher.send_signal(number)
     assert project.finish(launcher)[0] == 0
     assert not any(is_running(process.pid) for process in family)

@@ -18,7 +18,6 @@ from rollscope.callbacks.health.catalogue import (
     NOTES,
     REMARKS,
 )
-from rollscope.callbacks.health.config import AlarmError, HealthConfig
 from rollscope.callbacks.health.evidence import Evidence, Outlook
 from rollscope.callbacks.health.latch import SLOTS, has_fired, latched, open_latch
 from rollscope.callbacks.health.verdicts import alarms_and_states
@@ -28,6 +27,7 @@ from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Alarm, CheckState, Record
 from rollscope.core.signals.algorithms import TELLING_PATHS
 from rollscope.core.traced.state import Growing
+from rollscope.diagnosis.config import AlarmError, HealthConfig
 from rollscope.reducers.kernels import placed
 from rollscope.reducers.reducer import Reducer
 

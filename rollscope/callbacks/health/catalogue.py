@@ -3,8 +3,8 @@
 from rollscope.callbacks.health import network, observations, optimizer, policy, progress
 from rollscope.callbacks.health.audits import advantages, effects, episodes, losses, sampling, scale, targets
 from rollscope.callbacks.health.check import Note
-from rollscope.callbacks.health.config import AlarmName
 from rollscope.callbacks.health.nonfinite import NONFINITE
+from rollscope.diagnosis.config import AlarmName
 
 GENERAL_CHECKS = (
     NONFINITE,

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from rollscope.callbacks.health.config import AlarmName, HealthConfig
 from rollscope.core.callback import Signals
+from rollscope.diagnosis.config import AlarmName, HealthConfig
 
 Memory = Mapping[str, jax.Array]
 """What the checks keep from one signal to the next. They share it, so that one can heed another."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from rollscope.callbacks.health.audits.products import sums_of
 from rollscope.callbacks.health.check import Check, Memory, Reading, limit_of, reading_of, saying
-from rollscope.callbacks.health.config import HealthConfig
 from rollscope.core.callback import Signals
 from rollscope.core.signals.minibatch import masked_mean, values_and_targets
+from rollscope.diagnosis.config import HealthConfig
 from rollscope.reducers.units import idle_shares
 
 _NETWORKS = {"all": "", "actor": "actor|policy", "critic": "critic|value"}

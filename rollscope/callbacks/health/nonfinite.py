@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from rollscope.callbacks.health.check import Check, Finding, Memory, Reading
-from rollscope.callbacks.health.config import HealthConfig
 from rollscope.core.callback import Signals
 from rollscope.core.signals.minibatch import Minibatch, is_taken
 from rollscope.core.signals.rollout import Rollout, mask_of, time_and_envs
+from rollscope.diagnosis.config import HealthConfig
 from rollscope.reducers.columns import grouped
 from rollscope.reducers.kernels import placed, reduce_together
 from rollscope.reducers.norms import norms_of

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 
 from rollscope.callbacks.health.audits.products import sums_of
 from rollscope.callbacks.health.check import Check, Memory, Reading, reading_of, saying
-from rollscope.callbacks.health.config import HealthConfig
 from rollscope.core.callback import Signals
 from rollscope.core.signals.rollout import agent_flags
+from rollscope.diagnosis.config import HealthConfig
 from rollscope.reducers.tree import named_arrays
 
 _STEPS = 256

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from rollscope.callbacks.health.audits.products import sums_of
 from rollscope.callbacks.health.check import Check, Finding, Memory, Reading, reading_of, saying
-from rollscope.callbacks.health.config import HealthConfig
 from rollscope.core.callback import Signals
 from rollscope.core.signals.parameters import named_parameters
+from rollscope.diagnosis.config import HealthConfig
 from rollscope.reducers.kernels import placed, stacked
 from rollscope.reducers.norms import norms_of
 from rollscope.reducers.tree import Tree, named_arrays

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from rollscope.callbacks.health.check import Check, Memory, Reading, limit_of, reading_of, saying
-from rollscope.callbacks.health.config import HealthConfig
 from rollscope.core.callback import Signals
 from rollscope.core.signals.minibatch import approx_kl, mean_entropy, ratio_error
+from rollscope.diagnosis.config import HealthConfig
 from rollscope.reducers.tree import Tree, named_arrays
 
 

@@ -10,10 +10,10 @@ import msgspec
 from rollscope.callbacks.part import Part
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Record
-from rollscope.loggers.config import plain
-from rollscope.runs.diagnosis import diagnoses_of
-from rollscope.runs.history import Histories
-from rollscope.runs.text import as_text
+from rollscope.core.settings import plain
+from rollscope.diagnosis.findings.history import Histories
+from rollscope.diagnosis.summary import diagnoses_of
+from rollscope.diagnosis.text import as_text
 
 log = logging.getLogger("rollscope")
 

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator, Mapping
 from rollscope.callbacks.health.audits.audit import Verdict, undecided
 from rollscope.callbacks.health.audits.ledger import Showing, verdict_of
 from rollscope.callbacks.health.catalogue import AUDITS, CHECKS, CONSEQUENCES
-from rollscope.callbacks.health.config import AlarmName, HealthConfig
 from rollscope.callbacks.health.evidence import Evidence, Outlook
 from rollscope.core.callback import PLACES
 from rollscope.core.records import Alarm, CheckState
 from rollscope.core.signals.algorithms import could_give
+from rollscope.diagnosis.config import AlarmName, HealthConfig
 
 
 def alarms_and_states(

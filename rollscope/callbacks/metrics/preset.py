@@ -7,7 +7,6 @@ from functools import cache
 from rollscope.callbacks.episodes.live import Episodes
 from rollscope.callbacks.episodes.tasks import Tasks
 from rollscope.callbacks.health.callback import Health
-from rollscope.callbacks.health.config import HealthConfig
 from rollscope.callbacks.health.summary import HealthSummary
 from rollscope.callbacks.metrics import actor, critic, layers, losses, rollouts, weights
 from rollscope.callbacks.metrics.dimensions import DimensionTable
@@ -18,6 +17,7 @@ from rollscope.core.callback import Callback, Interval, Preset, Signals
 from rollscope.core.errors import InputError, checked_count, warn_user
 from rollscope.core.levels import BASIC, Level, asked_by_name
 from rollscope.core.signals.algorithms import could_give
+from rollscope.diagnosis.config import HealthConfig
 from rollscope.reducers.episodes import Reduction
 from rollscope.reducers.percentiles import checked_percentiles
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
-from rollscope.callbacks.health.config import AlarmName
 from rollscope.core.callback import Signals
+from rollscope.diagnosis.config import AlarmName
 from rollscope.reducers.tree import Tree
 
 Sums = Mapping[str, Any]

@@ -3,8 +3,8 @@
 import numpy as np
 
 from rollscope.core.records import Record
-from rollscope.runs.diagnosis import diagnoses_of
-from rollscope.runs.history import Histories
+from rollscope.diagnosis.findings.history import Histories
+from rollscope.diagnosis.summary import diagnoses_of
 
 STEPS_A_REPORT = 4096
 RISING = np.interp(np.arange(100), [0, 50], [20, 400])

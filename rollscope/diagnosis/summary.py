@@ -8,9 +8,9 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from rollscope.core.records import CheckState
-from rollscope.runs import causes, outcomes
-from rollscope.runs.evidence import CannotTell, Evidence, Seen
-from rollscope.runs.history import Histories, History
+from rollscope.diagnosis.findings import causes, outcomes
+from rollscope.diagnosis.findings.course import CannotTell, Course, Seen
+from rollscope.diagnosis.findings.history import Histories, History
 
 Answer = TypeVar("Answer")
 
@@ -78,7 +78,7 @@ def diagnoses_of(histories: Histories, config: Mapping[str, Any]) -> list[Diagno
 def _diagnosis_of(group: str, history: History, config: Mapping[str, Any]) -> Diagnosis:
     judge = _Judge()
     with np.errstate(all="ignore"):  # a broken run's values may overflow
-        runs = {index: Evidence(seed, config) for index, seed in sorted(history.seeds.items())}
+        runs = {index: Course(seed, config) for index, seed in sorted(history.seeds.items())}
         findings = [finding for index, run in runs.items() for finding in judge.of_seed(index, run)]
         if odd := judge.ask(outcomes.seed_differs, runs):
             findings.append(_finding("seed_differs", *odd))
@@ -109,7 +109,7 @@ class _Judge:
             self.not_judged.setdefault(rule.__name__, str(wanted))
             return None
 
-    def of_seed(self, seed: int, run: Evidence) -> Iterator[Finding]:
+    def of_seed(self, seed: int, run: Course) -> Iterator[Finding]:
         def found(*rules: Callable[..., Seen | None], **known: bool) -> list[Finding]:
             answers = ((rule.__name__, self.ask(rule, run, **known)) for rule in rules)
             return [_finding(name, seed, seen) for name, seen in answers if seen]

@@ -14,6 +14,11 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
+def encodable(text: str) -> str:
+    """Spell out lone surrogates, which come from broken file names and JSON and have no UTF-8 form."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def format_cell(cell: Cell) -> str:
     if isinstance(cell, float):
         return _rounded(cell)

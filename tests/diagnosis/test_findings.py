@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from rollscope.core.records import Alarm, CheckState, Record
-from rollscope.runs.text import as_json, as_text
-from tests.runs.made import (
+from rollscope.diagnosis.text import as_json, as_text
+from tests.diagnosis.made import (
     COLLAPSING,
     FLAT,
     RISING,

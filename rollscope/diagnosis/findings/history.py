@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 
 from rollscope.core.records import SUMMARY_RUN, CheckState, Record, seed_of
-from rollscope.loggers.config import plain
-from rollscope.runs.keys import watched
+from rollscope.core.settings import plain
+from rollscope.diagnosis.findings.keys import watched
 
 _OPENING_ROWS = 16  # never merged, since a long run may do all its learning in them
 _MOST_ROWS = _OPENING_ROWS + 128

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rollscope.runs import keys
-from rollscope.runs.evidence import LEAST_REPORTS, CannotTell, Evidence, Seen, number
+from rollscope.diagnosis.findings import keys
+from rollscope.diagnosis.findings.course import LEAST_REPORTS, CannotTell, Course, Seen, number
 
 # The keys that witness a step's size: what each is called, its usual value, and what is far below that.
 _SMALL_STEPS = {
@@ -15,7 +15,7 @@ _ROUNDING_KL = 1e-12
 _HIGH_KL, _RUINOUS_KL = 0.1, 0.25
 
 
-def learning_rate_too_low(run: Evidence) -> Seen | None:
+def learning_rate_too_low(run: Course) -> Seen | None:
     """Read from the first half of the run, since an annealed rate ends near zero."""
     returns = run.all_returns
     curves = {key: run.seed.curve(key) for key in _SMALL_STEPS}
@@ -44,7 +44,7 @@ def learning_rate_too_low(run: Evidence) -> Seen | None:
     )
 
 
-def learning_rate_too_high(run: Evidence) -> Seen | None:
+def learning_rate_too_high(run: Course) -> Seen | None:
     """Read up to the fall, if there was one. A policy that is wrecked early has no KL afterwards."""
     kl = run.curve(keys.KL, "ACTOR_EXTRA")
     is_lasting = len(kl.values) >= LEAST_REPORTS and np.median(kl.part(0, 0.5)) > _RUINOUS_KL
@@ -65,7 +65,7 @@ def learning_rate_too_high(run: Evidence) -> Seen | None:
     )
 
 
-def exploration_ended(run: Evidence) -> Seen | None:
+def exploration_ended(run: Course) -> Seen | None:
     entropy = run.curve(keys.ENTROPY, "ACTOR_EXTRA")
     if not (run.is_flat and run.has_no_reward):
         return None
@@ -82,7 +82,7 @@ def exploration_ended(run: Evidence) -> Seen | None:
     )
 
 
-def critic_swamps_actor(run: Evidence) -> Seen | None:
+def critic_swamps_actor(run: Course) -> Seen | None:
     critic, actor = run.curve(keys.CRITIC_GRAD, "LAYERS"), run.curve(keys.ACTOR_GRAD, "LAYERS")
     # A policy that has become certain has no gradient, so only the start tells.
     large, small = (float(np.median(curve.part(0, 0.25))) for curve in (critic, actor))
@@ -97,7 +97,7 @@ def critic_swamps_actor(run: Evidence) -> Seen | None:
     )
 
 
-def every_step_clipped(run: Evidence) -> Seen | None:
+def every_step_clipped(run: Course) -> Seen | None:
     norms, limit = run.curve(keys.GRAD_NORM, "GRAD_NORM"), run.config.get("max_grad_norm", "")
     if not isinstance(limit, int | float | None):
         raise CannotTell("max_grad_norm in the config")
@@ -112,7 +112,7 @@ def every_step_clipped(run: Evidence) -> Seen | None:
     )
 
 
-def actions_at_bounds(run: Evidence) -> Seen | None:
+def actions_at_bounds(run: Course) -> Seen | None:
     """The bounds are not logged, so it looks for actions that outgrow their start or pile up at extremes."""
     mean, std = (run.curve(f"{keys.ACTION}/{each}", "ROLLOUT_STATS") for each in ("mean", "std"))
     if not run.went_badly or len(mean.values) != len(std.values):

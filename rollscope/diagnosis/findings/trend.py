@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from rollscope.runs.history import Seed
+from rollscope.diagnosis.findings.history import Seed
 
 
 class Trend:

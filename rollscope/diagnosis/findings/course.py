@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollscope.runs import keys
-from rollscope.runs.history import Curve, Seed
-from rollscope.runs.trend import Trend
+from rollscope.diagnosis.findings import keys
+from rollscope.diagnosis.findings.history import Curve, Seed
+from rollscope.diagnosis.findings.trend import Trend
 
 LEAST_REPORTS = 8
 FAIR_TRIAL_STEPS = 200_000
@@ -27,7 +27,7 @@ class CannotTell(Exception):
     """Raised by a rule, with what it would need."""
 
 
-class Evidence:
+class Course:
     """One seed's records, and the run's hyperparameters.
 
     Attributes:

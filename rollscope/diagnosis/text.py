@@ -6,11 +6,11 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from rollscope.datasets.wording import counted, printable
-from rollscope.loggers.config import plain
-from rollscope.runs import keys
-from rollscope.runs.diagnosis import Diagnosis, Finding, Result
-from rollscope.runs.evidence import number
+from rollscope.core.settings import plain
+from rollscope.core.wording import counted, printable
+from rollscope.diagnosis.findings import keys
+from rollscope.diagnosis.findings.course import number
+from rollscope.diagnosis.summary import Diagnosis, Finding, Result
 
 _WIDTH = 100
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from rollscope.runs import keys
-from rollscope.runs.evidence import FAIR_TRIAL_STEPS, CannotTell, Evidence, Seen, number
+from rollscope.diagnosis.findings import keys
+from rollscope.diagnosis.findings.course import FAIR_TRIAL_STEPS, CannotTell, Course, Seen, number
 
 _PRECURSORS = {
     keys.KL: "the approximate KL",
@@ -15,7 +15,7 @@ _PRECURSORS = {
 }
 
 
-def never_learnt(run: Evidence, *, has_cause: bool) -> Seen | None:
+def never_learnt(run: Course, *, has_cause: bool) -> Seen | None:
     """Without a known cause, a flat return may be a slow start, or a task that was solved already."""
     if not run.is_flat:
         return None
@@ -40,7 +40,7 @@ def never_learnt(run: Evidence, *, has_cause: bool) -> Seen | None:
     )
 
 
-def collapsed(run: Evidence) -> Seen | None:
+def collapsed(run: Course) -> Seen | None:
     if run.fall is None:
         return None
     returns = run.returns
@@ -55,7 +55,7 @@ def collapsed(run: Evidence) -> Seen | None:
     )
 
 
-def _departures(run: Evidence, step: int) -> Iterator[tuple[int, str]]:
+def _departures(run: Course, step: int) -> Iterator[tuple[int, str]]:
     """When each signal left its earlier range, in the last reports up to `step`."""
     for key, label in _PRECURSORS.items():
         curve = run.seed.curve(key)
@@ -69,7 +69,7 @@ def _departures(run: Evidence, step: int) -> Iterator[tuple[int, str]]:
                 yield at, f"First to move was {label}, {change}. "
 
 
-def evaluation_flat(run: Evidence) -> Seen | None:
+def evaluation_flat(run: Course) -> Seen | None:
     training, evaluation = run.returns, run.evaluation
     if evaluation is training:
         raise CannotTell(f"{keys.RETURN}/mean (EPISODES)")
@@ -94,7 +94,7 @@ def evaluation_flat(run: Evidence) -> Seen | None:
     )
 
 
-def seed_differs(runs: Mapping[int, Evidence]) -> tuple[int, Seen] | None:
+def seed_differs(runs: Mapping[int, Course]) -> tuple[int, Seen] | None:
     """The seed that has made under half of the progress on which all the others agree."""
     if len(runs) < 3:
         raise CannotTell("3 seeds")

@@ -1,0 +1,1 @@
+"""Findings, which read a run's logged curves alone."""
