@@ -8,16 +8,16 @@ import pytest
 
 from rollscope import ALL, BASIC, Level
 from rollscope.core.errors import InputError, MissingExtraError
-from rollscope.integrations import _coverage
+from rollscope.integrations.shared import coverage
 from tests.integrations.support import ROOT
 
 COLUMNS = {
-    "nnx-ppo": _coverage.NNX_PPO,
-    "brax": _coverage.BRAX,
-    "SB3": _coverage.SB3_ON_POLICY,
-    "SBX": _coverage.SBX_ON_POLICY,
-    "SB3, SBX off-policy": _coverage.OFF_POLICY,
-    "RLlib": _coverage.RLLIB,
+    "nnx-ppo": coverage.NNX_PPO,
+    "brax": coverage.BRAX,
+    "SB3": coverage.SB3_ON_POLICY,
+    "SBX": coverage.SBX_ON_POLICY,
+    "SB3, SBX off-policy": coverage.OFF_POLICY,
+    "RLlib": coverage.RLLIB,
 }
 
 
@@ -34,11 +34,11 @@ def test_the_table_in_the_docs_says_what_the_notice_says(column):
 
 @pytest.mark.filterwarnings("error")
 def test_only_flags_that_were_asked_for_are_announced():
-    _coverage.NNX_PPO.announce(BASIC)
+    coverage.NNX_PPO.announce(BASIC)
     with pytest.warns(UserWarning, match=r"^RLlib gives only part of LOSSES \(the last minibatch\)\.$"):
-        _coverage.RLLIB.announce(BASIC)
+        coverage.RLLIB.announce(BASIC)
     with pytest.raises(InputError, match="RLlib cannot give ROLLOUT_OBS"):
-        _coverage.RLLIB.announce(BASIC | Level.ROLLOUT_OBS)
+        coverage.RLLIB.announce(BASIC | Level.ROLLOUT_OBS)
 
 
 @pytest.mark.parametrize(

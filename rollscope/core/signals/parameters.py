@@ -1,7 +1,8 @@
 """Parameters and gradients in one form, whether they come from nnx, linen or plain pytrees."""
 
+import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import jax
@@ -11,6 +12,8 @@ from flax import nnx, struct
 from rollscope.core.errors import InputError
 from rollscope.reducers.norms import norm, norms_of
 from rollscope.reducers.tree import Tree, named_leaves
+
+_MOST_ARRAYS = 16
 
 
 def named_parameters(params: Tree) -> OrderedDict[str, jax.Array]:
@@ -40,6 +43,18 @@ def _without_collections(node: Tree) -> Tree:
         arrays = {key: child for key, child in node.items() if not isinstance(child, Mapping)}
         return {**node["params"], **arrays}
     return {key: _without_collections(child) for key, child in node.items()}
+
+
+def coordinates_of(arrays: Sequence[jax.Array], count: int) -> jax.Array:
+    """Pick about `count` values, spread over the arrays. Arrays of the same shapes give the same places."""
+    arrays = [array for array in arrays if array.size]
+    arrays = arrays[:: math.ceil(len(arrays) / _MOST_ARRAYS) or 1]
+    picks = []
+    for array in arrays:
+        share = count // len(arrays)
+        # An odd stride does not keep to one column of a matrix.
+        picks.append(array.ravel()[:: array.size // share - 1 | 1 if array.size > share else 1][:share])
+    return jnp.concatenate([pick.real.astype(float) for pick in picks]) if picks else jnp.zeros(0)
 
 
 class Gradients(struct.PyTreeNode):
