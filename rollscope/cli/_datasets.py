@@ -21,9 +21,9 @@ from rollscope.core.host.delivery import Delivery
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Table
 from rollscope.core.wording import format_cell, printable
-from rollscope.datasets.rows import BadLines
-from rollscope.datasets.schema import ProfileConfig
-from rollscope.datasets.sources import total_bytes
+from rollscope.datasets.profile.schema import ProfileConfig
+from rollscope.datasets.read.files import total_bytes
+from rollscope.datasets.read.rows import BadLines
 
 Model = TypeVar("Model", bound=BaseModel)
 

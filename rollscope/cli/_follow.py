@@ -10,8 +10,8 @@ from rollscope.cli._datasets import delivery_to, tell
 from rollscope.core.records import Record
 from rollscope.core.wording import format_cell, printable
 from rollscope.datasets import ProfileConfig, RewardProfile
-from rollscope.datasets.follow import Follower
-from rollscope.datasets.tracking import send_curves
+from rollscope.datasets.live.follow import Follower
+from rollscope.datasets.profile.tracking import send_curves
 
 _POLL_SECONDS = 0.5
 _SHOWN = ("rollouts", "reward/mean", "pass@1", "no_signal_rate", "cut_off_rate")

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from rollscope.cli._arguments import FileOrStdin, Flag
 
 if TYPE_CHECKING:
-    from rollscope.datasets.compare import Comparison
+    from rollscope.datasets.profile.compare import Comparison
 
 _LARGEST_CHANGES = 5
 
@@ -38,8 +38,8 @@ def compare(
     from rollscope.cli import _datasets as shared
     from rollscope.core.wording import counted
     from rollscope.datasets import BadLines, compare_profiles
-    from rollscope.datasets.output import check_output, encode_row, write_lines
-    from rollscope.datasets.tracking import log_report
+    from rollscope.datasets.profile.tracking import log_report
+    from rollscope.datasets.read.output import check_output, encode_row, write_lines
 
     if output:
         check_output(output, [before, after])

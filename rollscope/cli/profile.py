@@ -70,10 +70,10 @@ def profile(
     from rollscope.cli import _datasets as shared
     from rollscope.core.wording import counted
     from rollscope.datasets import ProfileConfig, TaskFilter, profile_rewards
-    from rollscope.datasets.output import check_output
-    from rollscope.datasets.scan import available_workers
-    from rollscope.datasets.sources import files_among
-    from rollscope.datasets.tracking import send_curves
+    from rollscope.datasets.formats.scan import available_workers
+    from rollscope.datasets.profile.tracking import send_curves
+    from rollscope.datasets.read.files import files_among
+    from rollscope.datasets.read.output import check_output
 
     config = shared.settings(
         ProfileConfig,
@@ -147,8 +147,8 @@ def _print_summary(summary: dict[str, Any]) -> None:
     from rollscope.cli._datasets import print_table
     from rollscope.core.records import Table
     from rollscope.core.wording import counted, format_interval
-    from rollscope.datasets.figures import MEASURES
-    from rollscope.datasets.summary import breakdown_table
+    from rollscope.datasets.profile.figures import MEASURES
+    from rollscope.datasets.profile.summary import breakdown_table
 
     counts = [counted(summary["tasks"], "task"), counted(summary["rollouts"], "rollout")]
     losses = {

@@ -27,7 +27,7 @@ def stats(
     from rollscope.cli import _datasets as shared
     from rollscope.datasets import BadLines, aggregate_metrics
     from rollscope.datasets.aggregate import EXAMPLES, metrics_report, metrics_table
-    from rollscope.datasets.tracking import log_report
+    from rollscope.datasets.profile.tracking import log_report
 
     shared.check_logdir(logdir)
     bad_lines = BadLines(strict)

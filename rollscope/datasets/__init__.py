@@ -1,12 +1,12 @@
 """Reading rollout files, reward profiles and aggregate metrics. Nothing here imports JAX."""
 
 from rollscope.datasets.aggregate import aggregate_metrics
-from rollscope.datasets.compare import compare_profiles, read_profile
-from rollscope.datasets.live import LiveProfile
-from rollscope.datasets.profile import RewardProfile, profile_rewards
-from rollscope.datasets.rows import BadLines
-from rollscope.datasets.schema import ProfileConfig, TaskFilter, TaskProfile
-from rollscope.datasets.tracking import log_profile
+from rollscope.datasets.live.loop import LiveProfile
+from rollscope.datasets.profile.compare import compare_profiles, read_profile
+from rollscope.datasets.profile.rewards import RewardProfile, profile_rewards
+from rollscope.datasets.profile.schema import ProfileConfig, TaskFilter, TaskProfile
+from rollscope.datasets.profile.tracking import log_profile
+from rollscope.datasets.read.rows import BadLines
 
 __all__ = [
     "BadLines",

@@ -5,7 +5,7 @@ import math
 import sys
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any
@@ -14,11 +14,11 @@ import numpy as np
 
 from rollscope.core.errors import InputError
 from rollscope.core.records import Table
-from rollscope.datasets.long_lines import LongRequest, parse_sparingly
-from rollscope.datasets.prompts import role_of
-from rollscope.datasets.report import MAX_TABLE_ROWS, Report
-from rollscope.datasets.rows import BadLines, Json, Row, read_rows
-from rollscope.datasets.sources import Progress, StrPath, as_paths, display_name
+from rollscope.datasets.formats.prompts import role_of
+from rollscope.datasets.profile.report import MAX_TABLE_ROWS, Report
+from rollscope.datasets.read.files import StrPath, as_paths, display_name
+from rollscope.datasets.read.lines import Progress
+from rollscope.datasets.read.rows import BadLines, Json, Row, read_rows
 
 EXAMPLES = "Number of examples"
 _TOOLS = "Number of tools"
@@ -55,7 +55,7 @@ def aggregate_metrics(
     """
     paths, aggregate = as_paths(paths), Aggregate(median=median)
     for path in paths:
-        for _, row in read_rows(path, bad_lines, progress=progress, parse=parse_sparingly):
+        for _, row in read_rows(path, bad_lines, progress=progress):
             aggregate.add(row)
     if not aggregate.rows:
         skipped = bad_lines.describe() if bad_lines else ""
@@ -97,23 +97,21 @@ class Aggregate:
     def add(self, row: Row) -> None:
         self.rows += 1
         request = row.get("responses_create_params")
-        if isinstance(request, LongRequest):
-            self._add_request(request.fields, request.dumped)
-        elif isinstance(request, dict):
-            self._add_request(request, json.dumps(request).encode())
+        if isinstance(request, dict):
+            self._add_request(request)
         for key, value in row.items():
             if key in ("response", "responses_create_params"):
                 continue
-            for item in value if isinstance(value, list | Iterator) else (value,):
+            for item in value if isinstance(value, list) else (value,):
                 if isinstance(item, str | int | float):
                     if key not in self._columns:
                         self._columns[key] = _Column(self._median)
                     self._columns[key].add(item)
 
-    def _add_request(self, request: Row, dumped: bytes) -> None:
+    def _add_request(self, request: Row) -> None:
         if isinstance(tools := request.get("tools"), list):
             self._request[_TOOLS].add(len(tools))
-        self._request[_WORDS].add(_words(dumped))
+        self._request[_WORDS].add(_words(json.dumps(request).encode()))
         if turns := _user_turns(request.get("input")):
             self._request[_TURNS].add(turns)
         with suppress(KeyError, TypeError, ValueError, OverflowError):
@@ -127,7 +125,7 @@ class Aggregate:
 
 
 def _words(dumped: bytes) -> int:
-    """Counted without a list of them. JSON has no white space but the blank, and none at its ends."""
+    """Count the words without listing them. JSON has no white space but the blank, and none at its ends."""
     blank = np.frombuffer(dumped, np.uint8) == ord(" ")
     return 1 + int(np.count_nonzero(blank[1:] > blank[:-1]))
 

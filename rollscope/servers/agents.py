@@ -11,8 +11,8 @@ from typing import Self
 import httpx
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.rows import Row, parse_row
-from rollscope.datasets.sources import RowError
+from rollscope.datasets.read.lines import RowError
+from rollscope.datasets.read.rows import Row, parse_row
 from rollscope.servers.config.schema import AGENTS
 from rollscope.servers.masking import Masker
 from rollscope.servers.models import configured_model

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 
 from rollscope.core.wording import counted
-from rollscope.datasets.rows import Row
+from rollscope.datasets.read.rows import Row
 from rollscope.servers.agents import (
     Agent,
     AgentFinder,

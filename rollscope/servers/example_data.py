@@ -9,7 +9,7 @@ from typing import Any
 from rollscope.core.errors import InputError
 from rollscope.datasets import BadLines, aggregate_metrics
 from rollscope.datasets.aggregate import EXAMPLES
-from rollscope.datasets.rows import Row, read_rows
+from rollscope.datasets.read.rows import Row, read_rows
 from rollscope.servers.config.schema import AGENTS, MODELS, RESOURCES
 from rollscope.servers.folders import dependency_file
 

@@ -1,6 +1,6 @@
 """Tell a rollout that failed from one that scored 0, by our own `error` and by NeMo Gym's flags."""
 
-from rollscope.datasets.rows import Row
+from rollscope.datasets.read.rows import Row
 
 _CLASS, _NO_PERSIST, _TERMINAL = FLAGS = "_ng_failure_class", "_ng_no_persist", "_ng_failure_terminal"
 _DETAILS = "_ng_failure_judge_error", "error_message"

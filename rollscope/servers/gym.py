@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.rows import Json
+from rollscope.datasets.read.rows import Json
 from rollscope.servers.config.schema import AGENTS, Config, RaySettings, parse
 from rollscope.servers.config.sources import is_gym_checkout
 

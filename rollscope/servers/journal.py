@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rollscope.atomic import replacing
 from rollscope.core.errors import InputError
-from rollscope.datasets.batch import TaskId
-from rollscope.datasets.formats import NG_INDEX
-from rollscope.datasets.rows import Row, parse_row
-from rollscope.datasets.sources import RowError
+from rollscope.datasets.formats.batch import TaskId
+from rollscope.datasets.formats.values import NG_INDEX
+from rollscope.datasets.read.lines import RowError
+from rollscope.datasets.read.rows import Row, parse_row
 from rollscope.loggers.files import AppendFile, Claim
 from rollscope.servers.agents import Agent
 from rollscope.servers.failures import has_failed, is_final, is_kept

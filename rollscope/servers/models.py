@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from rollscope.datasets.rows import Json, Row
+from rollscope.datasets.read.rows import Json, Row
 from rollscope.servers.config.schema import MODELS, references
 from rollscope.servers.tasks import CONFIGURED_MODEL, agent_named_in
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from itertools import islice
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.batch import TaskId
-from rollscope.datasets.formats import NG_INDEX, as_id
-from rollscope.datasets.rows import Row, parse_row, strip_line
-from rollscope.datasets.sources import RowError, display_name, lines_in
+from rollscope.datasets.formats.batch import TaskId
+from rollscope.datasets.formats.values import NG_INDEX, as_id
+from rollscope.datasets.read.files import display_name
+from rollscope.datasets.read.lines import RowError, lines_in
+from rollscope.datasets.read.rows import Row, parse_row, strip_line
 from rollscope.servers.failures import FLAGS
 
 ROLLOUT_INDEX, TASK_DIGEST, CONFIGURED_MODEL = "_ng_rollout_index", "_task_digest", "_configured_model"

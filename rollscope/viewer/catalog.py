@@ -6,10 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.changes import FileChangedError
-from rollscope.datasets.feed import Feed
-from rollscope.datasets.schema import ProfileConfig
-from rollscope.datasets.sources import StrPath, as_paths, display_name, files_among, total_bytes
+from rollscope.datasets.live.feed import Feed
+from rollscope.datasets.profile.schema import ProfileConfig
+from rollscope.datasets.read.files import (
+    FileChangedError,
+    StrPath,
+    as_paths,
+    display_name,
+    files_among,
+    total_bytes,
+)
 from rollscope.viewer.index import Index
 
 _SMALL_BYTES = 2**22

@@ -13,18 +13,17 @@ from google_crc32c import value as checksum
 from rollscope.core.errors import InputError
 from rollscope.core.records import HISTOGRAM_BINS, Histogram, Table
 from rollscope.datasets.aggregate import Aggregate, metrics_table
-from rollscope.datasets.batch import Batch
-from rollscope.datasets.changes import FileChangedError
-from rollscope.datasets.conversation import Conversation, conversation_of
-from rollscope.datasets.formats import why_unscored
-from rollscope.datasets.grouping import REPEAT, Grouping, in_task_order
-from rollscope.datasets.rows import Row
-from rollscope.datasets.schema import ProfileConfig
-from rollscope.datasets.sources import display_name
-from rollscope.datasets.store import RowStore, full_row
-from rollscope.datasets.summary import summarise
-from rollscope.datasets.tally import Floats, Indices
-from rollscope.datasets.verdicts import VERDICTS, judge, passes
+from rollscope.datasets.formats.batch import Batch
+from rollscope.datasets.formats.conversation import Conversation, conversation_of
+from rollscope.datasets.formats.reader import why_unscored
+from rollscope.datasets.profile.grouping import REPEAT, Grouping, in_task_order
+from rollscope.datasets.profile.schema import ProfileConfig
+from rollscope.datasets.profile.summary import summarise
+from rollscope.datasets.profile.tally import Floats, Indices
+from rollscope.datasets.profile.verdicts import VERDICTS, judge, passes
+from rollscope.datasets.read.files import FileChangedError, display_name
+from rollscope.datasets.read.rows import Row
+from rollscope.datasets.read.store import RowStore, full_row
 
 NO_TASK = "(none)"
 

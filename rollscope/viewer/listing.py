@@ -6,8 +6,8 @@ from urllib.parse import urlencode
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from rollscope.datasets.tally import Indices
-from rollscope.datasets.verdicts import VERDICTS, Verdict
+from rollscope.datasets.profile.tally import Indices
+from rollscope.datasets.profile.verdicts import VERDICTS, Verdict
 from rollscope.viewer.index import Snapshot
 
 

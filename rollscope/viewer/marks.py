@@ -9,7 +9,7 @@ from itertools import accumulate, zip_longest
 
 from markupsafe import Markup
 
-from rollscope.datasets.conversation import Entry, Part
+from rollscope.datasets.formats.conversation import Entry, Part
 
 Span = tuple[int, int]
 

@@ -15,9 +15,9 @@ from starlette.responses import HTMLResponse, PlainTextResponse
 
 from rollscope.core.errors import InputError
 from rollscope.core.wording import counted, format_cell, format_interval
-from rollscope.datasets.conversation import as_json
-from rollscope.datasets.summary import breakdown_table
-from rollscope.datasets.tally import Indices
+from rollscope.datasets.formats.conversation import as_json
+from rollscope.datasets.profile.summary import breakdown_table
+from rollscope.datasets.profile.tally import Indices
 from rollscope.viewer.catalog import Catalog
 from rollscope.viewer.index import Snapshot
 from rollscope.viewer.listing import Listing

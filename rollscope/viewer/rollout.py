@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rollscope.core.wording import format_cell
-from rollscope.datasets.conversation import Conversation, Entry, conversation_of
-from rollscope.datasets.figures import finite
-from rollscope.datasets.prompts import prompt_of
-from rollscope.datasets.verdicts import VERDICTS
+from rollscope.datasets.formats.conversation import Conversation, Entry, conversation_of
+from rollscope.datasets.formats.prompts import prompt_of
+from rollscope.datasets.profile.figures import finite
+from rollscope.datasets.profile.verdicts import VERDICTS
 from rollscope.viewer.index import Snapshot
 from rollscope.viewer.marks import matches, shared_length, with_matches
 from rollscope.viewer.search import texts_of

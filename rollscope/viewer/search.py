@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from rollscope.datasets.conversation import Entry
-from rollscope.datasets.tally import Indices
+from rollscope.datasets.formats.conversation import Entry
+from rollscope.datasets.profile.tally import Indices
 from rollscope.viewer.index import Index
 
 SECONDS_PER_REQUEST = 0.6

@@ -16,8 +16,8 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.schema import ProfileConfig
-from rollscope.datasets.sources import StrPath
+from rollscope.datasets.profile.schema import ProfileConfig
+from rollscope.datasets.read.files import StrPath
 from rollscope.viewer.catalog import Catalog
 from rollscope.viewer.pages import Pages
 

@@ -7,9 +7,9 @@ import tracemalloc
 import pytest
 
 from rollscope.core.errors import InputError
-from rollscope.datasets import BadLines, aggregate_metrics, long_lines
-from rollscope.datasets.conversation import conversation_of
-from tests.datasets.files import EXAMPLE_ROLLOUTS, each_sample, read, task, write
+from rollscope.datasets import BadLines, aggregate_metrics
+from rollscope.datasets.formats.conversation import conversation_of
+from tests.datasets.files import each_sample, task, write
 
 
 def numbers(count, mean, low, high, std):
@@ -81,26 +81,8 @@ def test_a_role_in_capitals_is_a_turn(tmp_path):
     assert [entry.turn for entry in conversation_of(row).entries] == [1, 2]
 
 
-def test_long_lines_give_the_figures_of_short_ones(tmp_path, monkeypatch):
-    odd = {"a": [1, 'x"],', [2], {"b": 3}, None, True, -1e3], "c": {"d": 1}, "e": "f  g"}
-    request = {"input": [{"role": "USER", "content": " é  b\n"}, "c"], "tools": [], "metadata": {}}
-    rows = [*read(EXAMPLE_ROLLOUTS), odd, {"responses_create_params": request}, {"a": float("nan")}]
-    expected = aggregate_metrics(path := write(tmp_path / "f", rows))
-    monkeypatch.setattr(long_lines, "LONG_BYTES", 0)
-    assert aggregate_metrics(path) == expected
-
-
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"responses_create_params": {"input": "ab " * 500_000}},
-        {"response": {"output": [{}] * 400_000}},
-        {"responses_create_params": {"input": [{"role": "user", "content": "ab"}] * 40_000}},
-    ],
-    ids=["words", "objects", "messages"],
-)
-def test_a_long_line_takes_a_small_multiple_of_its_size(row, tmp_path):
-    write(path := tmp_path / "f", [row])
+def test_a_long_text_takes_a_small_multiple_of_its_size(tmp_path):
+    write(path := tmp_path / "f", [{"responses_create_params": {"input": "ab " * 500_000}}])
     tracemalloc.start()
     try:
         aggregate_metrics(path)

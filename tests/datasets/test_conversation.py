@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rollscope.datasets.conversation import conversation_of
+from rollscope.datasets.formats.conversation import conversation_of
 
 
 def outline(row):

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from rollscope.datasets.conversation import conversation_of
+from rollscope.datasets.formats.conversation import conversation_of
 from tests.datasets.files import episode, notes, rollout, task, trace, verl_rollout
 
 

@@ -5,7 +5,8 @@ import math
 
 import pytest
 
-from rollscope.datasets import ProfileConfig, profile_rewards, scan
+from rollscope.datasets import ProfileConfig, profile_rewards
+from rollscope.datasets.formats import scan
 from tests.datasets.files import notes, rollout, task, verl_rollout, write
 
 

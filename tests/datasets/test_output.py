@@ -6,7 +6,7 @@ import pytest
 
 from rollscope.core.errors import InputError
 from rollscope.datasets import ProfileConfig, TaskFilter, TaskProfile, profile_rewards, read_profile
-from rollscope.datasets.output import write_lines
+from rollscope.datasets.read.output import write_lines
 from tests.datasets.files import read, rollout, rollouts_with, task, write
 
 STORED = Path(__file__).parent / "stored"

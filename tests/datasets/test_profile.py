@@ -9,7 +9,7 @@ from scipy import stats
 
 from rollscope.core.errors import InputError
 from rollscope.datasets import TaskFilter, profile_rewards
-from rollscope.datasets.estimates import interval_of_mean, pass_chances
+from rollscope.datasets.profile.estimates import interval_of_mean, pass_chances
 from tests.datasets.files import each_sample, read, rollout, rollouts_with
 
 

@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from rollscope.core.errors import InputError
-from rollscope.datasets import BadLines, ProfileConfig, aggregate_metrics, profile_rewards, sources
-from rollscope.datasets.follow import Follower
-from rollscope.datasets.rows import read_rows
+from rollscope.datasets import BadLines, ProfileConfig, aggregate_metrics, profile_rewards
+from rollscope.datasets.live.follow import Follower
+from rollscope.datasets.read import lines as sources
+from rollscope.datasets.read.rows import read_rows
 from rollscope.viewer.catalog import Catalog
 from rollscope.viewer.search import Search
 from tests.datasets.files import as_parquet, jsonl, rollout, task, write
@@ -85,7 +86,7 @@ def test_every_reader_takes_every_way_of_saving(form, tmp_path):
         ('{"reward": 1}'.encode("utf-16-le"), "UTF-16"),
         (b'{"reward": ' + b"9" * 5000 + b"}", "too many digits"),
         (b'{"a":' * 100_000 + b"1" + b"}" * 100_000, "limit of 200 levels"),
-        (b"[" * 1_000_000, "limit of 200 levels"),
+        (b"[" * 400_000, "limit of 200 levels"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

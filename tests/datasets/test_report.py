@@ -5,7 +5,7 @@ import pytest
 
 from rollscope.core.records import Record
 from rollscope.datasets import log_profile
-from rollscope.datasets.report import TaskSummary, report_tasks
+from rollscope.datasets.profile.report import TaskSummary, report_tasks
 from rollscope.loggers import TensorBoardLogger, WandbLogger
 from tests.datasets.files import rollout, rollouts_with, task
 from tests.readback import read_tensorboard, read_wandb

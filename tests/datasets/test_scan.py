@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollscope.datasets import profile_rewards, scan
-from rollscope.datasets.sources import lines_in_span
-from rollscope.datasets.tally import RewardCounts, Tally
+from rollscope.datasets import profile_rewards
+from rollscope.datasets.formats import scan
+from rollscope.datasets.profile.tally import RewardCounts, Tally
+from rollscope.datasets.read.lines import lines_in_span
 from tests.datasets.files import jsonl, rollout, write
 
 

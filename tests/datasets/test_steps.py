@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from rollscope.core.errors import InputError
 from rollscope.core.records import Record
-from rollscope.datasets import LiveProfile, ProfileConfig, follow, profile_rewards
-from rollscope.datasets.follow import Follower
+from rollscope.datasets import LiveProfile, ProfileConfig, profile_rewards
+from rollscope.datasets.live import follow
+from rollscope.datasets.live.follow import Follower
 from rollscope.loggers import MemoryLogger
 from tests.datasets.files import as_parquet, jsonl, rollout, verl_rollout, write
 

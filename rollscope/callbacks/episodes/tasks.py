@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from rollscope.core.errors import InputError
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Record, Table
-from rollscope.datasets.report import TaskSummary, report_tasks
+from rollscope.datasets.profile.report import TaskSummary, report_tasks
 from rollscope.reducers.moments import Moments, moments_by_group
 from rollscope.reducers.stats import Stats
 

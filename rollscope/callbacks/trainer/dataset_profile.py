@@ -7,7 +7,7 @@ from rollscope.core.callback import Callback
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Record
 from rollscope.datasets import ProfileConfig, RewardProfile, profile_rewards
-from rollscope.datasets.report import MAX_TABLE_ROWS
+from rollscope.datasets.profile.report import MAX_TABLE_ROWS
 
 Path = str | PathLike[str]
 

@@ -6,7 +6,7 @@ from typing import Any
 from omegaconf import MISSING
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.rows import Json
+from rollscope.datasets.read.rows import Json
 
 _INHERIT, _COPY, _DELETE = "_inherit_from", "_copy", "_delete_key"
 _SHORT_FORM = re.compile(r"\$\{(inherit_from|copy):\s*([^{}]*?)\s*\}")

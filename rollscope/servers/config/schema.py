@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.rows import Json
+from rollscope.datasets.read.rows import Json
 
 RESOURCES, AGENTS, MODELS = SERVER_TYPES = (
     "resources_servers",

@@ -1,0 +1,92 @@
+"""Ids, rewards, flags and counts, however a file spells them."""
+
+import json
+import math
+import re
+from typing import Any
+
+from msgspec import UNSET
+
+from rollscope.datasets.formats.batch import LARGEST_FIGURE, TaskId
+from rollscope.datasets.formats.prompts import prompt_id
+from rollscope.datasets.read.lines import RowError
+from rollscope.datasets.read.rows import Json
+
+NG_INDEX, OLD_INDEX, EXAMPLE_ID = "_ng_task_index", "_task_index", "example_id"
+PROMPT = "prompt"
+SPARE_IDS = ("task_idx", "task_id", "problem_id")
+"""Used only when a row has neither an index nor a field for its prompt."""
+
+_NOTHING = frozenset({"", "null", "none", "nan", "n/a", "na"})
+_BOOLEANS = {"true": 1.0, "false": 0.0}
+_INTEGER = re.compile(r"(0|-?[1-9]\d{0,30})(\.0+)?", re.ASCII)
+_TOKEN_LIMITS = ("length", "max_tokens", "max_output_tokens")
+
+
+def as_id(value: Json, name: str) -> TaskId | None:
+    """One spelling for 12, 12.0 and "12", since tools that rewrite a file change between them."""
+    if value is None or type(value) is int:
+        return value
+    if isinstance(value, bool | list | dict) and name in (NG_INDEX, OLD_INDEX, EXAMPLE_ID):
+        raise RowError(f"{name} is {as_label(value)[:40]}, which is not an index")
+    if isinstance(value, list | dict):
+        return prompt_id(value) or None
+    text = as_label(value).strip()
+    if whole := _INTEGER.fullmatch(text):
+        return int(whole[1])
+    if len(text) > 200:  # an id is held in memory and shown in tables
+        return prompt_id(text)
+    return None if text in ("", "NaN") else text
+
+
+def as_label(value: Json) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def as_reward(value: Any) -> float:
+    if value is None or value is UNSET:
+        return math.nan
+    text = value.strip().lower() if isinstance(value, str) else None
+    if text in _NOTHING:
+        return math.nan
+    try:
+        return _BOOLEANS[text] if text in _BOOLEANS else float(value)
+    except OverflowError:
+        return math.nan
+    except (TypeError, ValueError):
+        hint = "; name the number in it with --reward-key" if isinstance(value, dict | list) else ""
+        raise RowError(f"the reward is {json.dumps(value)[:60]}, not a number{hint}") from None
+
+
+def is_set(flag: Json) -> bool:
+    if isinstance(flag, str):
+        return flag.strip().lower() not in {*_NOTHING, "false", "0", "no"}
+    return bool(flag)
+
+
+def as_count(count: Any, by_older_name: Any = None) -> float:
+    try:
+        return float(by_older_name if count is None else count)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def as_cut_off(finish_reason: Json) -> float:
+    """1 for an answer that hit the token limit, 0 for another, and NaN where no reason is given."""
+    if not isinstance(finish_reason, str) or finish_reason.strip().lower() in _NOTHING:
+        return math.nan
+    return float(finish_reason.strip().lower() in _TOKEN_LIMITS)
+
+
+def as_answer(value: Json) -> TaskId:
+    answer = as_id(value, "the answer")
+    return "" if answer is None else answer
+
+
+def numbers_in(fields: Json) -> dict[str, float]:
+    """An object's finite numbers and booleans."""
+    return {
+        name: float(value)
+        for name, value in (fields.items() if isinstance(fields, dict) else ())
+        if isinstance(value, int | float) and abs(value) <= LARGEST_FIGURE
+    }

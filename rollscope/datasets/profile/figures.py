@@ -1,0 +1,105 @@
+"""The figures of a set of tasks: a whole profile, one group of its breakdown, or one training step."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rollscope.datasets.profile.estimates import interval_of_mean, majority_chance, pass_chances_by_task
+from rollscope.datasets.profile.report import Report
+from rollscope.datasets.profile.tally import MOST_COMPONENTS, Floats, Tally
+from rollscope.datasets.profile.verdicts import Rules, judge, same, verdict_counts
+
+_TOKENS = {
+    "avg_input_tokens": "input_tokens",
+    "avg_output_tokens": "output_tokens",
+    "avg_output_tokens_passed": "passed_tokens",
+    "avg_output_tokens_failed": "failed_tokens",
+}
+MEASURES = ("no_signal_rate", *_TOKENS, "cut_off_rate")
+"""The figures that have no interval."""
+
+
+def figures_of(tasks: Tally, rules: Rules, *, intervals: bool = False) -> dict[str, Any]:
+    """Rewards and chances are means over tasks, so that a task with more rollouts weighs no more."""
+    scored = tasks["scored"]
+    verdicts = verdict_counts(
+        judge(scored, tasks["min"], tasks["max"], rules.verdict_threshold, rules.min_rollouts)
+    )
+    figures: dict[str, Any] = {
+        "tasks": len(tasks),
+        "rollouts": int(tasks["rollouts"].sum()),
+        "unscored": int(tasks["rollouts"].sum() - scored.sum()),
+        "verdicts": {name: count / max(len(tasks), 1) for name, count in verdicts.items()},
+        "verdict_counts": verdicts,
+        "no_signal_rate": _mean(same(tasks["min"], tasks["max"])[scored >= rules.min_rollouts]),
+    }
+
+    def add_mean(name: str, values: Floats) -> None:
+        figures[name] = _mean(values)
+        if intervals:
+            figures[f"{name}_interval"] = interval_of_mean(values)
+
+    add_mean("avg_reward", tasks.mean()[scored > 0])
+    for k in rules.ks:
+        any_pass, all_pass = pass_chances_by_task(scored, tasks["passes"], k)
+        add_mean(f"pass@{k}", any_pass)
+        add_mean(f"pass^{k}", all_pass)
+        figures[f"pass@{k}_ineligible"] = len(tasks) - len(any_pass)
+        if k > 1 and tasks.has_answers:
+            chances = [
+                majority_chance(votes, int(n), k) for votes, n in zip(tasks.votes, scored, strict=True)
+            ]
+            add_mean(f"maj@{k}", _known(np.array(chances)))
+    for name, column in _TOKENS.items():
+        figures[name] = _share(tasks[column].sum(), tasks[f"with_{column}"].sum())
+    if rules.threshold is None:
+        figures["avg_output_tokens_passed"] = figures["avg_output_tokens_failed"] = None
+    figures["cut_off_rate"] = _share(tasks["cut_off"].sum(), telling_cut_offs(tasks).sum())
+    figures["components"] = {
+        name: mean
+        for name in tasks.components[:MOST_COMPONENTS]
+        if (mean := _mean(_known(tasks.component(name)))) is not None
+    }
+    return figures
+
+
+def telling_cut_offs(tasks: Tally) -> Floats:
+    """How many rollouts of each task say whether they were cut off. No mark is a no, if others have one."""
+    return tasks["with_cut_off"] + tasks["unmarked"] * tasks["with_cut_off"].any()
+
+
+def figures_report(figures: dict[str, Any]) -> Report:
+    """The figures under the keys that the trackers show, without a prefix."""
+    report: Report = {f"verdict/{name}": share for name, share in figures["verdicts"].items()}
+    report |= {f"component/{name}": mean for name, mean in figures["components"].items()}
+    for name, value in figures.items():
+        if value is None:
+            continue
+        if name == "avg_reward":
+            report["reward/mean"] = value
+        elif name in ("tasks", "rollouts", "unscored", *MEASURES) or name.startswith(
+            ("pass@", "pass^", "maj@")
+        ):
+            if isinstance(value, list):
+                name = name.removesuffix("_interval")
+                report[f"{name}_low"], report[f"{name}_high"] = value
+            else:
+                report[name] = float(value)
+    return report
+
+
+def finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def _known(values: Floats) -> Floats:
+    return values[~np.isnan(values)]
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return float(values.mean()) if len(values) else None
+
+
+def _share(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None
