@@ -1,0 +1,151 @@
+"""The final score, by which the console, the trackers and `rollscope plot` all judge a run.
+
+A seed's score is the mean under its curve over the last tenth of its steps. A setting's score is the IQM of
+its seeds' scores, in which a seed that diverged counts as the worst.
+"""
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rollscope.core.host.seeds import interquartile_mean, interval
+from rollscope.core.records import SUMMARY_RUN, Record, seed_of
+
+RETURN = "episode/return/mean"
+SCORED_SHARE = 0.1
+DIVERGED = -math.inf
+"""The score of a seed that diverged."""
+
+
+def first_scored(last_step: float) -> float:
+    return last_step - last_step * SCORED_SHARE
+
+
+def final_score(steps: ArrayLike, values: ArrayLike, last_step: float) -> float:
+    """Return the mean under a curve over the tenth of the steps before `last_step`.
+
+    It does not depend on how often the run reported. The curve's last value holds until the run ends.
+    """
+    steps, values = np.asarray(steps, float), np.asarray(values, float)
+    start = min(max(first_scored(last_step), steps[0]), last_step)
+    grid = np.unique([start, *steps[(start < steps) & (steps < last_step)], last_step])
+    heights = np.interp(grid, steps, values / 4)  # a quarter, so that no sum or slope overflows
+    mean = np.trapezoid(heights, (grid - start) / (last_step - start)) if len(grid) > 1 else heights[0]
+    return 4 * float(np.clip(mean, heights.min(), heights.max()))
+
+
+def estimate(
+    scores: Sequence[float], envs: Sequence[int] | None = None
+) -> tuple[float, tuple[float, float] | None]:
+    """Return the IQM of scores of which higher is better, and its interval if each env has two seeds."""
+    values = np.array(scores, float)
+    score = float(interquartile_mean(values, envs))
+    seeds = len(values) if envs is None else np.unique_counts(envs).counts.min()
+    if score == DIVERGED or seeds < 2:
+        return score, None
+    # Diverged seeds that the IQM trims away leave it no lower bound: other seeds might not be so lucky.
+    low, high = interval(np.maximum(values, values[values > DIVERGED].min()), envs).tolist()
+    return score, (DIVERGED if DIVERGED in values else low, high)
+
+
+def merit(score: float, scores: Sequence[float]) -> tuple[float, float, float]:
+    """Order settings by their score, and equal ones by how few seeds diverged and how the others did."""
+    finite = np.array([each for each in scores if each > DIVERGED])
+    return score, len(finite) / len(scores), float((finite / len(scores)).sum())
+
+
+def return_of(record: Record) -> float | None:
+    """Return the record's mean return. It is NaN if episodes ended, but none with a finite reward."""
+    return record.scalars.get(RETURN, math.nan if record.scalars.get("episode/faulty") else None)
+
+
+@dataclass
+class Tail:
+    """The end of one seed's curve: no more of it than its final score needs."""
+
+    steps: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    diverged_at: int | None = None
+
+    def add(self, step: int, value: float) -> None:
+        if not math.isfinite(value):
+            self.diverged_at = step if self.diverged_at is None else self.diverged_at
+            return
+        place = bisect.bisect_left(self.steps, step)
+        self.steps[place:], self.values[place:], self.diverged_at = [step], [value], None
+        needless = max(bisect.bisect_right(self.steps, first_scored(step)) - 1, 0)
+        del self.steps[:needless], self.values[:needless]
+
+    def score(self, last_step: int) -> float:
+        """It needs a value to have been added."""
+        return final_score(self.steps, self.values, last_step) if self.diverged_at is None else DIVERGED
+
+
+@dataclass(frozen=True)
+class GroupScore:
+    """The final return of one setting.
+
+    Attributes:
+        seeds: The score of each seed. A lone run's seed is None.
+        diverged_at: The step at which each diverged seed's return stopped being finite.
+    """
+
+    group: str
+    env: str
+    seeds: dict[int | None, float]
+    score: float
+    interval: tuple[float, float] | None
+    diverged_at: dict[int | None, int]
+
+
+class Scoreboard:
+    """Follows the returns of runs while they train, to give their final scores.
+
+    Args:
+        resume_step: Where the records begin, if the earlier ones are not added too.
+    """
+
+    def __init__(self, resume_step: int | None = None) -> None:
+        self.last_step = 0
+        self._is_resumed = bool(resume_step)
+        self._tails: dict[str, dict[int | None, Tail]] = defaultdict(lambda: defaultdict(Tail))
+        self._envs: dict[str, str] = {}
+
+    def add(self, record: Record) -> None:
+        self.last_step = max(self.last_step, record.step)
+        value = return_of(record)
+        if record.run != SUMMARY_RUN and (record.num_runs > 1 or value is not None):
+            tail = self.tail_of(record)
+            if value is not None:
+                tail.add(record.step, value)
+
+    def tail_of(self, record: Record) -> Tail:
+        self._envs.setdefault(record.group, str(record.settings.get("env", "")))
+        return self._tails[record.group][seed_of(record)]
+
+    def scores(self) -> list[GroupScore]:
+        """Return the groups of each env, best first, or none unless every seed has a score."""
+        if not all(self._has_score(tail) for tails in self._tails.values() for tail in tails.values()):
+            return []
+        scores = sorted(
+            map(self._score_of, self._tails),
+            key=lambda each: merit(each.score, list(each.seeds.values())),
+            reverse=True,
+        )
+        return sorted(scores, key=lambda each: each.env)
+
+    def _has_score(self, tail: Tail) -> bool:
+        if tail.diverged_at is not None:
+            return True
+        return bool(tail.steps) and (not self._is_resumed or tail.steps[0] <= first_scored(self.last_step))
+
+    def _score_of(self, group: str) -> GroupScore:
+        tails = self._tails[group]
+        seeds = {seed: tail.score(self.last_step) for seed, tail in tails.items()}
+        diverged = {seed: tail.diverged_at for seed, tail in tails.items() if tail.diverged_at is not None}
+        return GroupScore(group, self._envs[group], seeds, *estimate(list(seeds.values())), diverged)
