@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from benchmarks.measuring import seconds
 from rollscope import Monitor, Reporter
 from rollscope.callbacks.trainer.training import TrainerCallback
+from rollscope.core.host.interrupts import Interrupts
 from rollscope.loggers import TensorBoardLogger, WandbLogger
-from rollscope.ppo.interrupts import Interrupts
 from rollscope.ppo.program import Program
 from rollscope.ppo.run import Run
 

@@ -5,8 +5,18 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    """Put a file's content, or a folder's list of names, on the disk, where the system allows it."""
+    with suppress(OSError):  # Windows and some network file systems do not
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager
@@ -30,5 +40,6 @@ def replacing(path: Path, *, is_only_writer: bool = False) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
+        sync(target.parent)
     finally:
         draft.unlink(missing_ok=True)

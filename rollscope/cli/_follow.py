@@ -1,12 +1,11 @@
 """`rollscope profile --follow`."""
 
-import signal
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from rollscope.cli._datasets import delivery_to, tell
+from rollscope.core.host.interrupts import Interrupts
 from rollscope.core.records import Record
 from rollscope.core.wording import format_cell, printable
 from rollscope.datasets import ProfileConfig, RewardProfile
@@ -22,10 +21,10 @@ def until_interrupted(
 ) -> RewardProfile:
     """Print and log each step as it ends, and return the profile of all that was read."""
     follower, latest = Follower(paths, tasks, config), -1
-    with delivery_to(logdir, config) as delivery, _stop_requests() as requests:
+    with delivery_to(logdir, config) as delivery, Interrupts() as interrupts:
         tell(f"Following {', '.join(paths)} (Ctrl-C stops)")
         while True:
-            is_last = bool(requests)
+            is_last = bool(interrupts.received)
             for latest, report in follower.poll(is_last=is_last):
                 delivery.send(record := Record(latest).add(report))
                 figures = ((name, record.scalars.get(f"profile/{name}")) for name in _SHOWN)
@@ -42,20 +41,3 @@ def until_interrupted(
         if logdir:
             send_curves(profile, delivery, after=latest, transcripts=transcripts)
     return profile
-
-
-@contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """The first Ctrl-C or SIGTERM is only noted, so that no batch is left half counted. The second acts."""
-    requests: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        requests.append(number)
-        signal.signal(number, before[number])
-
-    before = {int(number): signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield requests
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

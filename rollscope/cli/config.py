@@ -13,8 +13,8 @@ def config(*config: str) -> None:
     """
     import yaml
 
+    from rollscope.core.masking import Masker
     from rollscope.servers.config import load_config
-    from rollscope.servers.masking import Masker
 
     values = load_config(config).values
     unicode = str(sys.stdout.encoding).lower().startswith("utf")  # elsewhere, YAML's escapes lose nothing

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
 
 from rollscope.atomic import replacing
 from rollscope.cli._arguments import Flag
@@ -14,8 +16,8 @@ from rollscope.core.errors import InputError, checked_count
 from rollscope.ppo.sweep import runs_of
 
 if TYPE_CHECKING:
-    from rollscope.envs.env import BaseEnv
-    from rollscope.ppo.policy import Policy
+    from rollscope.callbacks.trainer.playing import Policy
+    from rollscope.envs.vector import BaseEnv
 
 _SEED_OFFSET = 2**22  # apart from the envs of training, and from those that chose the best checkpoint
 
@@ -30,6 +32,7 @@ def eval(
     max_steps: int = 10_000,
     seed: int = 0,
     video: Path | None = None,
+    env_option: Annotated[tuple[str, ...], Parameter(negative=())] = (),
 ) -> None:
     """Score a run's saved policy, and film it.
 
@@ -43,6 +46,7 @@ def eval(
         max_steps: Where a longer episode is cut.
         seed: For the episodes.
         video: A GIF file, for up to 1,000 steps of the policy that scored best.
+        env_option: key=value, over the run's own: a secret, which is not stored, or another env to test in.
     """
     checked_count("--episodes", episodes, 2), checked_count("--max-steps", max_steps)
     checked_count("--seed", seed, 0)
@@ -50,7 +54,9 @@ def eval(
         raise InputError(f"The name of {video} must end in .gif.")
     if not (settings := run.expanduser() / "config.yaml").is_file():
         raise InputError(f"{run} is not a folder of `rollscope train`, as it has no config.yaml.")
-    options = TrainOptions().over(settings)
+    options = TrainOptions(env_option=env_option).over(settings)
+    if folders := options.by_env():
+        raise InputError(f"{run} holds a sweep over envs. Name one of its folders: {', '.join(folders)}.")
 
     import jax
 

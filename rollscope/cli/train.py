@@ -1,17 +1,16 @@
 """`rollscope train`."""
 
-import re
 import shlex
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import yaml
 from cyclopts import Parameter
 
 from rollscope.atomic import replacing
-from rollscope.cli.train_options import TrainOptions
+from rollscope.cli.train_options import TrainOptions, folder_name
 from rollscope.core.errors import InputError
 from rollscope.core.levels import Level
 
@@ -26,6 +25,7 @@ def train(
     logdir: Path | None = None,
     config: Path | None = None,
     resume: Annotated[bool, Parameter(negative=())] = False,
+    allow_change: Annotated[tuple[str, ...], Parameter(negative=())] = (),
     options: Annotated[TrainOptions | None, Parameter(name="*")] = None,
 ) -> int:
     """Train PPO and log the run to wandb, TensorBoard and JSONL.
@@ -37,6 +37,8 @@ def train(
         config: A YAML file of these settings. Flags override it.
         resume: Go on from the last checkpoint in the logdir, with its settings. Where there is none yet,
             start afresh, so that one command serves a job at every requeue.
+        allow_change: With --resume, a setting or env option that is meant to differ from the stored one.
+            May be repeated.
     """
     options, logdir = options or TrainOptions(), logdir and logdir.expanduser()
     if config:
@@ -48,21 +50,63 @@ def train(
     if options.eval_at_start and not options.eval_every:
         raise InputError("--eval-at-start needs --eval-every.")
     Level.parse(options.level), options.ppo_sweep()  # before JAX takes its seconds to load
-    logdir = logdir or Path("runs", re.sub(r"\W+", "-", options.env) + time.strftime("-%Y%m%d-%H%M%S"))
+    by_env = options.by_env()
+    logdir = logdir or Path(
+        "runs", "-".join([*(by_env or [folder_name(options.env)]), time.strftime("%Y%m%d-%H%M%S")])
+    )
+    allowed = [spelling for name in allow_change for spelling in (name, name.replace("-", "_"))]
+    _check_folder(logdir, resume, is_over_envs=bool(by_env))
+    for each in by_env.values():
+        each.make_env()  # so that a mistake in the last shows before the first has trained
+    try:
+        statuses = [
+            _train(own, logdir / name, {logdir: options, logdir / name: own}, resume, allowed)
+            for name, own in (by_env or {"": options}).items()
+        ]
+    except (KeyboardInterrupt, SystemExit):
+        secrets = "".join(f" --env-option {key}=..." for key in options.secret_options())
+        print(f"Stopped. To go on: rollscope train --resume --logdir {shlex.quote(str(logdir))}{secrets}")
+        raise
+    if options.sweep and not any(statuses):
+        print(f"Rank the settings: rollscope plot {shlex.quote(str(logdir))} --output ranking.pdf")
+    return max(statuses)
 
+
+def _check_folder(logdir: Path, resume: bool, *, is_over_envs: bool) -> None:
+    """A sweep over envs has no logger in its own folder, which would refuse a second run there."""
+    if not (logdir / "config.yaml").is_file():
+        return
+    was_over_envs = bool(TrainOptions().over(logdir / "config.yaml").by_env())
+    if (
+        (is_over_envs or was_over_envs)
+        and any(logdir.glob("**/metrics.jsonl"))
+        and not (resume and is_over_envs == was_over_envs)
+    ):
+        raise InputError(
+            f"{logdir} already holds a run. Choose a new path, or continue it with --resume alone."
+        )
+
+
+def _train(
+    options: TrainOptions,
+    logdir: Path,
+    to_store: Mapping[Path, TrainOptions],
+    resume: bool,
+    allowed: Sequence[str],
+) -> int:
+    """Train in one env, and return the exit status."""
     from rollscope.callbacks import AlarmError, CheckpointCallback
     from rollscope.loggers.folder import how_to_open
 
     every = options.checkpoint_every or -(-options.total_steps // 10)
     best = f"eval/{_RETURN}" if options.eval_every else _RETURN
     checkpoints = CheckpointCallback(logdir / "checkpoints", every, best_key=best)
+    trainer = _trainer(options, logdir, to_store)
+    trainer.add_callback(checkpoints)
+    if resume:
+        _check_env_options(options, logdir, allowed)
     try:
-        trainer = _trainer(options, logdir)
-        trainer.add_callback(checkpoints)
-        result = trainer.fit(resume=checkpoints.directory if resume else None)
-    except (KeyboardInterrupt, SystemExit):
-        print(f"Stopped. To go on: rollscope train --resume --logdir {shlex.quote(str(logdir))}")
-        raise
+        result = trainer.fit(resume=checkpoints.directory if resume else None, allow_changes=allowed)
     except AlarmError:
         print(f"Stopped by the alarm above.\n{how_to_open(logdir)}")
         return 1
@@ -81,12 +125,24 @@ def train(
         print(f"rollscope: The run in {logdir} ended, but {lost}.", file=sys.stderr)
         return 1
     print(how_to_open(logdir))
-    if options.sweep:
-        print(f"Rank the settings: rollscope plot {shlex.quote(str(logdir))} --output ranking.pdf")
     return 0
 
 
-def _trainer(options: TrainOptions, logdir: Path) -> "Trainer":
+def _check_env_options(options: TrainOptions, logdir: Path, allowed: Sequence[str]) -> None:
+    """Where the checkpoint does not record the env's options, compare those in config.yaml."""
+    from rollscope.callbacks.trainer import checkpoint_store
+    from rollscope.core.masking import masked
+    from rollscope.ppo.resume import changes, refuse_undeclared
+
+    file, checkpoints = logdir / "config.yaml", logdir / "checkpoints"
+    if file.is_file() and checkpoint_store.saved_steps(checkpoints):
+        stored = TrainOptions().over(file)
+        changed = changes(*({"env_options": masked(each.env_options())} for each in (stored, options)))
+        if changed and "parts" not in checkpoint_store.load(checkpoints).meta:
+            refuse_undeclared(changed, allowed)
+
+
+def _trainer(options: TrainOptions, logdir: Path, to_store: Mapping[Path, TrainOptions]) -> "Trainer":
     import jax
 
     from rollscope import Trainer
@@ -103,8 +159,9 @@ def _trainer(options: TrainOptions, logdir: Path) -> "Trainer":
         """As the last logger, it starts only once the others have accepted the folder."""
 
         def start(self, info: RunInfo) -> None:
-            with replacing(logdir / "config.yaml", is_only_writer=True) as draft:
-                draft.write_text(yaml.safe_dump(options.model_dump(mode="json")), "utf-8")
+            for folder, settings in to_store.items():
+                with replacing(folder / "config.yaml", is_only_writer=True) as draft:
+                    draft.write_text(settings.as_yaml(), "utf-8")
 
         def write(self, record: object) -> None:
             pass

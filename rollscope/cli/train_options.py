@@ -1,5 +1,6 @@
 """The settings of `rollscope train`, from flags and from a YAML file."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -20,11 +21,12 @@ from pydantic import (
 
 from rollscope.cli._validation import explained
 from rollscope.core.errors import InputError
+from rollscope.core.masking import MASK, Masker
 from rollscope.ppo.config import PPOConfig
 from rollscope.ppo.sweep import Sweep, checked_sweep
 
 if TYPE_CHECKING:
-    from rollscope.envs.env import BaseEnv
+    from rollscope.envs.vector import BaseEnv
 
 
 def _listed(value: Any) -> Any:
@@ -62,7 +64,8 @@ class TrainOptions(PPOConfig):
     env_option: Annotated[tuple[str, ...], Parameter(negative=())] = ()
     """key=value for the env's adapter. May be repeated."""
     sweep: Annotated[tuple[str, ...], BeforeValidator(_as_flags), Parameter(negative=())] = ()
-    """setting=values to train side by side, such as learning_rate=1e-4,1e-3. Repeat it for a grid."""
+    """setting=values to train side by side, such as learning_rate=1e-4,1e-3. Repeat it for a grid.
+    With env=a,b the envs train in turn, each in a folder of its own."""
     intervals: Literal["all", "overview"] = "all"
     """With several seeds, the keys whose interval bounds go to TensorBoard, where each is a chart."""
     level: Annotated[str, BeforeValidator(lambda level: ",".join(_listed(level)))] = "all"
@@ -119,30 +122,46 @@ class TrainOptions(PPOConfig):
         return _validated(PPOConfig, self.model_dump(include=set(PPOConfig.model_fields)))
 
     def ppo_sweep(self) -> Sweep:
-        sweep = {}
-        for flag in self.sweep:
-            name, is_pair, values = flag.partition("=")
-            name = name.strip().replace("-", "_")
-            if not is_pair or name in sweep:
-                raise InputError(f"--sweep takes setting=values, once for each setting, not {flag!r}.")
-            sweep[name] = _listed(values)
+        sweep = {name: values for name, values in self._swept().items() if name != "env"}
         return checked_sweep(sweep, self.ppo_config())
 
+    def by_env(self) -> dict[str, Self]:
+        """Split a sweep over envs into the options of each, by the name of its folder."""
+        swept = self._swept()
+        if (envs := swept.pop("env", None)) is None:
+            return {}
+        rest = tuple(f"{name}={','.join(values)}" for name, values in swept.items())
+        runs = {folder_name(env): self.model_copy(update={"env": env, "sweep": rest}) for env in envs}
+        if not envs or len(runs) < len(envs):
+            raise InputError(f"The sweep over env needs a list of distinct names, not {envs}.")
+        return runs
+
     def env_options(self) -> dict[str, Any]:
-        if malformed := [option for option in self.env_option if "=" not in option]:
-            raise InputError(f"--env-option takes key=value, not {malformed[0]!r}.")
-        pairs = (option.split("=", 1) for option in self.env_option)
-        return {key: _parsed(value, f"--env-option {key}", _ExponentLoader) for key, value in pairs}
+        return {
+            key: _parsed(text, f"--env-option {key}", _ExponentLoader) for key, text in self._texts().items()
+        }
 
     def make_env(self) -> "BaseEnv":
         from rollscope.envs import make
 
+        if lacking := self._masked_keys(self._texts()):
+            flags = " ".join(f"--env-option {key}=..." for key in lacking)
+            raise InputError(f"Secrets are not stored with a run. Give this again: {flags}")
         if str(Path.cwd()) not in sys.path:  # for module:Class, since a command does not look there
             sys.path.append(str(Path.cwd()))
         return make(self.env, **self.env_options())
 
+    def as_yaml(self) -> str:
+        """Write the settings as `--config` takes them, with secrets masked."""
+        texts = [f"{key}={text}" for key, text in self._stored_texts().items()]
+        return yaml.safe_dump(self.model_dump(mode="json") | {"env_option": texts})
+
+    def secret_options(self) -> list[str]:
+        """Name the env options that the stored settings hold only masked."""
+        return self._masked_keys(self._stored_texts())
+
     def over(self, file: Path) -> Self:
-        """The file's settings, overridden by those that were set here."""
+        """Return the file's settings, overridden by those that were set here. Env options merge by key."""
         try:
             settings = _parsed(file.read_bytes(), str(file)) or {}
         except OSError as error:
@@ -150,7 +169,44 @@ class TrainOptions(PPOConfig):
         if not isinstance(settings, dict):
             raise InputError(f"{file} must hold `setting: value` lines, not a {type(settings).__name__}.")
         named = {str(key).replace("-", "_"): value for key, value in settings.items()}
-        return _validated(type(self), named | self.model_dump(exclude_unset=True), f"{file}: ")
+        merged = _validated(
+            type(self), named | self.model_dump(exclude_unset=True, exclude={"env_option"}), f"{file}: "
+        )
+        texts = merged._texts() | self._texts()
+        return merged.model_copy(update={"env_option": tuple(f"{key}={text}" for key, text in texts.items())})
+
+    def _swept(self) -> dict[str, list[str]]:
+        swept = {}
+        for flag in self.sweep:
+            name, is_pair, values = flag.partition("=")
+            name = name.strip().replace("-", "_")
+            if not is_pair or name in swept:
+                raise InputError(f"--sweep takes setting=values, once for each setting, not {flag!r}.")
+            swept[name] = _listed(values)
+        return swept
+
+    def _texts(self) -> dict[str, str]:
+        """Return each env option's value as it was typed."""
+        if malformed := [option for option in self.env_option if "=" not in option]:
+            raise InputError(f"--env-option takes key=value, not {malformed[0]!r}.")
+        return {key: text for key, _, text in (option.partition("=") for option in self.env_option)}
+
+    def _stored_texts(self) -> dict[str, str]:
+        values = self.env_options()
+        shown = Masker(values).tree(values)
+        return {
+            key: text if repr(shown[key]) == repr(values[key]) else json.dumps(shown[key], default=str)
+            for key, text in self._texts().items()
+        }
+
+    @staticmethod
+    def _masked_keys(texts: dict[str, str]) -> list[str]:
+        return [key for key, text in texts.items() if MASK in text]
+
+
+def folder_name(env: str) -> str:
+    """Make an env's name fit for a folder."""
+    return re.sub(r"\W+", "-", env)
 
 
 def _parsed(text: str | bytes, source: str, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rollscope.core.errors import InputError
+from rollscope.core.masking import masked
 from rollscope.core.records import Record
 from rollscope.core.settings import unpacked
 
@@ -17,7 +18,7 @@ class RunInfo:
     """What a logger knows before the first record.
 
     Attributes:
-        config: Hyperparameters. A config object, such as a `Namespace`, becomes a mapping of its fields.
+        config: Hyperparameters, as plain JSON values, with `***` for each secret.
         total_steps: Where the run will end, if known.
         id: The run's identity in the trackers. A resumed run has the same one.
         resume_step: Set when the run continues: what was written after this step is void.
@@ -31,7 +32,7 @@ class RunInfo:
     def __post_init__(self) -> None:
         if not isinstance(config := unpacked(self.config), Mapping):
             raise InputError(f"`config` must be a dict or a config object, not {type(config).__name__}.")
-        object.__setattr__(self, "config", config)
+        object.__setattr__(self, "config", masked(config))
 
 
 class Logger:

@@ -7,9 +7,10 @@ from typing import Any
 from rollscope.core.errors import InputError
 from rollscope.envs._adapting import blaming_options
 from rollscope.envs.cartpole import CartPole
-from rollscope.envs.env import BaseEnv, Env, Step
+from rollscope.envs.env import Env, Step
 from rollscope.envs.pendulum import Pendulum
 from rollscope.envs.spaces import Box, Discrete, MultiDiscrete
+from rollscope.envs.vector import BaseEnv
 
 __all__ = ["Box", "Discrete", "Env", "MultiDiscrete", "Step", "make"]
 
@@ -29,7 +30,10 @@ def make(name: str, **options: object) -> BaseEnv:
             raise InputError(f"{name} takes no options, but got {', '.join(options)}.")
         return _BUILT_IN[name]()
     if library in _LIBRARIES and task:
-        return importlib.import_module(f"{__name__}.{library}").make(task, **options)
+        env = importlib.import_module(f"{__name__}.{library}").make(task, **options)
+        if isinstance(env, Env):  # its constructor saw the library's env, and not the options
+            env._made_with = options
+        return env
     if not all(part.isidentifier() for part in (*library.split("."), task)):
         raise _unknown(name)
     return _own(library, task, options)

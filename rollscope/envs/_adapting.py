@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from rollscope.core.errors import InputError
+from rollscope.core.masking import Masker
+from rollscope.core.settings import plain
 from rollscope.envs.spaces import Box, Discrete, MultiDiscrete, Space
 
 
@@ -28,8 +30,10 @@ def blaming_options(name: str, options: Mapping[str, object]) -> Iterator[None]:
     except InputError:
         raise
     except (TypeError, ValueError, KeyError, AssertionError) as error:
-        given = ", ".join(f"{key}={value!r}" for key, value in options.items()) or "no options"
-        raise InputError(f"{name} cannot be made with {given}: {type(error).__name__}: {error}") from error
+        masker = Masker(values := plain(options))
+        given = ", ".join(f"{key}={value!r}" for key, value in masker.tree(values).items()) or "no options"
+        cause = masker.text(f"{type(error).__name__}: {error}")
+        raise InputError(f"{name} cannot be made with {given}: {cause}") from error
 
 
 def check_own_env(name: str, env: object, needs: str, options: Mapping[str, object]) -> None:

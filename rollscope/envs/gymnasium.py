@@ -1,5 +1,6 @@
 """Envs from Gymnasium, stepped on the host as one of its vector envs."""
 
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from functools import partial
@@ -11,16 +12,15 @@ import numpy as np
 from rollscope.core.errors import InputError, MissingExtraError, require
 from rollscope.envs._adapting import action_space_of, blaming_options, unknown_task
 from rollscope.envs._drawing import check_mujoco_can_draw
-from rollscope.envs.env import BaseEnv
 from rollscope.envs.host import HostVector
-from rollscope.envs.vector import Outcome, VectorEnv
+from rollscope.envs.vector import BaseEnv, Outcome, VectorEnv
 
 if TYPE_CHECKING:
     import gymnasium as gym
 else:
     gym = require("gymnasium", extra="gymnasium")
 
-from rollscope.envs._stepper import Stepper, StepperArguments, unsupported_part
+from rollscope.envs._stepper import Metrics, Stepper, StepperArguments, unsupported_part
 
 __all__ = ["make"]
 
@@ -41,16 +41,18 @@ def make(task: str, **options: Any) -> BaseEnv:
 
 
 class GymnasiumEnv(BaseEnv):
-    """Making one steps a spare env once, to learn the shapes that the compiled update needs.
+    """Making one steps a spare env, to learn the shapes and the metrics that the compiled update needs.
 
     Args:
         kind: The env's class, where `task` is not registered.
         env: A function that makes one env of your own. `task` is then only its name.
         vector: How to step many: in turn, in a process each, or by your function of their number.
         autoreset: By default `"same_step"`, which spends no step on a reset.
-        metrics: The numbers in `info` to log. By default, those that the first step has.
+        metrics: The numbers in `info` to log. By default, those that a first episode has.
         **options: For `gymnasium.make`, or for `env`.
     """
+
+    _seconds_for_first_episode = 2.0
 
     def __init__(
         self,
@@ -82,16 +84,18 @@ class GymnasiumEnv(BaseEnv):
             self._vector = _repeating(self._single, _chosen("vector", vector, _VECTORS), self._mode)
             spare = _repeating(self._single, gym.vector.SyncVectorEnv, self._mode)
         self._own = env is not None
+        defining = {"env": env, "vector": vector if callable(vector) else None, "autoreset": autoreset}
+        self._made_with = {key: value for key, value in defining.items() if value} | options
         names = None if metrics is None else (metrics,) if isinstance(metrics, str) else tuple(metrics)
         try:
             with blaming_options(self.name, options):
-                stepper = Stepper(spare, 1, names)
+                stepper = Stepper(spare, 1, Metrics(names or ()))
         except gym.error.DependencyNotInstalled as error:
             raise MissingExtraError(f"{self.name} needs more than Gymnasium itself: {error}") from error
         with closing(stepper):
-            self._learn_from(stepper)
+            self._learn_from(stepper, finds_metrics=names is None)
 
-    def _learn_from(self, stepper: Stepper) -> None:
+    def _learn_from(self, stepper: Stepper, *, finds_metrics: bool) -> None:
         envs = stepper.envs
         if stepper.mode not in _MODES.values():
             raise InputError(
@@ -101,8 +105,13 @@ class GymnasiumEnv(BaseEnv):
         if (part := unsupported_part(envs.single_observation_space)) is not None:
             raise InputError(f"{self.name} observes a {type(part).__name__}, which has no fixed shape.")
         stepper.reset(0)
+        envs.action_space.seed(0)
+        if finds_metrics:
+            stepper.metrics = _metrics_of_an_episode(stepper, self._seconds_for_first_episode)
         self._example = Outcome(**stepper.step(stepper.random_action()))
-        self._metrics = tuple(self._example.metrics or ())
+        self._metrics = stepper.metrics._replace(
+            flags=frozenset(stepper.flags), warns_of_others=finds_metrics
+        )
         self._filmed_as_made = envs.render_mode == "rgb_array"
         self._has_frames = "rgb_array" in envs.metadata.get("render_modes", ())
         self._on_mujoco = any(hasattr(one.unwrapped, "mujoco_renderer") for one in getattr(envs, "envs", ()))
@@ -158,6 +167,16 @@ class _LocalVector(HostVector):
 
     def close_on_host(self) -> None:
         self._stepper.close()
+
+
+def _metrics_of_an_episode(stepper: Stepper, seconds: float) -> Metrics:
+    """Play at random to an episode's end, since some numbers are given only there, or for that long."""
+    first = latest = stepper.step(stepper.random_action())
+    deadline = time.monotonic() + seconds
+    while not latest["ended"].any() and time.monotonic() < deadline:
+        latest = stepper.step(stepper.random_action())
+    gives_success_throughout = not np.isnan(first["is_success"]).all()
+    return Metrics((*sorted(stepper.seen), *["is_success"] * gives_success_throughout))
 
 
 def _spec(task: str, kind: Callable[..., gym.Env] | None) -> gym.envs.registration.EnvSpec:

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from rollscope.envs.env import BaseEnv
-from rollscope.envs.vector import Outcome, VectorEnv
+from rollscope.envs.vector import BaseEnv, Outcome, VectorEnv
 
 
 class HostVector(VectorEnv):

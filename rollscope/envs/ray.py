@@ -14,10 +14,9 @@ from rollscope.core.errors import InputError, checked_count
 from rollscope.envs._adapting import blaming_options
 from rollscope.envs._ray_cluster import connect, ray
 from rollscope.envs._ray_worker import Supervision, Worker, actor_class, joined
-from rollscope.envs.env import BaseEnv
 from rollscope.envs.gymnasium import GymnasiumEnv
 from rollscope.envs.host import HostVector
-from rollscope.envs.vector import Outcome, VectorEnv
+from rollscope.envs.vector import BaseEnv, Outcome, VectorEnv
 
 __all__ = ["make"]
 
@@ -57,6 +56,8 @@ def make(
 
 
 class _RayEnv(GymnasiumEnv):
+    _seconds_for_first_episode = 0.0  # an env that hangs or crashes must not take the driver with it
+
     def __init__(self, task: str, workers: int, supervision: Supervision, options: dict[str, Any]) -> None:
         super().__init__("ray", task, **options)
         self._workers, self._supervision = workers, supervision

@@ -1,5 +1,7 @@
 """Many envs as one, with resets done: the only form that the trainer and the callbacks see."""
 
+import inspect
+from contextlib import suppress
 from typing import Self
 
 import jax
@@ -8,7 +10,6 @@ import numpy as np
 from flax import struct
 
 from rollscope.core.signals import Rollout
-from rollscope.envs.env import BaseEnv
 from rollscope.envs.spaces import Box, Space
 from rollscope.reducers.tree import Tree
 
@@ -58,6 +59,51 @@ class Outcome(struct.PyTreeNode):
         """With the steps of all other envs invalid."""
         valid = jnp.broadcast_to(along(envs, self.terminated), self.terminated.shape)
         return self.replace(valid=valid if self.valid is None else valid & self.valid)
+
+
+class BaseEnv:
+    """What the trainer knows of any env.
+
+    Attributes:
+        agents: The names of several agents that share a policy, and so an action space.
+        tells_truncation: False where a time limit looks like any other end, so that no rate of it is logged.
+    """
+
+    action_space: Space
+    agents: tuple[str, ...] = ()
+    tells_truncation = True
+    _made_with: dict[str, object]
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        """Note the constructor's arguments, which tell this env from others of its class."""
+        env, options = super().__new__(cls), {}
+        with suppress(TypeError):  # `__init__` names what is wrong, and a copy is made with no arguments
+            bound = inspect.signature(cls.__init__).bind(env, *args, **kwargs)
+            bound.apply_defaults()
+            for name, value in list(bound.arguments.items())[1:]:
+                if bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+                    options |= value
+                elif name != "args" or value:
+                    options[name] = value
+        object.__setattr__(env, "_made_with", options)  # a subclass may be a frozen dataclass
+        return env
+
+    @property
+    def name(self) -> str:
+        """Recorded in the trackers and in checkpoints."""
+        return type(self).__name__
+
+    @property
+    def can_render(self) -> bool:
+        raise NotImplementedError
+
+    def vectorized(self, num_envs: int, seed: int, *, render: bool = False) -> "VectorEnv":
+        raise NotImplementedError
+
+
+def options_of(env: BaseEnv) -> dict[str, object]:
+    """Return the options that the env was made with, less those that only say how it is stepped."""
+    return env._made_with
 
 
 class VectorEnv:

@@ -7,6 +7,7 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from rollscope.atomic import sync
 from rollscope.core.errors import InputError
 
 
@@ -69,7 +70,8 @@ class AppendFile:
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("ab", buffering=0)
-        self.size = self._file.tell()
+        self.size = self._synced_size = self._file.tell()
+        self._is_new = not self.size
 
     def append(self, data: bytes) -> None:
         if not os.fstat(self._file.fileno()).st_nlink and not Path(self._file.name).exists():
@@ -85,5 +87,17 @@ class AppendFile:
             raise
         self.size += written
 
+    def sync(self) -> None:
+        """Put what was appended on the disk, so that it outlasts a power cut."""
+        if self._synced_size == self.size:
+            return
+        path, self._synced_size = Path(self._file.name), self.size
+        sync(path)
+        if self._is_new:  # its folder may be new too
+            sync(path.parent)
+            sync(path.parent.parent)
+            self._is_new = False
+
     def close(self) -> None:
+        self.sync()
         self._file.close()

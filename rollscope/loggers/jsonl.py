@@ -52,6 +52,10 @@ class JsonlLogger(Logger):
         self._file.append(self._line_break + _encode(line) + b"\n")
         self._start, self._line_break = None, b""
 
+    def flush(self) -> None:
+        if self._file is not None:
+            self._file.sync()
+
     def close(self) -> None:
         if self._file is not None:
             file, self._file = self._file, None

@@ -1,22 +1,22 @@
 """One call of `fit`: the loop on the host, and what callbacks see of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 
 from rollscope.callbacks.trainer.checkpoint import CheckpointCallback
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.callbacks.trainer.training import TrainerCallback
+from rollscope.core.host.interrupts import Interrupts
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.traced.members import Member
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.state import MonitorState
-from rollscope.envs.env import BaseEnv
+from rollscope.envs.vector import BaseEnv
 from rollscope.ppo.algorithm import TrainState
 from rollscope.ppo.config import PPOConfig
-from rollscope.ppo.interrupts import Interrupts
 from rollscope.ppo.policy import Policy
 from rollscope.ppo.program import Program, on_any_host
 from rollscope.ppo.sweep import Sweep
@@ -33,6 +33,8 @@ class Run:
     monitor: Monitor
     program: Program
     updates: int
+    about: Mapping[str, object] = field(default_factory=dict)
+    """More for each checkpoint to hold."""
 
     def __post_init__(self) -> None:
         self.seeds, self.ending = self.program.seeds, False
@@ -118,6 +120,7 @@ class Run:
 
     def snapshot(self) -> Checkpoint:
         meta = {
+            **self.about,
             "env": self.env.name,
             "config": self.config.model_dump(mode="json"),
             "sweep": list(self.sweep.items()),  # their order decides that of the runs

@@ -19,19 +19,18 @@ from rollscope.callbacks.trainer.checkpoint import CheckpointCallback
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.core.callback import Callback
 from rollscope.core.errors import InputError
+from rollscope.core.host.interrupts import Interrupts
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.logger import Logger, checked_loggers
 from rollscope.core.records import Record
 from rollscope.core.traced.members import members_of
 from rollscope.core.traced.monitor import Monitor
-from rollscope.envs.env import BaseEnv
-from rollscope.envs.vector import VectorEnv
+from rollscope.envs.vector import BaseEnv, VectorEnv
 from rollscope.loggers import ConsoleLogger
 from rollscope.loggers.files import local_path
 from rollscope.ppo import resume as resuming
 from rollscope.ppo.algorithm import Network, Optimizer
 from rollscope.ppo.config import PPOConfig
-from rollscope.ppo.interrupts import Interrupts
 from rollscope.ppo.policy import Policy
 from rollscope.ppo.program import Program
 from rollscope.ppo.run import Run
@@ -97,6 +96,7 @@ class Trainer:
             )
         self._loggers = [ConsoleLogger()] if loggers is None else checked_loggers(loggers)
         self._network, self._optimizer, self._mesh = network, optimizer, mesh
+        self._parts = resuming.parts_of(env, network, optimizer)
         self._callbacks: list[Callback] = []
         self._latest = _LatestScalars()
         self._fitting = False
@@ -110,7 +110,9 @@ class Trainer:
         members_of([callback])  # refuses what is no callback, here where the mistake is
         self._callbacks.append(callback)
 
-    def fit(self, *, resume: str | PathLike[str] | None = None) -> FitResult:
+    def fit(
+        self, *, resume: str | PathLike[str] | None = None, allow_changes: Iterable[str] = ()
+    ) -> FitResult:
         """Train up to `total_steps`. A second call goes on from where the first one stopped.
 
         SIGINT and SIGTERM finish the present report, save any checkpoint, flush the loggers, and then raise
@@ -119,6 +121,8 @@ class Trainer:
         Args:
             resume: A `CheckpointCallback`'s directory, from whose latest checkpoint to go on. If it has none
                 yet and this trainer saves there, the run starts afresh and voids what was logged before.
+            allow_changes: The settings and env options that are meant to differ from the checkpoint's, such
+                as `["gamma"]`. Any other difference is refused, save that in `total_steps`.
         """
         if self._fitting:
             raise InputError("fit is running already.")
@@ -129,25 +133,28 @@ class Trainer:
             checkpoint = self._stored(local_path(resume))
         else:
             checkpoint = self._run.snapshot() if self._run else None
+        allowed = [allow_changes] if isinstance(allow_changes, str) else list(allow_changes)
         if checkpoint:
-            resuming.check_settings(
-                checkpoint, self.env.name, self.config, self._sweep, resuming.FOR_TRAINING
-            )
+            resuming.check_for_training(checkpoint, self._settings(), allowed)
         self._fitting = True
         try:
             with self._envs() as envs:
-                return self._fit(envs, checkpoint, resumes=bool(checkpoint or resume))
+                return self._fit(envs, checkpoint, allowed, resumes=bool(checkpoint or resume))
         finally:
             self._fitting = False
 
     def load_policy(self, directory: str | PathLike[str], *, best: bool = False) -> Policy:
         """The policy of the latest checkpoint, or of the best."""
         checkpoint = checkpoint_store.load(directory, best=best)
-        resuming.check_settings(checkpoint, self.env.name, self.config, self._sweep, resuming.FOR_ACTING)
+        resuming.check_for_acting(checkpoint, self._settings())
         with self._envs() as envs:
             policy = self._program(envs, Monitor([])).init()[0].policy
             resuming.refuse(checkpoint.misfits(policy, "train/policy"))
             return checkpoint.filled(policy, "train/policy")
+
+    def _settings(self) -> resuming.Settings:
+        sweep = [list(pair) for pair in self._sweep.items()]  # their order decides that of the runs
+        return {"env": self.env.name, **self.config.model_dump(mode="json"), "sweep": sweep, **self._parts}
 
     def _stored(self, folder: Path) -> Checkpoint | None:
         """None for a job that has not reached its first checkpoint. Any other empty folder is a mistake."""
@@ -172,21 +179,27 @@ class Trainer:
     def _program(self, envs: VectorEnv, monitor: Monitor) -> Program:
         return Program(envs, self.config, self._sweep, self._network, self._optimizer, monitor, self._mesh)
 
-    def _fit(self, envs: VectorEnv, checkpoint: Checkpoint | None, resumes: bool) -> FitResult:
+    def _fit(
+        self, envs: VectorEnv, checkpoint: Checkpoint | None, allowed: list[str], resumes: bool
+    ) -> FitResult:
         config = self.config
         monitor = Monitor([_EnvStatus(envs), *self._callbacks, self._latest])
         program = self._program(envs, monitor)
         meta = checkpoint.meta if checkpoint else {}
         if checkpoint:
-            resuming.refuse(checkpoint.misfits(program.shapes[0], "train"))
+            resuming.check_learner(checkpoint, program.shapes[0], self._settings(), allowed)
+            resuming.check_total_steps(checkpoint, config)
         for name, remembered in meta.get("callbacks", {}).items():
             if remembered and name in monitor.members:
                 monitor.members[name].callback.load_state_dict(remembered)
-        run = Run(self.env, config, self._sweep, monitor, program, meta.get("updates", 0))
+        env_changes = resuming.env_changes(checkpoint, self._settings()) if checkpoint else 0
+        about = {"parts": self._parts, "env_changes": env_changes}
+        run = Run(self.env, config, self._sweep, monitor, program, meta.get("updates", 0), about)
         reporter = Reporter(
             monitor,
             self._loggers,
-            config={"env": self.env.name, **config.model_dump(mode="json")},
+            config={"env": self.env.name, **config.model_dump(mode="json")}
+            | {name: part for name, part in self._parts.items() if part},
             total_steps=config.num_updates * config.steps_per_update,
             run_id=meta.get("run_id"),
             resume_step=run.step if resumes else None,

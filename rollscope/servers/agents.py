@@ -11,10 +11,10 @@ from typing import Self
 import httpx
 
 from rollscope.core.errors import InputError
+from rollscope.core.masking import Masker
 from rollscope.datasets.read.lines import RowError
 from rollscope.datasets.read.rows import Row, parse_row
 from rollscope.servers.config.schema import AGENTS
-from rollscope.servers.masking import Masker
 from rollscope.servers.models import configured_model
 from rollscope.servers.state import Launch
 from rollscope.servers.tasks import CONFIGURED_MODEL

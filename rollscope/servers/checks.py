@@ -8,10 +8,10 @@ from itertools import filterfalse
 from pathlib import Path
 
 from rollscope.core.errors import InputError, require
+from rollscope.core.masking import Masker
 from rollscope.servers.config.schema import SERVER_TYPES
 from rollscope.servers.example_data import find_problems, gym_accepts
 from rollscope.servers.folders import activation, add_pytest, build_environments, dependency_file, python_of
-from rollscope.servers.masking import Masker
 from rollscope.servers.state import log_folder
 from rollscope.servers.supervisor import ChildError, Signalled, Supervisor
 from rollscope.servers.terminal import print_table, say

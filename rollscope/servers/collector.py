@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 
+from rollscope.core.masking import Masker
 from rollscope.core.wording import counted
 from rollscope.datasets.read.rows import Row
 from rollscope.servers.agents import (
@@ -21,7 +22,7 @@ from rollscope.servers.agents import (
 )
 from rollscope.servers.failures import cause_of_failure, has_failed, is_final
 from rollscope.servers.journal import Journal
-from rollscope.servers.masking import Masker, mask_own_arguments
+from rollscope.servers.processes import mask_own_arguments
 from rollscope.servers.tasks import CONFIGURED_MODEL, TASK_DIGEST, Job, agent_named_in
 from rollscope.servers.terminal import progress_bar, say
 

@@ -14,13 +14,13 @@ import psutil
 from pydantic_core import to_json
 
 from rollscope.core.errors import InputError, require
+from rollscope.core.masking import Masker
 from rollscope.servers import gym
 from rollscope.servers.config.schema import LOOPBACK, SERVER_TYPES, Config, Server
 from rollscope.servers.folders import activation, build_environments, find_folder, python_of
 from rollscope.servers.head import Head
-from rollscope.servers.masking import Masker, mask_own_arguments
 from rollscope.servers.network import answers, reserve, url_of
-from rollscope.servers.processes import Child
+from rollscope.servers.processes import Child, mask_own_arguments
 from rollscope.servers.ray_cluster import start_ray
 from rollscope.servers.state import CONFIG_VARIABLE, Instance, Launch, ProcessId, claim, log_folder
 from rollscope.servers.supervisor import ChildError, Signalled, Supervisor

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections import deque
@@ -11,11 +12,19 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from setproctitle import setproctitle
 
-from rollscope.servers.masking import Masker
+from rollscope.core.masking import Masker
 
 POLL_SECONDS = 0.05
 _TAIL_LINES = 20
+
+
+def mask_own_arguments(masker: Masker) -> None:
+    """Take secrets that were typed on the command line out of what `ps` shows for this process."""
+    masked = [masker.text(argument) for argument in sys.orig_argv]
+    if masked != sys.orig_argv:
+        setproctitle(" ".join(masked))
 
 
 class Child:

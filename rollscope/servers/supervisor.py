@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import FrameType
 from typing import Self
 
-from rollscope.servers.masking import Masker
+from rollscope.core.host.interrupts import Interrupts
+from rollscope.core.masking import Masker
 from rollscope.servers.processes import POLL_SECONDS, Child, stop_sessions
 from rollscope.servers.terminal import progress_bar, say
 
@@ -33,19 +33,17 @@ class Supervisor:
         self._logs, self._masker, self._grace, self._on_start = logs, masker, grace, on_start
         self._children: list[Child] = []
         self._jobs: set[Child] = set()
-        self._signals: list[int] = []
-        self._previous_handlers: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        self._interrupts = Interrupts(*([] if under_nohup else [signal.SIGHUP]), hold_all=True)
+        self._signals = self._interrupts.received
 
     def __enter__(self) -> Self:
-        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
-            self._previous_handlers[number] = signal.signal(number, lambda got, _: self._signals.append(got))
+        self._interrupts.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop_all()
-        for number, handler in self._previous_handlers.items():
-            signal.signal(number, handler)
+        self._interrupts.__exit__()
 
     def start(
         self,

@@ -9,8 +9,8 @@ from flax import nnx
 from rollscope import MetricsCallback, PPOConfig
 from rollscope.callbacks import EvalCallback, HealthConfig
 from rollscope.envs import make
-from rollscope.envs.batched import Batched
 from rollscope.envs.cartpole import CartPole
+from rollscope.envs.env import Batched
 from rollscope.envs.pendulum import Pendulum
 from rollscope.ppo import rollout as acting
 from rollscope.ppo.distributions import Categorical

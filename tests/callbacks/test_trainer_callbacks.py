@@ -18,7 +18,7 @@ from rollscope.callbacks import (
 from rollscope.callbacks.trainer.checkpoint_store import saved_steps
 from rollscope.callbacks.trainer.training import TrainerCallback
 from rollscope.envs import Discrete, Env, Step, make
-from rollscope.envs.batched import Batched
+from rollscope.envs.env import Batched
 from rollscope.loggers import MemoryLogger, TensorBoardLogger, WandbLogger
 from tests.helpers import ROOT, curves, tiny_config, train
 from tests.readback import read_tensorboard, read_wandb

@@ -83,7 +83,7 @@ def test_bad_input_is_named_and_leaves_nothing_behind(flags, file, message, tmp_
 def test_settings_are_taken_as_people_write_them(monkeypatch):
     seen = []
 
-    def refuse(options, logdir):
+    def refuse(options, *_):
         seen.append(options)
         raise InputError("far enough")
 

@@ -1,14 +1,17 @@
 import sys
+import warnings
 from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rollscope.callbacks import EvalCallback
+from rollscope import MetricsCallback, Trainer
+from rollscope.callbacks import CheckpointCallback, EvalCallback
 from rollscope.core.errors import InputError
 from rollscope.envs import Discrete, make
 from tests.envs.adapters import assert_life_cycle, play, run_example, series, total, train
+from tests.helpers import tiny_config
 
 gym = pytest.importorskip("gymnasium")
 spaces = gym.spaces
@@ -62,7 +65,7 @@ def test_returns_agree_with_gymnasiums_count(autoreset):
         counters.append(gym.wrappers.RecordEpisodeStatistics(env))
         return counters[-1]
 
-    records = train(make("gymnasium:counted", env=counted, autoreset=autoreset), 10)
+    records = train(make("gymnasium:counted", env=counted, autoreset=autoreset, metrics=[]), 10)
     returns = [value for counter in counters for value in counter.return_queue]
     assert len(set(returns)) > 5
     assert series(records, "episode/total")[-1] == len(returns)
@@ -84,16 +87,10 @@ def test_an_end_keeps_its_final_observation_and_info(autoreset, seen_next, valid
     assert steps.truncated[:, 0].tolist() == steps.ended[:, 0].tolist() == [False, False, True, False, False]
     assert (steps.valid if valid is None else steps.valid[:, 0].tolist()) == valid
     assert steps.reward[0].tolist() == [6, 6, 6]
-    assert {name: values[:3, 0].tolist() for name, values in steps.metrics.items()} == {
-        "speed": [10, 20, 30],
-        "cost/fuel": [2, 2, 2],
-    }
-
-
-@pytest.mark.parametrize("autoreset", MODES)
-def test_a_metric_of_the_last_step_can_be_named(autoreset):
-    env = make("gymnasium:countdown", env=Countdown, autoreset=autoreset, metrics=["success"])
-    assert play(env, always(0), 4)[1].metrics["success"][:, 0].tolist() == [0, 0, 1, 0]
+    np.testing.assert_equal(
+        {name: np.asarray(values[:3, 0]) for name, values in steps.metrics.items()},
+        {"speed": [10, 20, 30], "cost/fuel": [2, 2, 2], "success": [np.nan, np.nan, 1]},
+    )
 
 
 def test_processes_give_what_a_loop_gives():
@@ -130,7 +127,7 @@ def test_evaluation_video_and_resume(tmp_path):
 
 def test_an_envs_error_keeps_its_type():
     with pytest.raises(ZeroDivisionError, match="the simulator broke"):
-        play(make("gymnasium:countdown", env=Countdown, breaks_at=2), always(0), 4)
+        play(make("gymnasium:countdown", env=Countdown, breaks_at=2, metrics=[]), always(0), 4)
 
 
 def test_a_task_by_name():
@@ -236,3 +233,46 @@ def test_an_evaluation_that_is_cut_before_the_score_says_so():
     with pytest.warns(UserWarning, match="has no score for an evaluation episode"):
         records = train(make("gymnasium:scores", env=clipped_scores), 1, EvalCallback(64, 2, max_steps=3))
     assert means(records, "eval/episode/return") == [{2}]
+
+
+class Sparse(Scores):
+    """Gives `score` on the last step, `bumped` once in every other episode, and `rare` in the third."""
+
+    episodes = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes += 1
+        return super().reset()
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        info = {4: {"score": 7}, 2: {"bumped": True} if self.episodes % 2 else {}}.get(self.clock, {})
+        return *outcome, info | ({"rare": 1} if self.episodes == 3 else {})
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("autoreset", "metrics"), [("same_step", None), ("next_step", ["score", "bumped"])])
+def test_a_value_that_some_steps_lack_is_that_value(autoreset, metrics):
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        records = train(
+            make("gymnasium:sparse", env=Sparse, autoreset=autoreset, metrics=metrics),
+            2,
+            level="episodes,env_metrics",
+        )
+    assert means(records, "episode/score", "env/score") == [{7}, {7}]
+    assert total(records, "bumped") / series(records, "episode/total")[-1] == pytest.approx(0.5, abs=0.1)
+    assert set(series(records, "episode/bumped/max")) == {1}
+    assert sum("info has 'rare'" in str(each.message) for each in shown) == (metrics is None)
+
+
+@pytest.mark.heavy
+def test_a_checkpoint_resumes_with_more_metrics(tmp_path):
+    def fit(updates, metrics):
+        callbacks = MetricsCallback("episodes", episode_window=4), CheckpointCallback(tmp_path)
+        env, config = make("gymnasium:sparse", env=Sparse, metrics=metrics), tiny_config(updates, num_envs=2)
+        return Trainer(env, config, loggers=[], callbacks=callbacks).fit(resume=tmp_path).scalars
+
+    fit(1, [])
+    scalars = fit(2, ["score"])
+    assert (scalars["episode/total"], scalars["episode/score/mean"]) == (16, 7)

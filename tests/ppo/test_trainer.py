@@ -9,8 +9,8 @@ from flax import nnx
 
 from rollscope import ALL, NONE, Callback, MetricsCallback, PPOConfig, Trainer
 from rollscope.envs import Box, Discrete, Env, Step, make
-from rollscope.envs.batched import Batched
 from rollscope.envs.cartpole import CartPole
+from rollscope.envs.env import Batched
 from rollscope.loggers import MemoryLogger, TensorBoardLogger, WandbLogger
 from rollscope.loggers.glossary import description_of
 from rollscope.ppo.distributions import Categorical, Gaussian

@@ -14,11 +14,11 @@ from omegaconf import OmegaConf
 
 from rollscope.cli import main
 from rollscope.core.errors import InputError
+from rollscope.core.masking import Masker
 from rollscope.servers import gym
 from rollscope.servers.config import load_config
 from rollscope.servers.folders import build_environments, python_of
 from rollscope.servers.head import Head
-from rollscope.servers.masking import Masker
 from rollscope.servers.supervisor import Supervisor
 
 KEY = "sk-for-the-servers-alone"

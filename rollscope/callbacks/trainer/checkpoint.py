@@ -1,6 +1,7 @@
 """Saves the whole run, so that it can resume."""
 
 import logging
+import sys
 import tempfile
 import textwrap
 from os import PathLike
@@ -17,11 +18,14 @@ from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Record
 from rollscope.loggers.files import local_path
 
-_LOGGER_DEADLINE = 5.0
+log = logging.getLogger("rollscope")
+
+_LAST_FLUSH_SECONDS = 5.0
+"""A SIGKILL may follow a SIGTERM, so the last checkpoint does not wait long for the loggers."""
 
 
 class CheckpointCallback(TrainerCallback):
-    """Saves every `every_steps` env steps and at the end, also after a stop or a signal (not an exception).
+    """Saves every `every_steps` env steps and at the end, also after a stop, a signal or an exception.
 
     Resume with `trainer.fit(resume=directory)`. A failed save is shown, and the run goes on.
 
@@ -49,10 +53,13 @@ class CheckpointCallback(TrainerCallback):
         self._keep = checked_count("keep_last", keep_last)
         self._watcher = KeyWatcher(best_key, mode) if best_key else None
         self._score: float | None = None
+        self._training: Training | None = None
+        self._tried_step = 0
         self.failed = False
 
     def on_fit(self, training: Training) -> None:
         super().on_fit(training)
+        self._training, self._tried_step = training, training.step
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.directory).close()
@@ -75,12 +82,25 @@ class CheckpointCallback(TrainerCallback):
     def after_report(self, training: Training) -> None:
         if training.ending or (self._every and training.due(self._every)):
             with training.reporter.paused():
-                self._save(training)
+                self._save(training, is_last=training.ending)
 
-    def _save(self, training: Training) -> None:
+    def on_end(self, reporter: Reporter) -> None:
+        """Save the updates that an exception would lose."""
+        training, self._training = self._training, None
+        if training is None or training.step == self._tried_step:
+            return
+        # A second Ctrl-C may fall in the middle of an update, and other hosts would not join in the saving.
+        if isinstance(sys.exception(), KeyboardInterrupt) or jax.process_count() > 1:
+            return
+        try:
+            self._save(training, is_last=True)
+        except RuntimeError:  # JAX's, for arrays that a failed update has used up
+            log.error("No checkpoint at step %d: the state was lost with its update.", training.step)
+
+    def _save(self, training: Training, *, is_last: bool) -> None:
+        self._tried_step = training.step
         # A resume voids only later steps, so whatever the trackers lack up to here would stay missing.
-        training.reporter.delivery.flush(_LOGGER_DEADLINE)
-        log = logging.getLogger("rollscope")
+        training.reporter.delivery.flush(_LAST_FLUSH_SECONDS if is_last else None)
         by_seed = (
             np.isfinite(leaf).reshape(len(training.seeds), -1)
             for leaf in jax.tree.leaves(training.policy.params)

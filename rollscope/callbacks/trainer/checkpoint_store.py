@@ -1,7 +1,8 @@
 """Checkpoints on disk, through orbax.
 
 Each is a folder named for its env step, with `arrays` (a flat list), `meta` (JSON: the format version, the
-arrays' names and checksum, and what the trainer and the callbacks asked to keep) and `metrics` (its score).
+arrays' names and checksum, and what the trainer and the callbacks asked to keep) and `metrics` (its score,
+and how often a resume had changed the env by then).
 
 orbax's own manager reads every checkpoint when it opens, so that one damaged file would block them all.
 """
@@ -22,6 +23,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from rollscope.atomic import sync
 from rollscope.core.errors import InputError
 from rollscope.core.traced.upgrade import carry_from_format_1
 from rollscope.loggers.files import local_path
@@ -106,44 +108,51 @@ def saved_steps(directory: str | PathLike[str]) -> list[int]:
 def save(
     directory: str | PathLike[str], step: int, checkpoint: Checkpoint, score: float | None, keep: int
 ) -> None:
-    """Write a checkpoint, then delete all but the last `keep` and the one with the highest score."""
+    """Write a checkpoint, then delete all but the last `keep` and the best of each env."""
     import orbax.checkpoint as ocp  # it takes seconds, which a run without checkpoints is spared
 
     folder, arrays = local_path(directory), checkpoint.arrays
     about = {"format_version": FORMAT_VERSION, "names": list(arrays), "checksum": _checksum(arrays.values())}
+    env_changes = checkpoint.meta.get("env_changes", 0)
     contents = ocp.args.Composite(
         arrays=ocp.args.PyTreeSave(list(arrays.values())),
         meta=ocp.args.JsonSave({**checkpoint.meta, **about}),
-        metrics=ocp.args.JsonSave({"score": _UNSCORED if score is None else score}),
+        metrics=ocp.args.JsonSave(
+            {"score": _UNSCORED if score is None else score, "env_changes": env_changes}
+        ),
     )
     handler = ocp.CompositeCheckpointHandler("arrays", "meta", metrics=ocp.JsonCheckpointHandler("metrics"))
     with ocp.Checkpointer(handler) as checkpointer:
         checkpointer.save(folder / str(step), contents, force=True)
     if jax.process_index() == 0:
+        for path in (*(folder / str(step)).rglob("*"), folder / str(step), folder, folder.parent):
+            sync(path)  # or a power cut could take both this one and those that it replaces
         _prune(folder, keep)
 
 
 def _prune(folder: Path, keep: int) -> None:
     steps = saved_steps(folder)
-    for step in set(steps[:-keep]) - set(_best_first(folder)[:1]):
+    for step in set(steps[:-keep]) - {ranked[0] for ranked in _rankings(folder).values() if ranked}:
         (folder / str(step)).rename(folder / f"{step}.{time.time_ns()}.pruned")  # a kill leaves no half
     for pattern in _LEFTOVERS:
         for leftover in folder.glob(pattern):
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _best_first(folder: Path) -> list[int]:
-    """The steps of the checkpoints that have a score."""
-    scored = []
-    for step in saved_steps(folder):
+def _rankings(folder: Path) -> dict[int, list[int]]:
+    """Rank the steps that have a score, best first, for each env in turn that the run has trained in."""
+    scores: dict[int, dict[int, float]] = {}
+    for step in reversed(saved_steps(folder)):  # the later one wins a tie
         try:
-            score = float(json.loads((folder / f"{step}/metrics/metrics").read_bytes())["score"])
+            metrics = json.loads((folder / f"{step}/metrics/metrics").read_bytes())
+            score = float(metrics["score"])
         except (FileNotFoundError, KeyError, TypeError, ValueError):
             log.warning("The checkpoint %s has lost its score.", folder / str(step))
             continue
+        of_env = scores.setdefault(metrics.get("env_changes", 0), {})
         if score > _UNSCORED:
-            scored.append((score, step))
-    return [step for _, step in sorted(scored, reverse=True)]
+            of_env[step] = score
+    return {env: sorted(own, key=own.__getitem__, reverse=True) for env, own in scores.items()}
 
 
 def load(directory: str | PathLike[str], *, best: bool = False) -> Checkpoint:
@@ -151,7 +160,7 @@ def load(directory: str | PathLike[str], *, best: bool = False) -> Checkpoint:
     folder = local_path(directory)
     if not (steps := saved_steps(folder)[::-1]):
         raise InputError(f"{directory} holds no checkpoint.")
-    if best and not (steps := _best_first(folder)):
+    if best and not (steps := max(_rankings(folder).items(), default=(0, []))[1]):
         raise InputError(f"No checkpoint in {directory} has a score, so none is the best.")
     for step, next_choice in zip(steps, steps[1:], strict=False):  # noqa: RUF007
         try:

@@ -4,23 +4,19 @@ import time
 from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
 from rollscope.callbacks.metrics import MetricsCallback
-from rollscope.callbacks.trainer.playing import play_episodes
+from rollscope.callbacks.trainer.playing import Policy, play_episodes
 from rollscope.callbacks.trainer.training import TrainerCallback, Training
 from rollscope.core.errors import checked_count, warn_user
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.packet import Packet
+from rollscope.envs.vector import BaseEnv, VectorEnv
 from rollscope.reducers.percentiles import checked_percentiles
-
-if TYPE_CHECKING:
-    from rollscope.envs.env import BaseEnv
-    from rollscope.envs.vector import VectorEnv
-    from rollscope.ppo.policy import Policy
 
 
 class EvalCallback(TrainerCallback):
@@ -46,7 +42,7 @@ class EvalCallback(TrainerCallback):
         max_steps: int = 10_000,
         percentiles: Iterable[float] = (),
         histograms: bool = False,
-        env: "BaseEnv | None" = None,
+        env: BaseEnv | None = None,
         prefix: str = "eval",
         seed: int = 0,
         at_start: bool = False,
@@ -108,7 +104,7 @@ class EvalCallback(TrainerCallback):
             with closing(self._envs):
                 self._envs = None
 
-    def _play_episodes(self, envs: "VectorEnv", policy: "Policy", seed: jax.Array, step: jax.Array) -> Packet:
+    def _play_episodes(self, envs: VectorEnv, policy: Policy, seed: jax.Array, step: jax.Array) -> Packet:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self._seed), seed), step)
         return play_episodes(
             envs, self._monitor, policy, key, deterministic=self._deterministic, max_steps=self._max_steps

@@ -1,7 +1,7 @@
 """Whole episodes of a policy: many for a score, or one for a film."""
 
 from operator import itemgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,21 @@ from rollscope.core.signals import Rollout
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.packet import Packet
 from rollscope.core.traced.state import MonitorState
+from rollscope.envs.vector import BaseEnv, VectorEnv
 from rollscope.reducers.tree import Tree
 
-if TYPE_CHECKING:
-    from rollscope.envs.env import BaseEnv
-    from rollscope.envs.vector import VectorEnv
-    from rollscope.ppo.policy import Policy
-
 _CHUNK = 25
+
+
+class Policy(Protocol):
+    """What these callbacks need of the trainer's policy, which is a pytree."""
+
+    @property
+    def params(self) -> Tree: ...
+
+    def initial_memory(self, batch_shape: tuple[int, ...]) -> Tree: ...
+
+    def act(self, obs: Tree, memory: Tree, key: jax.Array | None = None) -> tuple[Tree, Tree]: ...
 
 
 class _Game(NamedTuple):
@@ -31,15 +38,15 @@ class _Game(NamedTuple):
     earned: jax.Array
 
 
-def by_run(policy: "Policy", runs: int) -> list["Policy"]:
+def by_run(policy: Policy, runs: int) -> list[Policy]:
     """The arrays of several seeds' policy lead with their axis, and those of a lone one do not."""
     return [policy] if runs == 1 else [jax.tree.map(itemgetter(run), policy) for run in range(runs)]
 
 
 def play_episodes(
-    envs: "VectorEnv",
+    envs: VectorEnv,
     monitor: Monitor,
-    policy: "Policy",
+    policy: Policy,
     key: jax.Array,
     *,
     deterministic: bool,
@@ -77,11 +84,11 @@ def play_episodes(
 class Camera:
     """Films episodes with a policy's most likely actions, in an env of its own."""
 
-    def __init__(self, env: "BaseEnv") -> None:
+    def __init__(self, env: BaseEnv) -> None:
         self._envs = env.vectorized(1, 2**21, render=True)
         self._reset, self._advance = jax.jit(self._envs.reset), jax.jit(self._step)
 
-    def film(self, policy: "Policy", key: jax.Array, max_steps: int, frame_skip: int, fps: float) -> Video:
+    def film(self, policy: Policy, key: jax.Array, max_steps: int, frame_skip: int, fps: float) -> Video:
         state, obs = jax.block_until_ready(self._reset(key))
         memory, frames = policy.initial_memory(self._envs.batch_shape), []
         for step in range(max_steps):
@@ -95,9 +102,7 @@ class Camera:
     def close(self) -> None:
         self._envs.close()
 
-    def _step(
-        self, policy: "Policy", key: jax.Array, state: Tree, obs: Tree, memory: Tree
-    ) -> tuple[Tree, ...]:
+    def _step(self, policy: Policy, key: jax.Array, state: Tree, obs: Tree, memory: Tree) -> tuple[Tree, ...]:
         action, memory = policy.act(obs, memory)
         key, step_key = jax.random.split(key)
         state, outcome = self._envs.step(step_key, state, action)

@@ -1,18 +1,16 @@
 """Callbacks that need the trainer itself: its env, its policy, or its whole state."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
+from rollscope.callbacks.trainer.playing import Policy
 from rollscope.core.callback import Callback
 from rollscope.core.errors import InputError
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.traced.monitor import Monitor
+from rollscope.envs.vector import BaseEnv
 from rollscope.reducers.tree import Tree
-
-if TYPE_CHECKING:
-    from rollscope.envs.env import BaseEnv
-    from rollscope.ppo.policy import Policy
 
 
 class Training(Protocol):
@@ -23,10 +21,10 @@ class Training(Protocol):
         """Env steps so far."""
 
     @property
-    def env(self) -> "BaseEnv": ...
+    def env(self) -> BaseEnv: ...
 
     @property
-    def policy(self) -> "Policy":
+    def policy(self) -> Policy:
         """With several seeds, its arrays have a leading axis: see `over_seeds`."""
 
     @property

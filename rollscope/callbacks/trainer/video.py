@@ -1,18 +1,14 @@
 """A GIF of the policy at play."""
 
 import logging
-from typing import TYPE_CHECKING
 
 import jax
 
-from rollscope.callbacks.trainer.playing import Camera, by_run
+from rollscope.callbacks.trainer.playing import Camera, Policy, by_run
 from rollscope.callbacks.trainer.training import TrainerCallback, Training
 from rollscope.core.errors import InputError, checked_count
 from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Video
-
-if TYPE_CHECKING:
-    from rollscope.ppo.policy import Policy
 
 
 class VideoCallback(TrainerCallback):
@@ -56,7 +52,7 @@ class VideoCallback(TrainerCallback):
             self._camera.close()
             self._camera = None
 
-    def _film(self, training: Training, policy: "Policy") -> Video:
+    def _film(self, training: Training, policy: Policy) -> Video:
         self._camera = self._camera or Camera(training.env)
         key = jax.random.key(training.step % 2**31)
         return self._camera.film(policy, key, self._max_steps, self._frame_skip, self._fps)

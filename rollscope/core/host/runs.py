@@ -11,6 +11,7 @@ import numpy as np
 
 from rollscope.core.errors import InputError, warn_user
 from rollscope.core.host.seeds import summarize_seeds
+from rollscope.core.masking import masked
 from rollscope.core.records import Record
 from rollscope.core.settings import flattened, unpacked
 
@@ -49,6 +50,7 @@ class Runs:
                 f"[{{'lr': 0.001, 'seed': 0}}, {{'lr': 0.001, 'seed': 1}}], not {runs!r}."
             )
         settings = [{str(key): _simplest(value) for key, value in run.items()} for run in listed]
+        settings = [masked(run) for run in settings]
         names, members = group_names(settings), defaultdict(list)
         for index, name in enumerate(names):
             members[name].append(index)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from rollscope.core.errors import InputError
+from rollscope.core.masking import Masker
 from rollscope.servers.config.inheritance import apply_inheritance
 from rollscope.servers.config.interpolation import interpolate
 from rollscope.servers.config.schema import Config, validate
 from rollscope.servers.config.sources import merge_sources
 from rollscope.servers.config.yaml_errors import blaming
-from rollscope.servers.masking import Masker
 
 
 def load_config(arguments: Sequence[str]) -> Config:
