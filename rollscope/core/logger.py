@@ -48,6 +48,9 @@ class Logger:
     patience = 10.0
     """The seconds for which a run may wait for this logger before its oldest records are dropped."""
 
+    lost = 0
+    """For a logger that gathers records: how many of them it has had to give up since `start`."""
+
     def start(self, info: RunInfo) -> None:
         """Check the settings and get ready. After `close`, it may be called again to resume."""
 

@@ -76,7 +76,8 @@ class BaseEnv:
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         """Note the constructor's arguments, which tell this env from others of its class."""
-        env, options = super().__new__(cls), {}
+        env = super().__new__(cls)
+        options: dict[str, object] = {}
         with suppress(TypeError):  # `__init__` names what is wrong, and a copy is made with no arguments
             bound = inspect.signature(cls.__init__).bind(env, *args, **kwargs)
             bound.apply_defaults()

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from rollscope.core.errors import InputError
 from rollscope.core.logger import Ending, Logger, RunInfo
 from rollscope.core.records import Record
-from rollscope.core.settings import plain
 from rollscope.loggers.names import SUMMARY_NAME, RunName, main_run
 from rollscope.loggers.wandb_opener import Opener
 from rollscope.loggers.wandb_traffic import Traffic
@@ -59,12 +58,13 @@ class WandbLogger(Logger):
         import wandb
 
         self._shared, self._ending, self._traffic = self._users_run, "finished", Traffic()
+        self._resume_step = info.resume_step
         try:
             if self._shared is None:
                 self._opener = Opener(self._init_kwargs, info)
                 self._shared = self._opener.users_run()
             if self._shared is not None:
-                self._shared.config.update(plain(info.config), allow_val_change=True)
+                self._shared.config.update(dict(info.config), allow_val_change=True)
         except (wandb.Error, TypeError, ValueError) as error:
             raise InputError(f"WandbLogger cannot start: {error}") from None
         self._is_started = True
@@ -81,6 +81,10 @@ class WandbLogger(Logger):
 
     def write_ending(self, ending: Ending) -> None:
         self._ending = ending
+
+    def flush(self) -> None:
+        for run in self._runs.values():
+            run.flush()
 
     def close(self) -> None:
         owned, self._owned, self._runs, self._is_started = self._owned, [], {}, False
@@ -103,17 +107,17 @@ class WandbLogger(Logger):
         if self._shared is None:
             if not self._opener.is_trial:
                 self._owned.append(self._opener.open(name, settings))
-                return WandbRun(self._owned[-1], self._traffic)
+                return WandbRun(self._owned[-1], self._traffic, self._resume_step)
             self._shared = self._opener.open(RunName("", ""), {})
             self._owned.append(self._shared)
         prefix = (name._replace(member="") if name.member == SUMMARY_NAME else name).joined("/")
-        return WandbRun(self._shared, self._traffic, prefix=prefix and f"{prefix}/")
+        return WandbRun(self._shared, self._traffic, self._resume_step, prefix=prefix and f"{prefix}/")
 
 
 def _finish(client: "wandb.Run", ending: Ending) -> None:
     folder = shlex.quote(str(Path(client.dir).parent))
     try:
-        if ending != "finished":
+        if ending != "finished" or client.settings.resume:  # the part before may have left its own
             client.summary["ending"] = ending
         client.finish(_EXIT_CODES[ending])
     except Exception as error:

@@ -4,6 +4,7 @@ import logging
 import netrc
 import os
 import shlex
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from urllib.parse import urlsplit
 
 from rollscope.core.errors import InputError
 from rollscope.core.logger import RunInfo
-from rollscope.core.settings import plain
+from rollscope.core.masking import masked
 from rollscope.core.wording import encodable
 from rollscope.loggers.files import local_path, make_writable
 from rollscope.loggers.names import SUMMARY_NAME, RunName, digest, shortened
@@ -58,6 +59,8 @@ class Opener:
         defaults = {
             key: value for key, value in _DEFAULT_SETTINGS.items() if f"WANDB_{key.upper()}" not in os.environ
         }
+        if masked(sys.argv) != sys.argv:  # wandb's notes on the machine would hold the command line
+            defaults["x_disable_meta"] = True
         self._settings = {**defaults, **given, **named}
 
         # This also starts wandb's helper process, whose exit hook must be older than the one that closes us.
@@ -75,7 +78,7 @@ class Opener:
         config = kwargs.pop("config", {})
         if isinstance(config, str):
             raise InputError("config must hold the values, not the name of a file.")
-        self._kwargs = {"reinit": "create_new", **kwargs, "config": {**plain(info.config), **plain(config)}}
+        self._kwargs = {"reinit": "create_new", **kwargs, "config": {**info.config, **masked(config)}}
         if info.resume_step is not None and not kwargs.keys() & {"resume_from", "fork_from"}:
             self._kwargs.setdefault("resume", "allow")
         self._lacks_login = self._is_online and not _has_login(effective)
@@ -104,7 +107,7 @@ class Opener:
                     "job_type", SUMMARY_NAME if name.member == SUMMARY_NAME else "seed"
                 ),
             }
-        kwargs = {**self._kwargs, **identity, "config": {**self._kwargs["config"], **plain(settings)}}
+        kwargs = {**self._kwargs, **identity, "config": {**self._kwargs["config"], **masked(settings)}}
         if self._is_online and self._lacks_login:
             self._go_offline("You are not logged in to wandb (run `wandb login`)")
         if self._is_online:

@@ -2,13 +2,13 @@
 
 import html
 import io
-import math
 import re
 import time
-from typing import Any
+from pathlib import Path
 
 import wandb
 
+from rollscope.atomic import sync
 from rollscope.core.records import Record, Table
 from rollscope.loggers.glossary import is_detail
 from rollscope.loggers.names import (
@@ -20,12 +20,11 @@ from rollscope.loggers.names import (
     digest,
     encodable,
 )
+from rollscope.loggers.wandb_best import BestReturns
 from rollscope.loggers.wandb_traffic import Traffic
 
 X_AXIS = "env_step"
 _RESERVED_KEYS = (X_AXIS, "_step", "_timestamp", "_runtime", "_wandb")
-
-_RANKED_BY = ("episode/return/mean", "eval/episode/return/mean")
 
 _SLOW_TABLE_SECONDS = 10.0
 _TABLE_RETRY_SECONDS = 600.0
@@ -36,11 +35,12 @@ _Media = wandb.Html | wandb.Table | wandb.Video
 class WandbRun:
     """Writes records to the wandb run `client`, with `prefix` before each key."""
 
-    def __init__(self, client: wandb.Run, traffic: Traffic, *, prefix: str = "") -> None:
+    def __init__(
+        self, client: wandb.Run, traffic: Traffic, resume_step: int | None, *, prefix: str = ""
+    ) -> None:
         self.client = client
         self._traffic, self._prefix = traffic, prefix
-        earlier: Any = client.summary if client.resumed else {}
-        self._best = {key: earlier.get(f"{prefix}best/{key}", -math.inf) for key in _RANKED_BY}
+        self._best = BestReturns(client, prefix, resume_step)
         self._names = RunNames(_RESERVED_KEYS)
         self._notes = SeriesNames("note", self._names.taken)
         self._defined = {X_AXIS}
@@ -60,10 +60,7 @@ class WandbRun:
             }
         row.update(self._media_of(record))
         self._log(row, record.step)
-        # wandb's own `summary="max"` would replace the last value, which sweeps and programs read.
-        for key, best in self._best.items():
-            if record.scalars.get(key, best) > best:
-                self.client.summary[f"{self._prefix}best/{key}"] = self._best[key] = record.scalars[key]
+        self._best.add(record.scalars, record.step)
         for alarm in record.alarms:
             self.client.alert(
                 encodable(self._prefix + alarm.name)[:63], encodable(alarm.message), level="WARN"
@@ -73,8 +70,13 @@ class WandbRun:
             self._log_table(names.tables[key], table, record.step)
 
     def write_diagnosis(self, text: str) -> None:
-        """Into the run's summary, since a history row would advance wandb's step."""
+        """Write to the run's summary, since a history row would advance wandb's step."""
         self.client.summary[self._prefix + self._names.summaries[DIAGNOSIS_KEY]] = encodable(text)
+
+    def flush(self) -> None:
+        """Put the best returns on the disk, and what wandb has written of the run so far."""
+        self._best.save()
+        sync(Path(self.client.settings.sync_file))
 
     def _media_of(self, record: Record) -> dict[str, _Media]:
         names = self._names

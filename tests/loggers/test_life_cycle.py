@@ -23,7 +23,7 @@ from rollscope.loggers import (
     WandbLogger,
     read_jsonl,
 )
-from rollscope.loggers.mlflow import mlflow_key
+from rollscope.loggers.mlflow_run import mlflow_key
 from tests.readback import Run, mlflow_uri, read_mlflow_runs, read_tensorboard, read_wandb_runs
 
 INFO = RunInfo({"lr": np.float32(0.5), "net": {"sizes": (64, 64)}}, id="abc")
@@ -99,9 +99,9 @@ def test_late_rows_new_keys_and_large_steps(destination):
 def test_a_resume_does_not_double_back(destination):
     destination.log(*(Record(step, {"x": 0.0}) for step in range(1, 6)))
     destination.log(*(Record(step, {"x": 1.0}) for step in range(4, 7)), info=replace(INFO, resume_step=3))
-    kept = 5 if destination.kind in ("wandb", "mlflow") else 3  # these cannot take rows back
+    kept = 5 if destination.kind == "wandb" else 3  # it cannot take rows back
     expected = [(step, 0) for step in range(1, kept + 1)] + [(4, 1), (5, 1), (6, 1)]
-    assert destination.read().scalars["x"] == (sorted(expected) if destination.kind == "mlflow" else expected)
+    assert destination.read().scalars["x"] == expected
 
 
 def test_no_histogram_ends_the_run(destination):
@@ -164,7 +164,7 @@ def test_mlflow_has_parameters_and_says_how_the_run_ended(tmp_path, monkeypatch)
         assert destination.read().status == status
     destination.log(Record(2), info=replace(INFO, config={"lr": 9}, resume_step=1))
     run = destination.read()
-    assert (run.status, run.config) == ("FINISHED", {"lr": "0.5", "net.sizes": "[64, 64]"})
+    assert (run.status, run.config) == ("FINISHED", {"lr": "9", "net.sizes": "[64, 64]"})
     assert list(run.scalars) == ["episode/return/p99.9"]
     with pytest.raises(InputError, match=r"MlflowLogger cannot start.*nowhere"):
         MlflowLogger(tracking_uri="nowhere://x").start(INFO)

@@ -12,6 +12,7 @@ from typing import Self
 from rollscope.core.host.ending import ExceptionWatch
 from rollscope.core.host.pace import Durations
 from rollscope.core.logger import Ending, Logger, RunInfo, checked_loggers
+from rollscope.core.masking import masked
 from rollscope.core.records import Record, seed_of
 
 log = logging.getLogger("rollscope")
@@ -128,7 +129,7 @@ class _Channel:
     def __init__(self, logger: Logger) -> None:
         self.busy_seconds = 0.0
         self.writes = Durations()
-        self.dropped = 0
+        self._dropped = 0
         self.diagnoses: dict[str, tuple[str, int]] = {}
         self._logger = logger
         self._name = type(logger).__name__
@@ -147,6 +148,10 @@ class _Channel:
         self._worker.start()
 
     @property
+    def dropped(self) -> int:
+        return self._dropped + self._logger.lost
+
+    @property
     def shows_alarms(self) -> bool:
         return self._logger.prints_alarms and not (self._behind or self._failing)
 
@@ -162,7 +167,7 @@ class _Channel:
                 self._waited_seconds += time.monotonic() - began
             while self._fill() >= 1:
                 self._take()
-                self.dropped += 1
+                self._dropped += 1
             self._queue.append((record, size))
             self._bytes += size
             self._sent += 1
@@ -197,7 +202,7 @@ class _Channel:
         with self._changed:
             if self._worker.is_alive() and not self._abandoned:
                 self._abandoned = True
-                self.dropped += len(self._queue) + self._writing
+                self._dropped += len(self._queue) + self._writing
                 self._queue.clear()
                 self._show_once("close", f"did not close within {timeout:g} s.")
 
@@ -266,7 +271,7 @@ class _Channel:
         with self._changed:
             self._writing = False
             if self._failing and not self._abandoned:
-                self.dropped += 1
+                self._dropped += 1
 
     def _flush(self, taken: int) -> None:
         self._call(self._logger.flush)
@@ -281,7 +286,8 @@ class _Channel:
         try:
             method(*arguments)
         except BaseException as error:  # a logger's `sys.exit` would end the worker without a word
-            self._show_once("error", f"failed, and the run goes on: {type(error).__name__}: {error}")
+            cause = masked(f"{type(error).__name__}: {error}")  # it may quote a URL with a password
+            self._show_once("error", f"failed, and the run goes on: {cause}")
             log.debug("%s failed", self._name, exc_info=True)
             return False
         finally:

@@ -1,0 +1,209 @@
+"""Write one MLflow run, and take it up again after a resume. Importing this imports MLflow."""
+
+import json
+import re
+import tempfile
+import time
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import Metric, Param, Run, RunTag
+
+from rollscope.core.logger import Ending
+from rollscope.core.records import Record, Video
+from rollscope.core.settings import flattened, plain
+from rollscope.core.wording import encodable
+from rollscope.loggers.names import DIAGNOSIS_KEY, alarm_texts, digest
+
+_STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "alarm": "FAILED", "failed": "FAILED"}
+_SEGMENT = r"\w(?:[\w. -]*\w)?"
+_TAKEN_AS_IT_IS = re.compile(rf"(?=.{{1,240}}\Z){_SEGMENT}(?:/{_SEGMENT})*(?<!-[0-9a-f]{{8}})")
+_FILE_OF_A_STEP = re.compile(r"(?:media|tables|histograms)/(?:.*/)?(?P<step>\d+)[^/]*")
+_LONGEST_PARAM = 6000
+_LARGEST_BATCH = 1000
+_IDENTITY = "rollscope.id"
+
+
+class MlflowRun:
+    """Gathers metrics until `flush`, since one call for many records is far cheaper than a call each.
+
+    Args:
+        on_loss: Is told the number of records whose metrics had to be given up.
+        on_files: Whether the store keeps each key as a file, so that `a` and `a/b` cannot both exist.
+    """
+
+    def __init__(
+        self,
+        client: MlflowClient,
+        config: Mapping[str, object],
+        on_loss: Callable[[int], None],
+        *,
+        on_files: bool,
+    ) -> None:
+        self._client, self._on_loss = client, on_loss
+        self._names, param_names = _Names(on_files), _Names(on_files)
+        self._params = {
+            param_names.add(key): str(value)[:_LONGEST_PARAM] for key, value in flattened(plain(config), ".")
+        }
+        self._metrics: list[Metric] = []
+        self._unsent_records = 0
+
+    def open(self, experiment: str, identity: str, tags: dict[str, str], resume_step: int | None) -> None:
+        """Make the run, or find the one that is resumed."""
+        client = self._client
+        if resume_step is None or not (found := self._tagged(experiment, _IDENTITY, identity)):
+            self._id = client.create_run(experiment, tags={**tags, _IDENTITY: identity}).info.run_id
+            return
+        run = client.get_run(found[0])
+        self._names.stored |= run.data.metrics.keys()
+        del tags["mlflow.runName"]  # the user may have renamed it
+        has_void_points = any(point.step > resume_step for point in run.data.to_proto().metrics)
+        if has_void_points or any(
+            run.data.params.get(key, value) != value for key, value in self._params.items()
+        ):
+            self._id = self._replace(run, resume_step)
+        else:
+            self._id = run.info.run_id
+            client.update_run(self._id, "RUNNING")
+        client.log_batch(self._id, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
+
+    def write(self, record: Record) -> None:
+        now = int(1000 * time.time())
+        for key, value in record.scalars.items():
+            self._metrics.append(Metric(self._names[key], value, now, record.step))
+        for key, item in {**record.media, **alarm_texts(record)}.items():
+            file = f"media/{mlflow_key(key)}/{record.step}"
+            self._upload(*((f"{file}.gif", item.gif) if isinstance(item, Video) else (f"{file}.txt", item)))
+        for key, table in record.tables.items():
+            content = {"columns": table.columns, "data": table.rows, "note": table.note}
+            self._upload(f"tables/{mlflow_key(key)}/{record.step}.json", json.dumps(plain(content)))
+        if record.histograms:  # in one file, which is named for its keys since a step may have two records
+            file = f"histograms/{record.step}-{digest(str([*record.histograms]))}.json"
+            self._upload(file, json.dumps(plain(record.histograms)))
+        self._unsent_records += bool(record.scalars)
+
+    def write_diagnosis(self, text: str) -> None:
+        self._upload(f"{DIAGNOSIS_KEY}.txt", text)
+
+    def flush(self) -> None:
+        """Send what has gathered. After an outage it is tried again, and what is refused is given up."""
+        try:
+            if self._params:
+                params = [Param(*param) for param in self._params.items()]
+                self._client.log_batch(self._id, params=params, synchronous=True)
+                self._params = {}
+            while batch := self._metrics[:_LARGEST_BATCH]:
+                self._client.log_batch(self._id, batch, synchronous=True)
+                del self._metrics[:_LARGEST_BATCH]
+        except MlflowException as error:
+            if error.get_http_status_code() in (400, 404):  # such as for a run that was deleted
+                self._give_up()
+            raise
+        self._unsent_records = 0
+
+    def close(self, ending: Ending) -> None:
+        try:
+            self.flush()
+        finally:
+            self._give_up()
+        self._client.set_tag(self._id, "rollscope.ending", ending, synchronous=True)
+        self._client.set_terminated(self._id, _STATUSES[ending])
+
+    def _give_up(self) -> None:
+        self._on_loss(self._unsent_records)
+        self._params, self._metrics, self._unsent_records = {}, [], 0
+
+    def _tagged(self, experiment: str, tag: str, value: str) -> list[str]:
+        """Return the ids of the runs with a tag, newest first."""
+        return [
+            run.info.run_id for run in self._client.search_runs([experiment], f"tags.`{tag}` = '{value}'")
+        ]
+
+    def _replace(self, run: Run, step: int) -> str:
+        """Copy a run up to a step and move it to the bin, as MLflow cannot take back a point or a parameter.
+
+        The copy gets the run's identity only when it is whole, so a kill at any moment loses nothing.
+        """
+        client, old, tags = self._client, run.info.run_id, dict(run.data.tags)
+        for unfinished in self._tagged(run.info.experiment_id, "rollscope.replaces", old):
+            client.delete_run(unfinished)
+        identity = tags.pop(_IDENTITY)
+        tags.pop("rollscope.ending", None)
+        new = client.create_run(run.info.experiment_id, tags=tags | {"rollscope.replaces": old}).info.run_id
+        for key in run.data.metrics:
+            points = [point for point in client.get_metric_history(old, key) if point.step <= step]
+            client.log_batch(new, points, synchronous=True)
+        if client.list_artifacts(old):
+            with tempfile.TemporaryDirectory() as scratch:
+                folder = Path(client.download_artifacts(old, "", scratch))
+                _remove_later_files(folder, step)
+                client.log_artifacts(new, str(folder))
+        params = [Param(*param) for param in (run.data.params | self._params).items()]
+        client.log_batch(new, params=params, synchronous=True)
+        client.set_tag(new, _IDENTITY, identity, synchronous=True)
+        client.set_tag(old, "rollscope.replaced_by", new, synchronous=True)
+        client.delete_run(old)
+        return new
+
+    def _upload(self, path: str, content: str | bytes) -> None:
+        folder, _, name = path.rpartition("/")
+        with tempfile.TemporaryDirectory() as scratch:
+            file = Path(scratch, name)
+            file.write_bytes(content if isinstance(content, bytes) else encodable(content).encode())
+            self._client.log_artifact(self._id, str(file), folder or None)
+
+
+def _remove_later_files(folder: Path, step: int) -> None:
+    for file in [path for path in folder.rglob("*") if path.is_file()]:
+        if (ours := _FILE_OF_A_STEP.fullmatch(file.relative_to(folder).as_posix())) and int(
+            ours["step"]
+        ) > step:
+            file.unlink()
+
+
+class _Names(dict[str, str]):
+    """Maps keys to names that one run can hold side by side.
+
+    Attributes:
+        stored: The names that the run has, from before a resume too.
+    """
+
+    def __init__(self, on_files: bool) -> None:
+        super().__init__()
+        self._on_files = on_files
+        self._given: set[str] = set()
+        self.stored: set[str] = set()
+
+    def __missing__(self, key: str) -> str:
+        self[key] = name = self.add(key)
+        return name
+
+    def add(self, key: str) -> str:
+        """Return a name that no earlier key was given."""
+        name = mlflow_key(key)
+        if self._on_files:
+            name = _beside(name, self.stored)
+        while name in self._given:
+            name = f"{name[:200]}-{digest(name)}"
+        self._given.add(name)
+        self.stored.add(name)
+        return name
+
+
+def _beside(name: str, files: Collection[str]) -> str:
+    """Respell a name that would use one of these files as a folder, or one of their folders as a file."""
+    for file in files:
+        if name.startswith(f"{file}/"):
+            return _beside(f"{file}.{name.removeprefix(f'{file}/')}", files)
+        if file.startswith(f"{name}/"):
+            return _beside(f"{name}.value", files)
+    return name
+
+
+def mlflow_key(key: str) -> str:
+    """Return the key if MLflow takes it. Any other ends in its digest, as does one that seems to."""
+    if _TAKEN_AS_IT_IS.fullmatch(key) and len(encodable(key).encode()) <= 240:
+        return key
+    parts = (re.sub(r"[^\w-]", "_", part, flags=re.ASCII) for part in key.split("/") if part)
+    return f"{'/'.join(parts)[:200]}-{digest(key)}"
