@@ -1,7 +1,7 @@
 """The interface between a run and a destination."""
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -35,6 +35,32 @@ class RunInfo:
         object.__setattr__(self, "config", masked(config))
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """How one setting ended.
+
+    Attributes:
+        group: The setting's name in a sweep.
+        env: Set in a sweep that has `env` among its settings.
+        step: The run's last step.
+        seeds: How many seeds it has.
+        score: The final score: the IQM over seeds of the mean return in the last tenth of the steps. It is
+            -inf if too many seeds diverged, and None if a seed has no return for those steps.
+        interval: The score's 95% interval, which takes two seeds.
+        diverged_at: By seed, the step at which the return stopped being finite. A lone run's seed is None.
+        headlines: The diagnosis in a few short lines: whether it learns, and what was found.
+    """
+
+    group: str
+    env: str
+    step: int
+    seeds: int
+    score: float | None = None
+    interval: tuple[float, float] | None = None
+    diverged_at: Mapping[int | None, int] = field(default_factory=dict)
+    headlines: Sequence[str] = ()
+
+
 class Logger:
     """A destination for records. Only `write` must be defined.
 
@@ -60,6 +86,9 @@ class Logger:
 
     def write_diagnosis(self, text: str, step: int, group: str) -> None:
         """Take the summary of a run that has `Level.HEALTH`: after the last record, once for each group."""
+
+    def write_outcomes(self, outcomes: Sequence[Outcome]) -> None:
+        """Take the outcome of each setting after the last record. They come env by env, best first."""
 
     def write_ending(self, ending: Ending) -> None:
         """Learn how the run ended, just before `close`. `"alarm"` says that one stopped it."""

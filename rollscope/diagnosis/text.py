@@ -36,6 +36,30 @@ def as_text(diagnosis: Diagnosis) -> str:
     )
 
 
+def headlines_of(diagnosis: Diagnosis) -> list[str]:
+    """Say in a few short lines whether the run learns, and what was found."""
+    headings = [_heading(finding, diagnosis.num_seeds > 1) for finding in diagnosis.findings]
+    return [_verdict(diagnosis), *(headings or ["No alarm fired, and nothing was found."])]
+
+
+def _verdict(diagnosis: Diagnosis) -> str:
+    failed = {finding.name: len(finding.seeds) for finding in diagnosis.findings}
+    for name, words in {
+        "collapsed": "It learnt, and then collapsed",
+        "never_learnt": "It does not learn",
+    }.items():
+        if name in failed:
+            return (
+                words + f" in {failed[name]} of {diagnosis.num_seeds} seeds" * (diagnosis.num_seeds > 1) + "."
+            )
+    if not diagnosis.results or "never_learnt" in diagnosis.not_judged:
+        return "The records do not show whether it learns."
+    start = number(statistics.median(result.start for result in diagnosis.results))
+    if statistics.median(result.end - result.start for result in diagnosis.results) > 0:
+        return f"It learns: the return rose from {start}."
+    return f"The return did not rise from {start}."
+
+
 def _lines(diagnosis: Diagnosis) -> Iterator[str]:
     several = diagnosis.num_seeds > 1
     seeds = f" of {diagnosis.num_seeds} seeds" * several + f" of {diagnosis.group}" * bool(diagnosis.group)

@@ -1,6 +1,6 @@
 """Destinations for records. A tracker is imported only when its logger is made."""
 
-from rollscope.core.logger import Logger, RunInfo
+from rollscope.core.logger import Logger, Outcome, RunInfo
 from rollscope.core.records import Alarm, Histogram, Table, Video
 from rollscope.loggers.console import ConsoleLogger
 from rollscope.loggers.jsonl import JsonlLogger
@@ -19,6 +19,7 @@ __all__ = [
     "Logger",
     "MemoryLogger",
     "MlflowLogger",
+    "Outcome",
     "RunInfo",
     "Table",
     "TensorBoardLogger",

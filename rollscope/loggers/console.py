@@ -2,12 +2,14 @@
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from rollscope.core.host.delivery import place_of
-from rollscope.core.logger import Logger, RunInfo
+from rollscope.core.host.scores import outcome_text
+from rollscope.core.logger import Logger, Outcome, RunInfo
 from rollscope.core.records import SUMMARY_RUN, Record, seed_of
+from rollscope.core.wording import printable
 
 if TYPE_CHECKING:
     from rollscope.loggers.progress_bar import ProgressBar
@@ -38,7 +40,7 @@ class ConsoleLogger(Logger):
     def __init__(self) -> None:
         self._bar: ProgressBar | None = None
         self._is_stale = False
-        self._diagnoses: list[str] = []
+        self._closing_texts: list[str] = []
 
     def start(self, info: RunInfo) -> None:
         from rollscope.loggers.progress_bar import ProgressBar
@@ -61,7 +63,18 @@ class ConsoleLogger(Logger):
             self._step, self._is_stale = max(self._step, record.step), True
 
     def write_diagnosis(self, text: str, step: int, group: str) -> None:
-        self._diagnoses.append(text)  # they go below the last progress
+        self._closing_texts.append(text)  # they go below the last progress
+
+    def write_outcomes(self, outcomes: Sequence[Outcome]) -> None:
+        if all(outcome.score is None for outcome in outcomes):
+            return
+        heading = "Final score (the return over the last tenth of the steps"
+        heading += ", as the seeds' IQM with a 95% interval)" if outcomes[0].seeds > 1 else ")"
+        if len(outcomes) == 1:
+            self._closing_texts.append(f"{heading}: {outcome_text(outcomes[0])}")
+        else:
+            rows = (f"  {outcome.group}: {outcome_text(outcome)}" for outcome in outcomes)
+            self._closing_texts.append("\n".join([f"{heading}, best first:", *rows]))
 
     def flush(self) -> None:
         if self._bar or time.monotonic() >= self._next_line_at:
@@ -74,9 +87,9 @@ class ConsoleLogger(Logger):
             if self._bar:
                 bar, self._bar = self._bar, None
                 bar.close()
-        diagnoses, self._diagnoses = self._diagnoses, []
-        for diagnosis in diagnoses:
-            self._print(_printable(diagnosis))
+        texts, self._closing_texts = self._closing_texts, []
+        for text in texts:
+            self._print(_printable(text))
 
     def _show(self) -> None:
         if not self._is_stale:
@@ -124,8 +137,6 @@ class _Headlines:
             for shown in (key, f"{key}/ci_low", f"{key}/ci_high"):
                 if shown in record.scalars:
                     self._latest[shown] = record.scalars[shown]
-                else:  # an earlier interval need not hold this value
-                    self._latest.pop(shown, None)
 
     def line(self) -> str:
         latest, parts = self._latest, [f"{self._heading}:"] * bool(self._heading)
@@ -139,7 +150,7 @@ class _Headlines:
 
 
 def _first_keys(keys: Iterable[str]) -> list[str]:
-    """What to show of a loop that has no headline keys."""
+    """Choose what to show of a loop that has no headline keys."""
     return [key for key in keys if not key.endswith(("/ci_low", "/ci_high"))][:OTHER_KEYS_SHOWN]
 
 
@@ -149,4 +160,4 @@ def _short(value: float) -> str:
 
 def _printable(text: str) -> str:
     """Spell out control characters, so that text cannot steer the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    return "\n".join(map(printable, text.split("\n")))

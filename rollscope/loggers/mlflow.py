@@ -1,6 +1,7 @@
 """The MLflow logger: which experiment and which runs it writes to."""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,12 +9,12 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from rollscope.core.errors import InputError, require
-from rollscope.core.logger import Ending, Logger, RunInfo
+from rollscope.core.logger import Ending, Logger, Outcome, RunInfo
 from rollscope.core.masking import masked
 from rollscope.core.records import Record
 from rollscope.core.wording import encodable
 from rollscope.loggers.files import Claim
-from rollscope.loggers.names import RunName, digest, main_run
+from rollscope.loggers.names import SCORE_KEY, RunName, digest, main_run
 
 if TYPE_CHECKING:
     from mlflow.entities import Experiment, Run
@@ -68,6 +69,11 @@ class MlflowLogger(Logger):
     def write_diagnosis(self, text: str, step: int, group: str) -> None:
         if run := main_run(self._runs, group):
             run.write_diagnosis(text)
+
+    def write_outcomes(self, outcomes: Sequence[Outcome]) -> None:
+        for outcome in outcomes:
+            if outcome.score is not None and (run := main_run(self._runs, outcome.group)):
+                run.write(Record(outcome.step, {SCORE_KEY: outcome.score}))
 
     def write_ending(self, ending: Ending) -> None:
         self._ending = ending

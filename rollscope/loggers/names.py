@@ -23,6 +23,7 @@ HEADLINES = {
 
 SUMMARY_NAME = "summary"
 DIAGNOSIS_KEY = "diagnosis"
+SCORE_KEY = "final_score"
 
 
 class RunName(NamedTuple):

@@ -4,12 +4,12 @@ import inspect
 import logging
 import shlex
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollscope.core.errors import InputError
-from rollscope.core.logger import Ending, Logger, RunInfo
+from rollscope.core.logger import Ending, Logger, Outcome, RunInfo
 from rollscope.core.records import Record
 from rollscope.loggers.names import SUMMARY_NAME, RunName, main_run
 from rollscope.loggers.wandb_opener import Opener
@@ -78,6 +78,11 @@ class WandbLogger(Logger):
     def write_diagnosis(self, text: str, step: int, group: str) -> None:
         if run := main_run(self._runs, group):
             run.write_diagnosis(text)
+
+    def write_outcomes(self, outcomes: Sequence[Outcome]) -> None:
+        for outcome in outcomes:
+            if run := main_run(self._runs, outcome.group):
+                run.write_score(outcome.score)
 
     def write_ending(self, ending: Ending) -> None:
         self._ending = ending

@@ -14,6 +14,7 @@ from rollscope.loggers.glossary import is_detail
 from rollscope.loggers.names import (
     DIAGNOSIS_KEY,
     HEADLINES,
+    SCORE_KEY,
     RunNames,
     SeriesNames,
     alarm_texts,
@@ -77,6 +78,10 @@ class WandbRun:
         """Put the best returns on the disk, and what wandb has written of the run so far."""
         self._best.save()
         sync(Path(self.client.settings.sync_file))
+
+    def write_score(self, score: float | None) -> None:
+        """Write None too, which replaces the score from before a resume."""
+        self.client.summary[self._prefix + self._names.summaries[SCORE_KEY]] = score
 
     def _media_of(self, record: Record) -> dict[str, _Media]:
         names = self._names

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollscope.core.errors import InputError
-from rollscope.core.host.seeds import bootstrap_interval, interquartile_mean
+from rollscope.core.host.seeds import interquartile_mean
+from rollscope.core.host.seeds import interval as interval_of
 from rollscope.diagnosis.findings.history import Curve
 from rollscope.runs.groups import groups_of
 from rollscope.runs.tables import RunTable
 
 _POINTS, _SCORED_SHARE = 100, 0.1
-_RESAMPLES_OF_A_CURVE, _RESAMPLES_OF_A_SCORE = 2_000, 50_000
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ def _standing(name: str, curves: Sequence[Curve], first: int, last: int) -> Stan
     steps, values = _lined_up(curves)
     interval, band = None, None
     if len(curves) > 1:
-        low, high = bootstrap_interval(scores[:, None], _RESAMPLES_OF_A_SCORE)[:, 0].tolist()
-        interval, band = (low, high), bootstrap_interval(values, _RESAMPLES_OF_A_CURVE)
+        low, high = interval_of(scores).tolist()
+        interval, band = (low, high), interval_of(values)
     middle = Curve(steps, interquartile_mean(values))
     return Standing(name, scores, float(interquartile_mean(scores)), interval, middle, band)
 

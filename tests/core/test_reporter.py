@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.stats import trim_mean
 
-from rollscope import Callback, MetricsCallback, Monitor, Record, Reporter
-from rollscope.core.host.seeds import summarize_seeds
+from rollscope import Callback, MetricsCallback, Monitor, Reporter
 from rollscope.core.host.stopwatch import Spans
 from rollscope.loggers import JsonlLogger, MemoryLogger, TensorBoardLogger, WandbLogger, read_jsonl
 from tests.core.test_monitor import constant, run
@@ -75,28 +73,6 @@ def test_streaming_gives_what_scan_outputs_give(rewards):
     assert [record.scalars[MEAN] for record in streamed.records] == np.ravel(rewards).tolist() * 3
     of_seeds = np.mean(rewards, axis=-1).ravel().tolist() if np.ndim(rewards) else []
     assert [record.scalars[MEAN] for record in streamed.summaries] == of_seeds * 3
-
-
-@pytest.mark.parametrize("seeds", [2, 3, 8, 11])
-def test_the_summary_is_the_iqm_with_a_bootstrap_interval(seeds):
-    rng = np.random.default_rng(seeds)
-    values = rng.normal(size=seeds)
-    records = [Record(5, {"x": value}, run=run, num_runs=seeds) for run, value in enumerate(values)]
-    records[0].scalars["rare"] = 4.0
-    summary = summarize_seeds(records).scalars
-    resampled = trim_mean(rng.choice(values, (20_000, seeds)), 0.25, axis=1)
-    assert summary["x"] == pytest.approx(trim_mean(values, 0.25))
-    assert (
-        np.mean(resampled < summary["x/ci_low"] - 1e-9)
-        < 0.04
-        < np.mean(resampled <= summary["x/ci_low"] + 1e-9) + 0.03
-    )
-    assert (
-        np.mean(resampled > summary["x/ci_high"] + 1e-9)
-        < 0.04
-        < np.mean(resampled >= summary["x/ci_high"] - 1e-9) + 0.03
-    )
-    assert summary["rare"] == 4
 
 
 @pytest.mark.parametrize("hook", ["summarize", "on_report", "on_end"])

@@ -44,6 +44,12 @@ def coverage_across_envs(shape, seeds, trials):
     return np.mean([low <= truth <= high for low, high in intervals])
 
 
+@pytest.mark.parametrize("seeds", SEEDS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_interval_covers_the_truth_about_95_times_in_100(shape, seeds):
+    assert (0.9 if shape == "30% fail" else 0.92) <= coverage(shape, seeds) <= 0.975
+
+
 @pytest.mark.parametrize(("shape", "seeds"), [("normal", 3), ("log-normal", 5)])
 def test_the_interval_holds_across_envs(shape, seeds):
     assert 0.9 <= coverage_across_envs(shape, seeds, 150) < 1
@@ -69,6 +75,13 @@ def test_more_seeds_on_an_easy_env_gain_nothing():
     assert interquartile_mean(np.array([0.0] * 2 + [1.0] * 10), [0] * 2 + [1] * 10) == pytest.approx(0.5)
 
 
+@pytest.mark.parametrize("weak", [{}, {"x": math.nan}, {"x": math.inf}])
+def test_a_summary_stands_for_all_its_seeds_or_is_left_out(weak):
+    summary = summarize_seeds(records_of({"x": 500, "y": 3}, {"x": 500, "y": 3}, {**weak, "y": 3}))
+    assert summary.scalars == {"y": 3, "y/ci_low": 3, "y/ci_high": 3}
+    assert summarize_seeds(records_of(weak, {"x": 500})).scalars == {}
+
+
 def test_a_diverged_seed_counts_as_the_worst():
     assert estimate([500, -math.inf, -math.inf, -math.inf]) == (-math.inf, None)
     score, (low, high) = estimate([1, 2, 3, 4, -math.inf])
@@ -92,7 +105,7 @@ def board_of(groups, steps=range(10, 101, 10), resume_step=None):
             for record in records_of(*scalars(step), step=step, group=group):
                 record.seed = record.run
                 board.add(record)
-    return board.scores()
+    return board.outcomes()
 
 
 def test_the_scoreboard_ranks_a_setting_whose_rewards_turn_nan_last():
@@ -102,14 +115,14 @@ def test_the_scoreboard_ranks_a_setting_whose_rewards_turn_nan_last():
             "b": lambda step: [{RETURN: step}, {RETURN: step + 2}],
         }
     )
-    assert (best.group, best.score, best.seeds) == ("b", 96, {0: 95, 1: 97})
+    assert (best.group, best.score, best.seeds) == ("b", 96, 2)
     assert (broken.score, broken.diverged_at) == (-math.inf, {1: 70})
 
 
 def test_the_scoreboard_gives_no_score_from_a_part_of_the_seeds_or_of_the_steps():
-    assert board_of({"a": lambda step: [{RETURN: 500}, {}]}) == []
+    assert board_of({"a": lambda step: [{RETURN: 500}, {}]})[0].score is None
     rising = {"a": lambda step: [{RETURN: step}] * 2}
-    assert board_of(rising, [95, 100], resume_step=92) == []
+    assert board_of(rising, [95, 100], resume_step=92)[0].score is None
     assert board_of(rising, [85, 100], resume_step=80)[0].score == 95
 
 

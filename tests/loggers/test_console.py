@@ -19,7 +19,10 @@ def shown(capsys, loggers, records, **info):
 def test_plain_lines_without_a_terminal_and_after_a_resume(capsys):
     logger = ConsoleLogger()
     text = shown(capsys, [logger], [Record(step, {RETURN: step / 2}) for step in range(101)])
-    assert text.splitlines()[-1] == "step 100 of 200 (50%)  return 50"
+    assert text.splitlines()[-2:] == [
+        "step 100 of 200 (50%)  return 50",
+        "Final score (the return over the last tenth of the steps): 47.50",
+    ]
     text = shown(capsys, [logger], [Record(200, {"[b]own\x1b": 1.0})], resume_step=100)
     assert text == "step 200 of 200 (100%)  [b]own\\x1b 1\n"
 
@@ -27,7 +30,7 @@ def test_plain_lines_without_a_terminal_and_after_a_resume(capsys):
 def test_several_seeds_show_their_summary(capsys):
     summary = {RETURN: 2.0, f"{RETURN}/ci_low": 1.0, f"{RETURN}/ci_high": 3.0}
     records = [Record(8, summary, run=SUMMARY_RUN, num_runs=2), Record(8, {RETURN: 9.0}, run=1, num_runs=2)]
-    assert shown(capsys, [ConsoleLogger()], records).endswith("IQM of 2 seeds:  return 2 [1, 3]\n")
+    assert "IQM of 2 seeds:  return 2 [1, 3]\n" in shown(capsys, [ConsoleLogger()], records)
 
 
 def test_two_bars_at_once_give_the_terminal_back(capsys, monkeypatch):

@@ -40,7 +40,9 @@ def test_tensorboard_opens_on_the_return_with_a_band(tmp_path, intervals, charts
     assert summary.descriptions["0 overview/1 return"].startswith("Each episode's return")
     assert len(summary.scalars) == charts
     band = seeds[0].layout.category[0].chart[0].margin.series[0]
-    assert [summary.values(key) for key in (band.lower, band.value, band.upper)] == [[1], [3], [6]]
+    assert [summary.values(key) for key in (band.lower, band.value, band.upper)] == [
+        [pytest.approx(3 + side * 6.57, abs=0.1)] for side in (-1, 0, 1)
+    ]
     assert seeds[0].session_group == seeds[1].session_group != summary.session_group == ""
 
 
@@ -146,8 +148,8 @@ def test_remote_paths_are_refused_before_training(tmp_path, monkeypatch, capsys)
     assert not any(tmp_path.iterdir())
 
 
-def test_the_console_shows_no_earlier_interval_beside_a_new_value(capsys):
+def test_the_console_never_shows_the_strong_seed_as_the_summary(capsys):
     with Reporter(Monitor([]), ConsoleLogger()) as reporter:
         reporter.log([{RETURN: 5}, {RETURN: 7}], 1)
-        reporter.log([{RETURN: 1}, {}], 2)
-    assert capsys.readouterr().err.endswith("return 1\n")
+        reporter.log([{RETURN: 500}, {}], 2)
+    assert "step 2  IQM of 2 seeds:  return 6 [" in capsys.readouterr().err

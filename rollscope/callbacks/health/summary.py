@@ -13,7 +13,7 @@ from rollscope.core.records import Record
 from rollscope.core.settings import plain
 from rollscope.diagnosis.findings.history import Histories
 from rollscope.diagnosis.summary import diagnoses_of
-from rollscope.diagnosis.text import as_text
+from rollscope.diagnosis.text import as_text, headlines_of
 
 log = logging.getLogger("rollscope")
 
@@ -45,6 +45,7 @@ class HealthSummary(Part):
                     has_news = any(finding.kind == "finding" for finding in each.findings)
                     level = logging.WARNING if has_news else logging.INFO
                     reporter.delivery.send_diagnosis(as_text(each), each.last_step, each.group, level)
+                    reporter.delivery.scoreboard.headlines[each.group] = headlines_of(each)
 
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()

@@ -5,13 +5,14 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Self
 
 from rollscope.core.host.ending import ExceptionWatch
 from rollscope.core.host.pace import Durations
-from rollscope.core.logger import Ending, Logger, RunInfo, checked_loggers
+from rollscope.core.host.scores import Scoreboard
+from rollscope.core.logger import Ending, Logger, Outcome, RunInfo, checked_loggers
 from rollscope.core.masking import masked
 from rollscope.core.records import Record, seed_of
 
@@ -48,6 +49,7 @@ class Delivery:
         self._channels = [_Channel(logger) for logger in loggers]
         self.info = info
         self.ending: Ending | None = None
+        self.scoreboard = Scoreboard(info.resume_step)
         self._watch = ExceptionWatch()
         self._closed = False
         # Exit hooks run last in, first out: this one precedes any that a tracker added in `start`.
@@ -75,6 +77,7 @@ class Delivery:
         if record.alarms and not any(channel.shows_alarms for channel in self._channels):
             for alarm in record.alarms:
                 log.warning("%s at %s: %s", alarm.name, place_of(record), alarm.message)
+        self.scoreboard.add(record)
         size = _rough_bytes(record)
         for channel in self._channels:
             channel.put(record, size)
@@ -98,9 +101,9 @@ class Delivery:
         """Write what is queued and close the loggers. What is left at the deadline is dropped."""
         if self._closed:
             return
-        began = time.monotonic()
+        outcomes, began = self.scoreboard.outcomes(), time.monotonic()
         for channel in self._channels:
-            channel.request_close(self.ending or self._watch.ending())
+            channel.request_close(self.ending or self._watch.ending(), outcomes)
         # If Ctrl-C cuts this wait short, the exit hook takes it up again.
         for channel in self._channels:
             channel.await_close(began, timeout)
@@ -191,9 +194,9 @@ class _Channel:
             elif not self._changed.wait_for(is_flushed, _seconds_left(began, timeout)):
                 self._show_once("flush", f"did not flush within {timeout:g} s.")
 
-    def request_close(self, ending: Ending) -> None:
+    def request_close(self, ending: Ending, outcomes: Sequence[Outcome]) -> None:
         with self._changed:
-            self._closing, self._ending = True, ending
+            self._closing, self._ending, self._outcomes = True, ending, outcomes
             self._changed.notify_all()
 
     def await_close(self, began: float, timeout: float | None) -> None:
@@ -253,6 +256,8 @@ class _Channel:
                 flush_at = time.monotonic() + FLUSH_SECONDS
         for group, (text, step) in self.diagnoses.items():
             self._call(self._logger.write_diagnosis, text, step, group)
+        if self._outcomes:
+            self._call(self._logger.write_outcomes, self._outcomes)
         self._call(self._logger.write_ending, self._ending)
         self._flush(self._taken)
         self._call(self._logger.close)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rollscope.core.host.seeds import interquartile_mean, interval
+from rollscope.core.logger import Outcome
 from rollscope.core.records import SUMMARY_RUN, Record, seed_of
 
 RETURN = "episode/return/mean"
@@ -53,10 +54,13 @@ def estimate(
     return score, (DIVERGED if DIVERGED in values else low, high)
 
 
-def merit(score: float, scores: Sequence[float]) -> tuple[float, float, float]:
-    """Order settings by their score, and equal ones by how few seeds diverged and how the others did."""
-    finite = np.array([each for each in scores if each > DIVERGED])
-    return score, len(finite) / len(scores), float((finite / len(scores)).sum())
+def merit(scores: Sequence[float], envs: Sequence[int] | None = None) -> tuple[float, ...]:
+    """Order settings by their IQM, and equal ones by how few seeds diverged and how the others did."""
+    if not scores:
+        return ()
+    values = np.array(scores, float)
+    finite = values[values > DIVERGED]
+    return float(interquartile_mean(values, envs)), len(finite) / len(values), (finite / len(values)).sum()
 
 
 def return_of(record: Record) -> float | None:
@@ -82,70 +86,81 @@ class Tail:
         del self.steps[:needless], self.values[:needless]
 
     def score(self, last_step: int) -> float:
-        """It needs a value to have been added."""
+        """Return the final score, once a value has been added."""
         return final_score(self.steps, self.values, last_step) if self.diverged_at is None else DIVERGED
 
 
-@dataclass(frozen=True)
-class GroupScore:
-    """The final return of one setting.
-
-    Attributes:
-        seeds: The score of each seed. A lone run's seed is None.
-        diverged_at: The step at which each diverged seed's return stopped being finite.
-    """
-
-    group: str
-    env: str
-    seeds: dict[int | None, float]
-    score: float
-    interval: tuple[float, float] | None
-    diverged_at: dict[int | None, int]
-
-
 class Scoreboard:
-    """Follows the returns of runs while they train, to give their final scores.
+    """Follows the returns of runs while they train, to give their outcomes.
 
     Args:
-        resume_step: Where the records begin, if the earlier ones are not added too.
+        resume_step: Where the records begin.
+
+    Attributes:
+        headlines: Those of each group's diagnosis.
     """
 
     def __init__(self, resume_step: int | None = None) -> None:
-        self.last_step = 0
+        self.headlines: dict[str, Sequence[str]] = {}
+        self._last_step = 0
         self._is_resumed = bool(resume_step)
         self._tails: dict[str, dict[int | None, Tail]] = defaultdict(lambda: defaultdict(Tail))
         self._envs: dict[str, str] = {}
 
     def add(self, record: Record) -> None:
-        self.last_step = max(self.last_step, record.step)
+        self._last_step = max(self._last_step, record.step)
         value = return_of(record)
         if record.run != SUMMARY_RUN and (record.num_runs > 1 or value is not None):
-            tail = self.tail_of(record)
+            self._envs.setdefault(record.group, str(record.settings.get("env", "")))
+            tail = self._tails[record.group][seed_of(record)]
             if value is not None:
                 tail.add(record.step, value)
 
-    def tail_of(self, record: Record) -> Tail:
-        self._envs.setdefault(record.group, str(record.settings.get("env", "")))
-        return self._tails[record.group][seed_of(record)]
-
-    def scores(self) -> list[GroupScore]:
-        """Return the groups of each env, best first, or none unless every seed has a score."""
-        if not all(self._has_score(tail) for tails in self._tails.values() for tail in tails.values()):
+    def outcomes(self) -> list[Outcome]:
+        """Return the groups env by env, best first. There are none without a return or a diagnosis."""
+        tails = (tail for group in self._tails.values() for tail in group.values())
+        if not (self.headlines or any(tail.steps or tail.diverged_at is not None for tail in tails)):
             return []
-        scores = sorted(
-            map(self._score_of, self._tails),
-            key=lambda each: merit(each.score, list(each.seeds.values())),
-            reverse=True,
-        )
-        return sorted(scores, key=lambda each: each.env)
+        groups = sorted({**self._tails, **self.headlines}, key=lambda g: merit(self._scores(g)), reverse=True)
+        return sorted(map(self._outcome, groups), key=lambda outcome: outcome.env)
+
+    def _scores(self, group: str) -> list[float]:
+        """Return the score of every seed, or of none. Some of the seeds would flatter the group."""
+        tails = self._tails[group].values()
+        return [tail.score(self._last_step) for tail in tails] if all(map(self._has_score, tails)) else []
 
     def _has_score(self, tail: Tail) -> bool:
         if tail.diverged_at is not None:
             return True
-        return bool(tail.steps) and (not self._is_resumed or tail.steps[0] <= first_scored(self.last_step))
+        return bool(tail.steps) and (not self._is_resumed or tail.steps[0] <= first_scored(self._last_step))
 
-    def _score_of(self, group: str) -> GroupScore:
-        tails = self._tails[group]
-        seeds = {seed: tail.score(self.last_step) for seed, tail in tails.items()}
-        diverged = {seed: tail.diverged_at for seed, tail in tails.items() if tail.diverged_at is not None}
-        return GroupScore(group, self._envs[group], seeds, *estimate(list(seeds.values())), diverged)
+    def _outcome(self, group: str) -> Outcome:
+        tails, scores = self._tails[group], self._scores(group)
+        score, interval = estimate(scores) if scores else (None, None)
+        return Outcome(
+            group,
+            self._envs.get(group, ""),
+            self._last_step,
+            len(tails) or 1,
+            score,
+            interval,
+            {seed: tail.diverged_at for seed, tail in tails.items() if tail.diverged_at is not None},
+            self.headlines.get(group, ()),
+        )
+
+
+def score_text(score: float, digits: int = 4) -> str:
+    """Write a score with so many significant digits."""
+    if not 1e-4 <= abs(score) < 1e12:
+        return f"{score + 0.0:.{digits}g}"
+    return f"{score:,.{max(digits - 1 - math.floor(math.log10(abs(score))), 0)}f}"
+
+
+def outcome_text(outcome: Outcome) -> str:
+    """Write the score with its interval, and name the seeds that diverged."""
+    text = "none" if outcome.score is None else score_text(outcome.score)
+    if outcome.interval:
+        text += f" [{', '.join(map(score_text, outcome.interval))}]"
+    for seed, step in outcome.diverged_at.items():
+        text += f"; {'it' if seed is None else f'seed {seed}'} diverged at step {step:,}"
+    return text
