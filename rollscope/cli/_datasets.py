@@ -46,6 +46,14 @@ def comma_separated(values: Iterable[str]) -> list[str]:
     return [item.strip() for value in values for item in value.split(",")]
 
 
+def weights_in(values: Iterable[str] | None) -> dict[str, str] | None:
+    """Read the pairs of `--reward-weights accuracy=1,format=0.1`."""
+    pairs = [item.rpartition("=") for item in comma_separated(values or ())]
+    if not all(name for name, _, _ in pairs):
+        raise InputError("--reward-weights needs each component's name, as in accuracy=1,format=0.1.")
+    return {name.strip(): weight for name, _, weight in pairs} or None
+
+
 @contextmanager
 def progress_bar(paths: Sequence[str]) -> Iterator[Callable[[int], None]]:
     """A bar on standard error, where that is a terminal. It has no thread, which would rule out forking."""

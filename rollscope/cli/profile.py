@@ -28,6 +28,7 @@ def profile(
     min_rollouts: int = 2,
     task_key: str | None = None,
     reward_key: str | None = None,
+    reward_weights: CommaSeparated = None,
     step_key: str | None = None,
     answer_key: str | None = None,
     follow: Flag = False,
@@ -57,6 +58,7 @@ def profile(
         min_rollouts: A task with fewer scored rollouts is too_few.
         task_key: The field that names a rollout's task, as a dotted path such as meta.id.
         reward_key: The field that has the reward, as a dotted path.
+        reward_weights: The reward is this weighted sum of components, such as accuracy=1,format=0.1.
         step_key: The field that has the training step, if not `step`. `none` pools all steps.
         answer_key: The field whose answers vote in maj@k, if not `extracted_answer` or `pred`.
         follow: Keep up with a growing file or folder, and report each step, until Ctrl-C.
@@ -83,6 +85,7 @@ def profile(
         min_rollouts=min_rollouts,
         task_key=task_key,
         reward_key=reward_key,
+        reward_weights=shared.weights_in(reward_weights),
         step_key=step_key,
         answer_key=answer_key,
         strict=strict,

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from rollscope.cli._arguments import FileOrStdin, Flag
+from rollscope.cli._arguments import CommaSeparated, FileOrStdin, Flag
 
 
 def view(
@@ -12,6 +12,7 @@ def view(
     pass_threshold: float | None = None,
     task_key: str | None = None,
     reward_key: str | None = None,
+    reward_weights: CommaSeparated = None,
     step_key: str | None = None,
     strict: Flag = False,
 ) -> None:
@@ -26,6 +27,7 @@ def view(
         pass_threshold: A reward of at least this passes. Where every reward is 0 or 1, it is 1.
         task_key: The field that names a rollout's task, as a dotted path such as meta.id.
         reward_key: The field that has the reward, as a dotted path.
+        reward_weights: The reward is this weighted sum of components, such as accuracy=1,format=0.1.
         step_key: The field that has the training step, if not `step`. `none` pools all steps.
         strict: Fail at the first bad line instead of skipping it.
     """
@@ -33,7 +35,7 @@ def view(
 
     for module in ("jinja2", "starlette", "uvicorn"):
         require(module, extra="viewer")
-    from rollscope.cli._datasets import settings
+    from rollscope.cli._datasets import settings, weights_in
     from rollscope.datasets import ProfileConfig
     from rollscope.viewer.server import serve
 
@@ -42,6 +44,7 @@ def view(
         pass_threshold=pass_threshold,
         task_key=task_key,
         reward_key=reward_key,
+        reward_weights=weights_in(reward_weights),
         step_key=step_key,
         strict=strict,
     )

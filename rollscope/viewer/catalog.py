@@ -35,7 +35,8 @@ class Catalog:
         as_paths(self._paths)
         self.names = [display_name(path) for path in self._paths]
         self.indexed, self.finished = threading.Event(), threading.Event()
-        self.index, self._feed = Index(config), Feed(self._paths)
+        self.index = Index(config)
+        self._feed = Feed(self._paths, self.index.grouping)
         self.problem: str | None = None
         self.reloads = 0
         self._unreadable = False
@@ -106,7 +107,8 @@ class Catalog:
         except FileChangedError:
             if not all(Path(path).is_file() or Path(path).is_dir() for path in self._paths):
                 raise  # a pipe cannot be read twice, and a file that is gone may come back
-            self.index, self._feed = Index(self._config), Feed(self._paths)
+            self.index = Index(self._config)
+            self._feed = Feed(self._paths, self.index.grouping)
             self._bytes_read, self._bytes = 0, total_bytes(files_among(self._paths))
             self.reloads += 1
             self._read_feed()
@@ -115,5 +117,5 @@ class Catalog:
         def advance(size: int) -> None:
             self._bytes_read += size
 
-        for path, batch in self._feed.read(self.index.grouping, progress=advance):
+        for path, batch in self._feed.read(progress=advance):
             self.index.add(path, batch)

@@ -8,19 +8,18 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-from google_crc32c import value as checksum
 
 from rollscope.core.errors import InputError
 from rollscope.core.records import HISTOGRAM_BINS, Histogram, Table
 from rollscope.datasets.aggregate import Aggregate, metrics_table
 from rollscope.datasets.formats.batch import Batch
 from rollscope.datasets.formats.conversation import Conversation, conversation_of
-from rollscope.datasets.formats.reader import why_unscored
+from rollscope.datasets.formats.reader import line_checksum, why_unscored
 from rollscope.datasets.profile.grouping import REPEAT, Grouping, in_task_order
 from rollscope.datasets.profile.schema import ProfileConfig
 from rollscope.datasets.profile.summary import summarise
 from rollscope.datasets.profile.tally import Floats, Indices
-from rollscope.datasets.profile.verdicts import VERDICTS, judge, passes
+from rollscope.datasets.profile.verdicts import VERDICTS, passes
 from rollscope.datasets.read.files import FileChangedError, display_name
 from rollscope.datasets.read.rows import Row
 from rollscope.datasets.read.store import RowStore, full_row
@@ -134,15 +133,15 @@ class Index:
 
     def _text(self, rollout: int) -> bytes:
         line = self.rows.line(rollout)
-        if checksum(line) != self._checksum[rollout]:
+        if line_checksum(line) != self._checksum[rollout]:
             self.is_stale = True
             raise FileChangedError(display_name(self._paths[self._file[rollout]]))
         return line
 
     def _take_snapshot(self) -> Snapshot:
         grouping, tally, reward = self.grouping, self.grouping.by_task(), np.array(self._reward)
-        tasks, threshold = grouping.tasks(), grouping.rules.threshold
-        verdicts = judge(tally["scored"], tally["min"], tally["max"], threshold)
+        tasks, threshold = grouping.tasks, grouping.rules.threshold
+        verdicts = tally.verdicts(grouping.rules)
         judged = "scored" if threshold is None else np.where(passes(reward, threshold), "pass", "fail")
         return Snapshot(
             index=self,

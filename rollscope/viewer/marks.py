@@ -1,8 +1,7 @@
 """Mark stretches of a conversation: the matches of a search, or what differs from another rollout."""
 
 import re
-from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import accumulate, zip_longest
@@ -10,6 +9,7 @@ from itertools import accumulate, zip_longest
 from markupsafe import Markup
 
 from rollscope.datasets.formats.conversation import Entry, Part
+from rollscope.datasets.formats.prompts import shared_length
 
 Span = tuple[int, int]
 
@@ -63,12 +63,6 @@ def side_by_side(left: list[Entry], right: list[Entry]) -> list[tuple[Entry | No
                 (_against(one, other), _against(other, one)) if tag == "equal" else (_all(one), _all(other))
             )
     return pairs
-
-
-def shared_length(one: Sequence[str], other: Sequence[str]) -> int:
-    """How long their common start is."""
-    lengths = range(1, min(len(one), len(other)) + 1)
-    return bisect_left(lengths, True, key=lambda length: one[:length] != other[:length])
 
 
 def _all(entry: Entry | None) -> Entry | None:

@@ -7,11 +7,11 @@ from functools import cached_property
 
 from rollscope.core.wording import format_cell
 from rollscope.datasets.formats.conversation import Conversation, Entry, conversation_of
-from rollscope.datasets.formats.prompts import prompt_of
+from rollscope.datasets.formats.prompts import prompt_of, shared_length
 from rollscope.datasets.profile.figures import finite
 from rollscope.datasets.profile.verdicts import VERDICTS
 from rollscope.viewer.index import Snapshot
-from rollscope.viewer.marks import matches, shared_length, with_matches
+from rollscope.viewer.marks import matches, with_matches
 from rollscope.viewer.search import texts_of
 
 _EXCERPT_LETTERS = 200

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rollscope.cli import main
-from tests.datasets.files import EXAMPLE_ROLLOUTS, read, rollouts_with, write
+from tests.datasets.files import EXAMPLE_TASKS, read, rollouts_with, verl_rollout, write
 from tests.readback import read_tensorboard, read_wandb
 
 
@@ -34,7 +34,19 @@ def test_json_output_and_logdir(profiles, tmp_path, capsys):
 
 
 def test_mistakes(profiles, capsys):
-    assert main(["compare", profiles[0], EXAMPLE_ROLLOUTS]) == 2
-    assert "rollscope profile --output" in capsys.readouterr().err
+    assert main(["compare", profiles[0], EXAMPLE_TASKS]) == 2
+    assert "none has a score" in capsys.readouterr().err
     assert main(["compare", *profiles, "-o", profiles[1]]) == 2
     assert "is an input" in capsys.readouterr().err
+
+
+def test_rollout_files_are_taken_as_they_are_and_their_prompts_shown(tmp_path, capsys):
+    files = [
+        write(
+            tmp_path / f"{step}.jsonl", [verl_rollout(f"What is {n} + 2?", n, n * step, step) for n in (0, 1)]
+        )
+        for step in (0, 1)
+    ]
+    assert main(["compare", *files]) == 0
+    printed = capsys.readouterr().out
+    assert ("1 improved" in printed, "What is 1 + 2?" in printed, "prompt-" in printed) == (True, True, False)

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "data"
@@ -64,6 +65,22 @@ def verl_rollout(question, truth, score, step=1, **fields):
     """As verl decodes a prompt: the chat template's words stay, and its special tokens go."""
     text = f"system\nYou are a helpful assistant.\nuser\n{question}\nassistant\n"
     return {"input": text, "output": "...", "gts": truth, "score": score, "step": step, **fields}
+
+
+def trl_rows(step, prompts, scores, weights=None, scale="group"):
+    """A step of TRL's GRPOTrainer, in float32. `scores` has a row of rollouts for each prompt."""
+    scores = {name: np.array(score, np.float32) for name, score in scores.items()}
+    parts = np.array([np.float32((weights or {}).get(name, 1)) * score for name, score in scores.items()])
+    rewards = np.where(np.isnan(parts).all(axis=0), np.nan, np.nansum(parts, axis=0))
+    advantages = rewards - np.nanmean(rewards, axis=1, keepdims=True)
+    if scale != "none":
+        advantages /= np.nanstd(rewards, 1 if scale == "group" else None, ddof=1, keepdims=True) + 1e-4
+    return [
+        {"step": step, "prompt": prompts[at[0]], "completion": f"answer {at}"}
+        | {name: float(score[at]) for name, score in scores.items()}
+        | {"advantage": float(np.nan_to_num(advantages[at]))}
+        for at in np.ndindex(rewards.shape)
+    ]
 
 
 def episode(index, *traces, **fields):

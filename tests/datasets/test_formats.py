@@ -3,8 +3,10 @@ import math
 
 import pytest
 
+from rollscope.datasets import profile_rewards
 from rollscope.datasets.formats.conversation import conversation_of
-from tests.datasets.files import episode, notes, rollout, task, trace, verl_rollout
+from rollscope.datasets.formats.prompts import prompt_of
+from tests.datasets.files import episode, notes, rollout, task, trace, verl_rollout, write
 
 
 def test_a_failure_is_unscored_and_never_zero(profile_of):
@@ -193,10 +195,23 @@ def test_the_choices_of_a_question_are_not_answers(choices, profile_of):
     assert found.avg_output_tokens == 5
 
 
-def test_a_chat_with_later_questions_is_grouped_by_its_start_and_says_so(profile_of):
-    rows = [
-        {"messages": [QUESTION, ANSWER, {"role": "user", "content": q}, ANSWER], "reward": 1} for q in "ab"
-    ]
+def chat(*texts, reward):
+    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    return {"messages": turns, "reward": reward}
+
+
+def test_worked_examples_are_part_of_the_prompt(profile_of):
+    shots = "1 + 1?", "2", "2 + 2?", "4"
+    rows = [chat(*shots, f"{n} + 5?", answer, reward=n) for n in (1, 0) for answer in "67"]
+    for tasks in None, [{"messages": row["messages"][:-1]} for row in rows[::2]]:
+        found = [
+            (row.verdict, prompt_of(row.fields)[-1]["content"]) for row in profile_of(rows, tasks).rows()
+        ]
+        assert found == [("always_passes", "1 + 5?"), ("always_fails", "0 + 5?")]
+
+
+def test_a_dialogue_is_grouped_by_its_start_and_says_so(profile_of):
+    rows = [chat("guess", guess, reply, "7", reward=1) for guess, reply in (("1", "more"), ("9", "less"))]
     assert (profile_of(rows).summary["tasks"], "--task-key" in notes(profile_of(rows))) == (1, True)
     assert profile_of(rows, task_key="messages.-2").summary["tasks"] == 2
 
@@ -215,24 +230,57 @@ def test_rollouts_that_do_not_say_are_not_taken_for_finished(profile_of):
     assert (profile.summary["cut_off_rate"], "only the 2 rollouts" in notes(profile)) == (0.5, True)
 
 
-def test_trl_has_components_and_no_total(profile_of):
-    scores = [(1.0, 0.5), (0.0, math.nan), (math.nan, math.nan)]
-    rows = [
-        {
-            "step": 2,
-            "prompt": "user\nq\nassistant\n",
-            "completion": "a",
-            "right": a,
-            "tidy": b,
-            "advantage": 0.3,
-        }
-        for a, b in scores
-    ]
-    profile = profile_of(rows, [{"prompt": "q"}])
-    (row,) = profile.rows()
-    assert (row.profile_step, row.avg_reward, row.unscored_samples) == (2, 0.75, 1)
-    assert (row.avg_components, "right + tidy" in notes(profile)) == ({"right": 0.5, "tidy": 0.5}, True)
-    assert profile_of(rows, reward_key="right").summary["avg_reward"] == 0.5
+@pytest.mark.parametrize(
+    "columns",
+    [
+        lambda penalty: {"score": 1.0, "acc": True, "pred": "4"},
+        lambda penalty: {"score": 1 + penalty, "acc": 1.0},
+        lambda penalty: {"score": 1.0, "acc": True, "pred": "4", "reward": 1 + penalty},
+    ],
+    ids=["the function returns a dict", "it returns a number", "validation"],
+)
+def test_dapos_length_penalty_counts_once(columns, profile_of):
+    rows = [verl_rollout("q", "4", 0) | columns(x) | {"overlong_reward": x} for x in (0, -0.8)]
+    summary = profile_of(rows).summary
+    assert (summary["avg_reward"], summary["no_signal_rate"]) == (pytest.approx(0.6), 0)
+
+
+@pytest.mark.parametrize("spellings", [("True", "True", "False", False), ("1", 1, "0.0", 0)])
+def test_verls_columns_count_however_numpy_spelled_them(spellings, profile_of):
+    rows = [verl_rollout("q", "4", 0.5, acc=acc) for acc in spellings]
+    assert profile_of(rows).summary["components"] == {"acc": 0.5}
+
+
+@pytest.mark.parametrize("wrong", [0, -1])
+def test_verls_mark_for_no_answer_does_not_vote(wrong, profile_of):
+    rows = [verl_rollout("q", "7", 1, pred=7)] * 2 + [verl_rollout("q", "7", wrong, pred="[INVALID]")] * 3
+    assert profile_of(rows, k=(5,)).summary["maj@5"] == 1
+
+
+def test_gyms_mask_in_the_instance_config(profile_of):
+    rewards = [(1, False), (1, None), (0, False), (0, True), (0, True)]
+    summary = profile_of([rollout(0, x, instance_config={"mask_sample": m}) for x, m in rewards]).summary
+    assert (summary["avg_reward"], summary["unscored"]) == (2 / 3, 2)
+
+
+def test_gyms_plan_beside_its_rollouts_is_not_read(tmp_path):
+    write(tmp_path / "r_materialized_inputs.jsonl", [task("q", _ng_task_index=0)] * 4)
+    write(tmp_path / "r.jsonl", [rollout(0, 1)] * 4)
+    for paths in tmp_path, list(tmp_path.glob("*.jsonl")):
+        summary = profile_rewards(paths).summary
+        assert (summary["rollouts"], summary["unscored"]) == (4, 0)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        episode(0, trace({"right": (0, 1), "tidy": (1, 1)})),
+        {"example_id": 0, "completion": [], "reward": 1, "metrics": {"accuracy": 0, "tidy": 1}},
+    ],
+)
+def test_a_reward_of_one_for_a_wrong_answer_is_no_pass(row, profile_of):
+    summary = profile_of([row, row], k=(1,)).summary
+    assert (summary["pass@1"], summary["verdict_counts"]["constant"]) == (None, 1)
 
 
 def test_verifiers_traces(profile_of):
@@ -260,7 +308,8 @@ def test_traces_that_are_pooled_across_agents_or_kinds_of_work_say_so(profile_of
     solver, proposer = (trace({"r": (n, 1)}, agent={"name": name}) for n, name in enumerate("sp"))
     assert "2 rollouts with several agents" in notes(profile_of([episode(0, solver, proposer)]))
     rows = [episode(0, solver, run={"work": {"type": kind, "step": 3}}) for kind in ("train", "eval")]
-    assert "1 rollout with run.work.type eval" in notes(profile_of(rows))
+    assert "such as eval-3" in notes(profile_of(rows))
+    assert [(step, report["profile/rollouts"]) for step, report in profile_of(rows).curves()] == [(3, 1)]
     assert list(profile_of(rows, by="run.work.type").summary["breakdown"]) == ["eval", "train"]
 
 

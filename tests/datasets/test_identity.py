@@ -7,7 +7,7 @@ import pytest
 
 from rollscope.datasets import ProfileConfig, profile_rewards
 from rollscope.datasets.formats import scan
-from tests.datasets.files import notes, rollout, task, verl_rollout, write
+from tests.datasets.files import episode, notes, rollout, task, trace, verl_rollout, write
 
 
 def verdicts(profile):
@@ -126,3 +126,34 @@ def test_pooled_steps_lose_no_rollout_and_split_no_task(row, profile_of):
     rows = [row(step, n) for step in (1, 2) for n in (0, 1)]
     (pooled,) = profile_of(rows, step_key="none").rows()
     assert (pooled.total_samples, pooled.verdict) == (4, "mixed")
+
+
+@pytest.mark.parametrize("field", ["task_id", "problem_id", "uid"])
+@pytest.mark.parametrize("row", [lambda text: task(text, reward=1), lambda text: verl_rollout(text, "4", 1)])
+def test_an_id_names_the_task_though_each_prompt_has_its_own_sandbox(row, field, of_files):
+    rows = [row(f"Fix bug {n % 3} in /tmp/box-{n}") | {field: f"bug-{n % 3}"} for n in range(12)]
+    for files in [rows], [rows[:6], rows[6:]]:
+        assert [found.total_samples for found in of_files(*files).rows()] == [4, 4, 4]
+
+
+@pytest.mark.parametrize("name", [lambda n: f"rollout {n}", lambda n: "sums"])
+@pytest.mark.parametrize("field", ["task_id", "uid"])
+def test_an_id_of_each_rollout_or_of_a_whole_set_names_no_task(field, name, profile_of):
+    rows = [task(f"question {n % 3}", reward=1, **{field: name(n)}) for n in range(12)]
+    assert [row.total_samples for row in profile_of(rows).rows()] == [4, 4, 4]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda env, score: episode(0, trace({"right": (score, 1)}), env={"id": env}),
+        lambda env, score: {"example_id": 0, "task": env, "prompt": env, "completion": [], "reward": score},
+        lambda env, score: {"example_id": 0, "info": {"env_id": env}, "completion": [], "reward": score},
+    ],
+)
+def test_two_envs_that_count_from_zero_have_their_own_tasks(row, profile_of):
+    profile = profile_of([row("sums", 1), row("code", 0)] * 2)
+    assert (verdicts(profile), list(profile.summary["breakdown"])) == (
+        ["always_passes", "always_fails"],
+        ["code", "sums"],
+    )

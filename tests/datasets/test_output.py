@@ -7,7 +7,7 @@ import pytest
 from rollscope.core.errors import InputError
 from rollscope.datasets import ProfileConfig, TaskFilter, TaskProfile, profile_rewards, read_profile
 from rollscope.datasets.read.output import write_lines
-from tests.datasets.files import read, rollout, rollouts_with, task, write
+from tests.datasets.files import EXAMPLE_ROLLOUTS, EXAMPLE_TASKS, read, rollout, rollouts_with, task, write
 
 STORED = Path(__file__).parent / "stored"
 REWARDS = {0: [1, 1, 1, 1], 1: [1, 0, 0, 0], 2: [0, 0, 0, 0], 3: [1, 1, 1, 0]}
@@ -127,3 +127,11 @@ def test_a_file_that_is_rewritten_larger_is_not_read_by_its_old_offsets(tmp_path
     write(tmp_path / "r", [rollout(1, 0), rollout(0, 1)])
     with pytest.raises(InputError, match="has changed"):
         next(profile.rows())
+
+
+@pytest.mark.parametrize("release", ["87903cc", "2bb33f5"])
+def test_the_profile_that_a_release_stored_opens_whole(release):
+    path = Path(__file__).parent / "stored" / f"release_{release}.jsonl"
+    assert [row.to_row() for row in read_profile(path)] == read(path)
+    today = profile_rewards(EXAMPLE_ROLLOUTS, EXAMPLE_TASKS, ProfileConfig(pass_threshold=1, k=(1, 4)))
+    assert [row.to_row() for row in today.rows()][:2] == read(path)

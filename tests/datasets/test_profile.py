@@ -77,15 +77,14 @@ def test_verdicts(rewards, settings, verdicts, profile_of):
     json.dumps([profile.summary, *(row.to_row() for row in profile.rows())], allow_nan=False)
 
 
-def test_graded_rewards_get_no_pass_figures_unless_asked(profile_of):
+def test_graded_rewards_get_no_pass_figures_without_a_threshold(profile_of):
     rows = rollouts_with({0: [0.5, 2]})
     unasked = profile_of(rows)
     assert not [name for name in next(unasked.rows()).to_row() if name.startswith("pass")]
     with pytest.raises(InputError, match="--pass-threshold"):
         unasked.rows(TaskFilter(min_pass_rate=0.1))
     asked = profile_of(rows, k=(1,)).summary
-    assert asked["pass@1"] == 0.5
-    assert "1 or more is taken to pass" in asked["notes"][0]
+    assert (asked["pass@1"], "--pass-threshold" in asked["notes"][0]) == (None, True)
 
 
 def test_no_cancellation_and_no_drift(profile_of):
@@ -169,7 +168,6 @@ def test_k_does_not_change_the_verdicts_of_graded_rewards(profile_of):
     profile = profile_of(rows, k=(2,))
     assert [row.verdict for row in profile.rows()] == ["mixed", "constant"]
     assert profile.report()["profile/verdict/mixed"] == 0.5
-    assert len(list(profile.rows(TaskFilter(only=("always_fails",))))) == 2
 
 
 def test_maj_at_k_agrees_with_trying_every_draw(profile_of):

@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import sys
+import tracemalloc
 
 import pytest
 
@@ -182,3 +183,15 @@ def test_many_bad_lines_are_all_counted_and_few_are_kept(profile_of):
     bad_lines = profile_of([*ROWS, *["oops"] * 500]).bad_lines
     assert (bad_lines.count, len(bad_lines.examples)) == (500, 20)
     assert bad_lines.describe().endswith("and 480 more")
+
+
+@pytest.mark.parametrize("field", ["messages", "prompt", "reward_components", "traces"])
+def test_a_line_of_millions_of_empty_messages_is_refused_unparsed(field, tmp_path):
+    path = write(tmp_path / "r", [f'{{"reward": 1, "{field}": [{"{}," * 3_000_000}{{}}]}}'])
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="objects and arrays"):
+            profile_rewards(path)
+        assert tracemalloc.get_traced_memory()[1] < 60e6  # the parsed messages would take 200 MB
+    finally:
+        tracemalloc.stop()

@@ -1,5 +1,6 @@
 """Figures by step: live, from a finished file, and from a growing one."""
 
+import shutil
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from rollscope.core.records import Record
 from rollscope.datasets import LiveProfile, ProfileConfig, profile_rewards
 from rollscope.datasets.live import follow
 from rollscope.datasets.live.follow import Follower
+from rollscope.datasets.profile.summary import breakdown_table
 from rollscope.loggers import MemoryLogger
 from tests.datasets.files import as_parquet, jsonl, rollout, verl_rollout, write
 
@@ -168,3 +170,82 @@ def test_a_verl_rollout_that_arrives_in_two_writes_counts_once(tmp_path):
     polled(follower)
     write(tmp_path / "r", rows)
     assert polled(follower, is_last=True) == [(1, 1)]
+
+
+def test_each_row_of_rewards_is_a_group_though_two_have_one_id():
+    with LiveProfile() as live:
+        figures = live.log(2, [7, 7], [[1] * 8, [0] * 8])
+        assert (figures["profile/no_signal_rate"], live.solved, live.unsolved) == (1, {}, {})
+
+
+def test_the_table_of_steps_spans_the_run(profile_of):
+    table = breakdown_table(profile_of([rollout(0, 1, step=step) for step in range(60)]).summary, 30)
+    assert (len(table.rows), table.rows[0][0], table.rows[-1][0]) == (30, "0", "59")
+    assert "30 of 60 steps" in table.note
+
+
+def test_each_data_source_has_its_own_curves(profile_of):
+    rows = [verl_rollout(name, "4", score, data_source=name) for name, score in (("math", 1), ("code", 0))]
+    ((_, report),) = profile_of(rows * 2).curves()
+    assert [report[f"profile/source/{name}/pass@1"] for name in ("math", "code")] == [1, 0]
+
+
+def rotate_by_copy(path):
+    shutil.copy(path, path.with_name("r-1.jsonl"))
+    path.write_text("")
+
+
+@pytest.mark.parametrize("follows_folder", [False, True])
+@pytest.mark.parametrize("step", [lambda n: n, lambda n: None], ids=["steps", "no steps"])
+@pytest.mark.parametrize("rotate", [lambda path: path.rename(path.with_name("old.jsonl")), rotate_by_copy])
+def test_following_goes_on_through_a_rotation(rotate, step, follows_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(follow, "QUIET_SECONDS", 0)
+    rows = [rollout(0, n, step=step(n)) for n in (1, 2, 3)]
+    write(path := tmp_path / "r.jsonl", rows[:1])
+    follower = Follower([str(tmp_path if follows_folder else path)], None, ProfileConfig())
+    points = polled(follower)
+    with path.open("a") as file:
+        file.write(jsonl(rows[1:2]))
+    rotate(path)
+    points += polled(follower) + polled(follower)
+    write(path, rows[2:])
+    points += polled(follower)
+    assert [at for at, _ in points] == [1, 2, 3]
+    assert sum(row.total_samples for row in follower.profile().rows()) == 3
+
+
+def test_following_keeps_the_files_that_a_folder_has_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(follow, "QUIET_SECONDS", 1000)
+    follower, points = Follower([str(tmp_path)], None, ProfileConfig()), []
+    for step in range(8):
+        write(
+            tmp_path / f"{step}.jsonl", [verl_rollout("q", "4", step, step, uid=f"p_{n}_0") for n in (0, 1)]
+        )
+        (tmp_path / f"{step - 3}.jsonl").unlink(missing_ok=True)
+        points += polled(follower, is_last=step == 7)
+    assert points == [(step, step) for step in range(8)]
+    assert [(row.total_samples, row.fields["gts"]) for row in follower.profile().rows()] == [(2, "4")] * 8
+
+
+@pytest.mark.parametrize("size", [2, 100])
+def test_a_parquet_file_that_is_half_written_at_the_end_is_skipped_and_named(size, tmp_path):
+    write(tmp_path / "1.jsonl", [verl_rollout("q", "4", 0)])
+    as_parquet(path := tmp_path / "2.parquet", [verl_rollout("q", "4", 1, step=2)])
+    path.write_bytes(path.read_bytes()[:size])
+    follower = Follower([str(tmp_path)], None, ProfileConfig())
+    assert polled(follower) + polled(follower, is_last=True) == [(1, 0)]
+    assert "2.parquet:1: the whole file" in follower.profile().bad_lines.describe()
+
+
+def test_following_works_out_each_step_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(follow, "QUIET_SECONDS", 0)
+    seen, point = [], follow.Curves.point
+    monkeypatch.setattr(follow.Curves, "point", lambda *given: seen.append(given[1]) or point(*given))
+    (path := tmp_path / "r").touch()
+    follower, reports = Follower([str(path)], None, ProfileConfig()), {}
+    for step, reward in (0, 0), (1, 1), (1, 0), (2, 1):
+        with path.open("a") as file:
+            file.write(jsonl([rollout(0, reward, step=step)]))
+        reports |= follower.poll()
+    assert seen == [0, 1, 1, 2]
+    assert [reports[step]["profile/progress/newly_solved"] for step in range(3)] == [0, 0, 1]

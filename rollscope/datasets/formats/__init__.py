@@ -1,1 +1,1 @@
-"""What each producer writes, and the reader that turns its rows into batches."""
+"""Turn rows into rollouts. Each producer's module knows what that producer writes."""

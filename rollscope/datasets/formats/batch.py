@@ -1,8 +1,10 @@
 """Rollouts as columns, which are cheap to pass between processes and to tally."""
 
 import struct
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
+from math import nan
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,7 +12,10 @@ from numpy.typing import NDArray
 
 TaskId = int | str
 
-UNNUMBERED = -1
+UNNUMBERED, MOST_ATTEMPTS = -1, 2**32
+EVALUATION = "eval"
+"""The step of an evaluation's rollouts starts with this, which keeps them out of the training curves."""
+
 UNMARKED = -1.0
 """The `cut_off` of a response that would be marked if it were cut off, provided that its writer marks any."""
 
@@ -24,33 +29,49 @@ class Context(NamedTuple):
         field: The field that names the task.
         group: The value in the column of the breakdown.
         source: Whoever numbered the rollout, such as its agent.
+        env: The environment or data source, where the row names one.
         truth: The id of verl's ground truth.
-        draw: The prompt's part of verl's `uid`, which is new at each step.
+        draw: Tells apart the groups of one step, as the prompt's part of verl's `uid` does.
         remarks: What had to be assumed to read the row.
     """
 
     field: str
     step: TaskId | None = None
     group: str | None = None
-    source: Hashable = None
+    source: str | None = None
+    env: str | None = None
     truth: TaskId | None = None
     draw: str | None = None
     remarks: tuple[str, ...] = ()
 
 
 class Extra(NamedTuple):
-    """What few files have.
+    """Optional fields of a rollout.
 
     Attributes:
         answer: What it votes for in maj@k: "" if it gave no answer, None if the row does not say.
+        is_sum: The reward was added up from several components, so no value of it is known to pass.
+        has_signal: Where the reward is unknown, whether its group's advantages differ.
         piece: In a verl rollout of several rows, the rollout's name and this row's number.
         trace: Which of a verifiers episode's traces it is.
+        own_id: A field that may name the task better than the prompt does, and its value.
+        turns: If the user speaks after the first answer, a checksum of each message from that answer on.
+            Those of the assistant are odd.
+        columns: In a row of TRL, the numbers that may be the scores of reward functions.
+        completion: The checksum and the length of what the model wrote.
     """
 
     components: Mapping[str, float] | None = None
     answer: TaskId | None = None
+    is_sum: bool = False
+    has_signal: bool | None = None
+    advantage: float = nan
     piece: tuple[str, int] | None = None
     trace: int = 0
+    own_id: tuple[str, TaskId] | None = None
+    turns: tuple[int, ...] = ()
+    columns: Mapping[str, float] | None = None
+    completion: tuple[int, int] | None = None
 
 
 class Sample(NamedTuple):
@@ -97,7 +118,7 @@ class Batch:
 
     @classmethod
     def of(cls, cells: list[Any]) -> Self:
-        """From the fields of one `Sample` after another. An object a row would keep the collector busy."""
+        """Take the fields of one `Sample` after another, which spares the collector an object a row."""
         width = len(Sample._fields)
         contexts, tasks, *numbers, extras, places = (cells[n::width] for n in range(width))
         values = np.array([_as_array(column, "d") for column in numbers[:4]]).T
@@ -106,12 +127,20 @@ class Batch:
         extras = extras if any(extras) else []
         return cls(contexts, tasks, values, attempts, of_prompts, of_lines, lines, extras, places)
 
+    @classmethod
+    def of_samples(cls, samples: Iterable[Sample]) -> Self:
+        return cls.of(list(chain.from_iterable(samples)))
+
     def samples(self) -> Iterator[Sample]:
         numbers = (*self.values.T, self.attempts, self.prompt_checksums, self.line_checksums, self.lines)
         extras = self.extras or [None] * len(self.places)
         return map(Sample, self.contexts, self.tasks, *(n.tolist() for n in numbers), extras, self.places)
 
 
+def evaluation_step(step: TaskId | None) -> str:
+    return EVALUATION if step is None else f"{EVALUATION}-{step}"
+
+
 def _as_array(numbers: list[Any], code: str) -> NDArray[Any]:
-    """In less than half the time that NumPy takes to convert a list."""
+    """Convert a list in less than half the time that NumPy takes."""
     return np.frombuffer(bytearray(struct.pack(f"{len(numbers)}{code}", *numbers)), code)

@@ -105,6 +105,13 @@ def conversation_of(row: Row, trace: int = 0) -> Conversation:
     return Conversation(_numbered(_with_outputs(entries)), sampling, named, other)
 
 
+def question_in(prompt: Json) -> str:
+    """Give the words of a prompt's last user message, or else of all its messages."""
+    entries = conversation_of({"prompt": prompt}).entries
+    asked = [entry for entry in entries if entry.name == "user"][-1:] or entries
+    return " ".join(part.value for entry in asked for part in entry.parts if part.kind == "text")
+
+
 def as_json(value: Json) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False)
 

@@ -2,6 +2,8 @@
 
 import json
 import unicodedata
+from bisect import bisect_left
+from collections.abc import Sequence
 from hashlib import blake2b
 
 from rollscope.datasets.read.rows import Json, Row, dig
@@ -9,24 +11,25 @@ from rollscope.datasets.read.rows import Json, Row, dig
 _INCIDENTAL = ("id", "status", "type", "annotations", "logprobs", "detail")
 
 
-def prompt_of(row: Row) -> Json:
-    """A string or a list of items; empty or None when the row has no prompt."""
+def prompt_of(row: Row, task: object = None) -> Json:
+    """Find a row's prompt: a string or a list of items, or else nothing.
+
+    A chat's prompt ends at its first answer, or at a later one if `task` is the id of that longer prompt.
+    """
     request = row.get("responses_create_params")
     if isinstance(request, dict) and request.get("input"):
         return request["input"]
-    return row.get("prompt") or row.get("input") or conversation_start(row)[0] or _trace_prompt(row)
-
-
-def conversation_start(row: Row) -> tuple[Json, bool]:
-    """The prompt among a chat row's messages, and whether the user speaks again after it."""
+    if prompt := row.get("prompt") or row.get("input"):
+        return prompt
     messages = row.get("messages")
-    if not isinstance(messages, list):
-        return dig(row, "request.messages"), False
-    roles = [role_of(message) for message in messages]
-    if "assistant" not in roles or roles[-1] == "user":  # the answer is elsewhere
-        return messages, False
-    answer = roles.index("assistant")
-    return messages[:answer], "user" in roles[answer:]
+    if not (messages and isinstance(messages, list)):
+        paths = ("request.messages", "task.data.prompt", "traces.0.task.data.prompt")
+        return next(filter(None, (dig(row, path) for path in paths)), None)
+    answers = [at for at, message in enumerate(messages) if role_of(message) == "assistant"]
+    if not answers or role_of(messages[-1]) == "user":  # the answer is elsewhere
+        return messages
+    longer = (messages[:at] for at in answers[1:] if task and prompt_id(messages[:at]) == task)
+    return next(longer, messages[: answers[0]])
 
 
 def role_of(item: Json) -> str | None:
@@ -34,12 +37,8 @@ def role_of(item: Json) -> str | None:
     return role.strip().lower() if isinstance(role, str) else None
 
 
-def _trace_prompt(row: Row) -> Json:
-    return dig(row, "task.data.prompt") or dig(row, "traces.0.task.data.prompt")
-
-
 def prompt_id(prompt: Json) -> str | None:
-    """A short name for a prompt, or None for an empty one.
+    """Give a prompt a short name, or None to an empty one.
 
     Servers echo a request with defaults filled in and keys reordered, so only what it says is hashed.
     """
@@ -48,6 +47,12 @@ def prompt_id(prompt: Json) -> str | None:
     items: Json = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     text = unicodedata.normalize("NFC", json.dumps(_essence(items), sort_keys=True, ensure_ascii=False))
     return f"prompt-{blake2b(text.encode(errors='replace'), digest_size=8).hexdigest()}"
+
+
+def shared_length(one: Sequence[str], other: Sequence[str]) -> int:
+    """Measure their common start."""
+    lengths = range(1, min(len(one), len(other)) + 1)
+    return bisect_left(lengths, True, key=lambda length: one[:length] != other[:length])
 
 
 def _essence(value: Json) -> Json:

@@ -1,7 +1,4 @@
-"""Pick the few fields of a profile out of the rollouts of any producer.
-
-This is the hot loop, so each field's usual type is tested first.
-"""
+"""Pick the few fields of a profile out of the rollouts of any producer, and apply the user's options."""
 
 import json
 import re
@@ -12,31 +9,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 from google_crc32c import value as checksum
-from msgspec import UNSET, Raw
+from msgspec import UNSET
 
-from rollscope.datasets.formats.batch import UNNUMBERED, Batch, Context, Extra, Sample, TaskId
-from rollscope.datasets.formats.fields import (
-    MOST_ATTEMPTS,
-    Response,
-    Rollout,
-    Usage,
-    UsualRollout,
-    agent_of,
-    chat_start,
-    choices_of,
-    cut_off_of,
-    failure_in,
-    hit_the_limit,
-    index_of,
-    prompt_fields,
-    prompt_text,
-    truth_of,
-)
+from rollscope.datasets.formats import chat, nemo_gym, trl, verifiers, verl
+from rollscope.datasets.formats.batch import MOST_ATTEMPTS, UNNUMBERED, Batch, Context, Extra, evaluation_step
+from rollscope.datasets.formats.fields import Fields, Reading, Response
 from rollscope.datasets.formats.prompts import prompt_id
 from rollscope.datasets.formats.values import (
-    EXAMPLE_ID,
     NG_INDEX,
-    OLD_INDEX,
     PROMPT,
     SPARE_IDS,
     as_answer,
@@ -44,33 +24,27 @@ from rollscope.datasets.formats.values import (
     as_id,
     as_label,
     as_reward,
-    numbers_in,
 )
-from rollscope.datasets.formats.verifiers import doubt_about, failure_of, is_episode, outcomes_of, task_of
 from rollscope.datasets.read.lines import Line, RowError
-from rollscope.datasets.read.rows import Json, Row, dig, parse_row, strip_line
+from rollscope.datasets.read.rows import (
+    MAX_CONTAINERS,
+    Row,
+    count_containers,
+    dig,
+    parse_json,
+    parse_row,
+    strip_line,
+)
 from rollscope.datasets.read.store import full_row
 
 POOLED = "none"
 """As the step's key, it says that rows have no training step."""
 
-_VERL_UID = re.compile(r"(?P<rollout>(?P<draw>.+)_\d+)_(?P<part>\d{1,9})", re.ASCII)
-_NOT_COMPONENTS = frozenset(
-    {"step", "reward", "score", "advantage", "gts", "pred", "uid", "request_id", "is_truncated"}
-    | {NG_INDEX, OLD_INDEX, EXAMPLE_ID, *SPARE_IDS}
-)
-_SUMMED = (
-    "no total reward, as TRL logs none: it is taken to be {}. "
-    "If a column is weighted, or is no reward, name the reward with --reward-key."
-)
-_LATER_QUESTIONS = (
-    "user messages after the first answer: grouped by what comes before it. "
-    "If that is a worked example, name the question with --task-key, such as messages.-2."
-)
-_SEVERAL_CHOICES = (
-    "several choices for one reward: output tokens and cut-offs are left out, as `usage` covers all choices. "
-    "Write a row for each choice."
-)
+_MESSAGE_ID = re.compile(rb'"\w*id": ?"[^"]*"')  # a server gives every answer new ones
+_MOST_CONTAINERS = 4 * MAX_CONTAINERS  # more, as few are parsed, and log-probabilities take many
+_NO_EXTRA = Extra()
+_decode = msgspec.json.Decoder(Fields).decode
+_decode_ordinary = msgspec.json.Decoder(nemo_gym.OrdinaryFields).decode
 
 
 class Keys(NamedTuple):
@@ -81,8 +55,10 @@ class Keys(NamedTuple):
     group: str | None = None
     step: str | None = None
     answer: str | None = None
+    weights: dict[str, float] | None = None
     with_answers: bool = False
     with_checksums: bool = False
+    with_completions: bool = False
 
 
 class RolloutReader:
@@ -90,28 +66,22 @@ class RolloutReader:
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
-        self._decode = msgspec.json.Decoder(Rollout).decode
-        self._decode_usual = msgspec.json.Decoder(UsualRollout).decode
-        self._decode_columns = msgspec.json.Decoder(dict[str, Raw]).decode
         self._prompt_ids: dict[bytes, str | None] = {}
         self._contexts: dict[object, Context] = {}
-        self._has_columns = True
         paths = [path for path in keys if isinstance(path, str)]
-        roots = sorted({root for path in paths for root in (path, path.partition(".")[0])})
-        names = {f"field_{number}": root for number, root in enumerate(roots)}
-        self._chosen_names = roots
+        self._roots = sorted({root for path in paths for root in (path, path.partition(".")[0])})
+        names = {f"field_{number}": root for number, root in enumerate(self._roots)}
         chosen = msgspec.defstruct("Chosen", [(name, Any, None) for name in names], rename=names)
-        self._decode_chosen = msgspec.json.Decoder(chosen).decode if names else None
+        self._decode_chosen = msgspec.json.Decoder(chosen).decode
 
     def read(self, lines: Iterable[Line], *, by_offset: bool) -> Batch:
-        cells: list[object] = []
-        bad, number, with_checksums = [], 0, self._keys.with_checksums
-        pick = self._pick if self._decode_chosen else self._pick_usual
-        self._contexts, self._has_columns = {}, True
-        line: Any
+        keys, cells, bad, number = self._keys, list[object](), [], 0
+        pick = self._pick if self._roots or keys.weights or keys.with_completions else self._pick_ordinary
+        with_checksums, self._contexts = keys.with_checksums, {}
+        line: Any  # a `RowError` in its place makes the decoder raise `TypeError`
         for number, offset, line in lines:
             place = offset if by_offset else line
-            check = checksum(strip_line(line)) if with_checksums and type(line) is bytes else 0
+            check = line_checksum(line) if with_checksums and type(line) is bytes else 0
             try:
                 try:
                     cells += pick(line, check, number, place)
@@ -128,18 +98,20 @@ class RolloutReader:
         batch.bad, batch.last_line = bad, number
         return batch
 
-    def _pick_usual(self, line: bytes, check: int, number: int, place: int | bytes) -> Iterable[object]:
-        """What `_pick` gives, sooner."""
-        row: Any = self._decode_usual(line)
+    def _pick_ordinary(self, line: bytes, check: int, number: int, place: int | bytes) -> Iterable[object]:
+        """Read an ordinary Gym row without the general lookup."""
+        row: Any = _decode_ordinary(line)
         request, response, agent = row.responses_create_params, row.response, row.agent_ref.name
         read = written = cut_off = nan
         if response:
             details, usage = response.incomplete_details, response.usage
-            cut_off = 0.0 if details is None else hit_the_limit(details)
+            cut_off = 0.0 if details is None else nemo_gym.hit_the_limit(details)
             if usage:
                 read, written = usage.input_tokens, usage.output_tokens
+        votes = row.extracted_answer is not UNSET and self._keys.with_answers
         return (
-            self._contexts.get(agent) or self._shared(agent, Context(NG_INDEX, None, agent, agent)),
+            self._contexts.get(agent)
+            or self._contexts.setdefault(agent, Context(NG_INDEX, None, agent, agent)),
             row.index,
             nan if row.mask_sample else row.reward,
             read,
@@ -149,191 +121,167 @@ class RolloutReader:
             checksum(request.input) if request else 0,
             check,
             number,
-            None if row.extracted_answer is UNSET else self._extra(row.extracted_answer, {}),
+            Extra(answer=as_answer(row.extracted_answer)) if votes else None,
             place,
         )
 
     def _pick(self, line: bytes, check: int, number: int, place: int | bytes) -> Iterable[object]:
-        """The fields of a `Sample`, or of several."""
-        row, chosen = self._decode(line), self._chosen(line)
-        if row.traces and row.reward is UNSET and is_episode(episode := msgspec.json.decode(line)):
-            return self._traces(episode, chosen, check, number, place)
-        # Elsewhere, `score`, `gts` and `uid` belong to the environment and may mean anything.
-        is_verl = not row.response and row.responses_create_params is None and len(row.input) > 0
-        reward, components, remark = self._reward(row, line, chosen, is_verl)
-        field, task, source, attempt, doubt = self._identity(row, chosen)
-        truth = draw = piece = None
-        if is_verl:
-            if uid := row.uid is not None and _VERL_UID.fullmatch(str(row.uid)):
-                piece = f"{as_id(row.step, 'step')}/{uid['rollout']}", int(uid["part"])
-            if field == PROMPT and not self._keys.task:
-                truth, draw = truth_of(bytes(row.gts)), uid["draw"] if uid else None
-        if self._keys.step and (draw or attempt != UNNUMBERED):
-            source = f"{source}/{row.step}"  # numbering starts anew at each step, also when they are pooled
-        usage = (row.response.usage if type(row.response) is Response else row.token_usage) or row.usage
-        read = written = nan
-        if type(usage) is Usage:
-            read = as_count(usage.input_tokens, usage.prompt_tokens)
-            written = as_count(usage.output_tokens, usage.completion_tokens)
-        choices = choices_of(row)
-        if len(choices) > 1:
-            written, cut_off, left_out = nan, nan, _SEVERAL_CHOICES
-        else:
-            cut_off, left_out = cut_off_of(row, choices), None
-        remarks = left_out, remark, doubt
-        context = self._context(chosen, field, row.step, agent_of(row), remarks, source, truth, draw)
-        asked = 0 if field == PROMPT else checksum(prompt_text(row))
-        answer = row.pred if row.extracted_answer is UNSET else row.extracted_answer
-        extra = self._extra(answer, chosen, components, piece)
-        return context, task, reward, read, written, cut_off, attempt, asked, check, number, extra, place
-
-    def _reward(
-        self, row: Rollout, line: bytes, chosen: Row, is_verl: bool
-    ) -> tuple[float, dict[str, float] | None, str | None]:
-        """The reward, its components, and what was assumed."""
-        reward, key, remark = row.reward, self._keys.reward, None
-        components = numbers_in(row.reward_components) if row.reward_components else None
-        if is_verl:
-            reward = row.score if reward is UNSET else reward
-            if row.gts and self._has_columns:  # every row of verl's file has the same columns
-                components = self._columns(line) or components
-        elif row.advantage and row.completion:
-            components = self._columns(line) or components
-            if reward is UNSET and components and not key:
-                reward, remark = fsum(components.values()), _SUMMED.format(" + ".join(components))
-        elif row.metrics and row.completion:
-            components = numbers_in(msgspec.json.decode(row.metrics)) or components
-        if key or type(reward) is not float:
-            reward = as_reward(dig(chosen, key) if key else reward)
-        if (row.mask_sample or row.failure_class or row.no_persist or row.error) and failure_in(row):
-            reward = nan
-        return reward, components, remark
-
-    def _identity(self, row: Rollout, chosen: Row) -> tuple[str, TaskId | None, str | None, int, str | None]:
-        """The field that names the task, its id, who numbered the rollout, its number, and any doubt."""
-        key, source, doubt = self._keys.task, agent_of(row), None
-        attempt = row.old_attempt if row.attempt is None else row.attempt
-        field, task = ("", None) if key and attempt is None else index_of(row)
-        attempt = None if task is None else as_id(attempt, "the rollout index")
-        if key:
-            source = None if attempt is None else f"{source}/{task}"  # several indexes may be one task now
-            field, task = key, as_id(dig(chosen, key), key)
-        elif task is None:
-            field, task, doubt = self._task_without_index(row)
-        if not (type(attempt) is int and 0 <= attempt < MOST_ATTEMPTS):
-            attempt = UNNUMBERED
-        return field, task, source, attempt, doubt
-
-    def _traces(self, episode: Row, chosen: Row, check: int, number: int, place: int | bytes) -> list[object]:
-        keys, cells = self._keys, list[object]()
-        field, task, prompt = task_of(episode)
-        if keys.task:
-            field, task = keys.task, as_id(dig(chosen, keys.task), keys.task)
-        asked = checksum(prompt.encode()) if prompt and field != PROMPT else 0
-        step, env = dig(episode, "run.work.step"), as_label(dig(episode, "env.id"))
-        outcomes = list(outcomes_of(episode))
-        remarks = (doubt_about(episode, outcomes),)
-        for outcome in outcomes:
-            reward = outcome.reward
-            if keys.reward and not outcome.failed:
-                reward = as_reward(dig(chosen, keys.reward))
-            context = self._context(chosen, field, step, outcome.agent, remarks, env, None, None)
-            extra = self._extra(UNSET, chosen, outcome.components, trace=outcome.trace)
-            figures = reward, outcome.input_tokens, outcome.output_tokens, outcome.cut_off
-            cells += Sample(context, task, *figures, UNNUMBERED, asked, check, number, extra, place)
+        """List the fields of a `Sample` for each rollout on the line."""
+        if len(line) > _MOST_CONTAINERS:
+            count_containers(line, _MOST_CONTAINERS)
+        row, chosen, cells = _decode(line), self._chosen(line), list[object]()
+        for reading in _readings(row, line):
+            attempt, own_id = self._attempt(reading), self._name_task(reading, row, chosen)
+            context, reward = self._context(reading, chosen), self._reward(reading, chosen)
+            asked = 0 if reading.field == PROMPT else checksum(reading.prompt)
+            cells += (
+                context,
+                reading.task,
+                reward,
+                reading.input_tokens,
+                reading.output_tokens,
+                reading.cut_off,
+            )
+            cells += attempt, asked, check, number, self._extra(reading, row, chosen, own_id), place
         return cells
 
     def _chosen(self, line: bytes) -> Row:
-        if self._decode_chosen is None:
-            return {}
-        found = zip(self._chosen_names, msgspec.structs.astuple(self._decode_chosen(line)), strict=True)
-        return {name: value for name, value in found if value is not None}
+        """Parse the top-level fields that the user's paths lead into."""
+        values = msgspec.structs.astuple(self._decode_chosen(line)) if self._roots else ()
+        return {name: value for name, value in zip(self._roots, values, strict=True) if value is not None}
 
-    def _context(
-        self,
-        chosen: Row,
-        field: str,
-        step: Json,
-        group: str | None,
-        remarks: Iterable[str | None],
-        *rest: object,
-    ) -> Context:
-        """The context of these fields, but with the step and the group that the user chose, if any."""
-        keys = self._keys
+    def _attempt(self, reading: Reading) -> int:
+        """Return the rollout's index, and note in its source what the index counts within."""
+        attempt = None if reading.task is None else as_id(reading.attempt, "the rollout index")
+        if self._keys.task:  # several indexes may be one task now
+            reading.source = None if attempt is None else f"{reading.source}/{reading.task}"
+        if self._keys.step and (attempt is not None or reading.draw or reading.columns):
+            reading.source = f"{reading.source}/{reading.step}"  # pooled steps still each count from 0
+        return attempt if type(attempt) is int and 0 <= attempt < MOST_ATTEMPTS else UNNUMBERED
+
+    def _name_task(self, reading: Reading, row: Fields, chosen: Row) -> tuple[str, int | str] | None:
+        """Name a task that has no index. Return any id that may prove a better name than its prompt."""
+        if key := self._keys.task:
+            reading.field, reading.task = key, as_id(dig(chosen, key), key)
+        if key or reading.task is not None:
+            reading.truth, reading.draw, reading.turns = None, None, ()
+            return None
+        names = SPARE_IDS if reading.draw or not reading.prompt else (*SPARE_IDS, "uid")
+        ids = ((name, as_id(getattr(row, name), name)) for name in names)
+        own_id = next(((name, value) for name, value in ids if value is not None), None)
+        if task := reading.prompt and self._prompt_id(reading.prompt):
+            reading.field, reading.task = PROMPT, task
+            return own_id
+        reading.field, reading.task = own_id or ("", None)
+        return None
+
+    def _context(self, reading: Reading, chosen: Row) -> Context:
+        keys, step, group = self._keys, reading.step, reading.agent
         if keys.step:
             step = None if keys.step == POOLED else dig(chosen, keys.step)
         if keys.group:
             group = None if (label := dig(chosen, keys.group)) is None else as_label(label)
-        if type(step) is not int:
-            step = None if isinstance(step, list | dict) else as_id(step, "step")
-        parts = field, step, group, *rest, tuple(filter(None, remarks))
-        return self._contexts.get(parts) or self._shared(parts, Context._make(parts))
+        step = None if isinstance(step, list | dict) else as_id(step, "step")
+        step = evaluation_step(step) if reading.is_evaluation else step
+        context = Context(
+            reading.field,
+            step,
+            group,
+            reading.source,
+            reading.env,
+            reading.truth,
+            reading.draw,
+            reading.remarks,
+        )
+        return self._contexts.setdefault(context, context)  # one copy, also when pickled
 
-    def _shared(self, key: object, context: Context) -> Context:
-        self._contexts[key] = context  # one copy, also when pickled
-        return context
+    def _reward(self, reading: Reading, chosen: Row) -> float:
+        keys, parts = self._keys, reading.components or {}
+        if reading.failure:
+            return nan
+        if keys.weights:
+            weighted = [weight * parts[name] for name, weight in keys.weights.items() if name in parts]
+            reading.is_sum = sum(map(bool, keys.weights.values())) > 1
+            return fsum(weighted) if weighted else nan
+        if keys.reward:
+            reading.is_sum = False
+        return as_reward(dig(chosen, keys.reward) if keys.reward else reading.reward)
 
     def _extra(
-        self,
-        answer: Any,
-        chosen: Row,
-        components: dict[str, float] | None = None,
-        piece: tuple[str, int] | None = None,
-        trace: int = 0,
+        self, reading: Reading, row: Fields, chosen: Row, own_id: tuple[str, int | str] | None
     ) -> Extra | None:
-        if self._keys.answer:
-            answer = dig(chosen, self._keys.answer)
-        vote = as_answer(answer) if self._keys.with_answers and answer is not UNSET else None
-        return (
-            Extra(components, vote, piece, trace)
-            if components or piece or trace or vote is not None
-            else None
+        keys = self._keys
+        answer = dig(chosen, keys.answer) if keys.answer else reading.answer
+        for scores in filter(None, (reading.components, reading.columns)):
+            for name in scores.keys() & chosen.keys() - {keys.reward}:
+                del scores[name]  # the user says that it is an id, a step or the like
+        extra = Extra(
+            reading.components or None,
+            as_answer(answer) if keys.with_answers and answer is not UNSET else None,
+            reading.is_sum,
+            None,
+            nan if row.advantage is None else as_count(row.advantage),
+            reading.piece,
+            reading.trace,
+            own_id,
+            reading.turns,
+            reading.columns,
+            _completion(row) if keys.with_completions else None,
         )
+        return None if extra == _NO_EXTRA else extra
 
-    def _columns(self, line: bytes) -> dict[str, float]:
-        """The top-level numbers of a row, which is where verl and TRL put the parts of a reward."""
-        columns = self._decode_columns(line)
-        names = [name for name in columns if name not in _NOT_COMPONENTS and name not in self._chosen_names]
-        names += [name for name in columns if name == self._keys.reward and name not in _NOT_COMPONENTS]
-        self._has_columns = bool({*names} - {"input", "output"})
-        return numbers_in(
-            {name: msgspec.json.decode(columns[name]) for name in names if len(columns[name]) < 40}
-        )
-
-    def _task_without_index(self, row: Rollout) -> tuple[str, TaskId | None, str | None]:
-        """The field that names the task, its id, and any doubt about it."""
-        for text in prompt_fields(row):
-            if text and (task := self._prompt_id(text)):
-                return PROMPT, task, None
-        for name in SPARE_IDS:
-            if (spare := as_id(getattr(row, name), name)) is not None:
-                return name, spare, None
-        start, asks_again = chat_start(row)
-        return PROMPT if start else "", prompt_id(start), _LATER_QUESTIONS if asks_again else None
-
-    def _prompt_id(self, text: Raw) -> str | None:
+    def _prompt_id(self, text: bytes) -> str | None:
         # Hashing the text as it stands is far cheaper than parsing it, and a prompt comes many times.
         digest = blake2b(text, digest_size=16).digest()
         if digest not in self._prompt_ids:
-            self._prompt_ids[digest] = prompt_id(dig(parse_row(b'{"prompt":%b}' % text), "prompt"))
+            self._prompt_ids[digest] = prompt_id(parse_json(text))
         return self._prompt_ids[digest]
 
 
+def line_checksum(line: bytes) -> int:
+    """Combine a line's length and its CRC, which together tell apart the rows of even a large file."""
+    line = strip_line(line)
+    return len(line) << 32 | checksum(line)
+
+
 def why_unscored(line: bytes, keys: Keys, trace: int = 0) -> str:
-    """The reason, for a line whose reward is known not to count."""
+    """Give the reason for a line whose reward is known not to count."""
     row = full_row(line)
-    if is_episode(row):
-        return as_label(failure_of(row, trace) or "scoring did not run")
-    fields = msgspec.json.decode(_standard_json(row), type=Rollout)
-    if failure := failure_in(fields):
-        return failure
+    line = _standard_json(row)
+    reading = next(reading for reading in _readings(_decode(line), line) if reading.trace == trace)
+    if reading.failure:
+        return reading.failure
+    if keys.weights or (reading.columns and not keys.reward):
+        return "the row has no weighted component" if keys.weights else "the total reward is not known"
     name = keys.reward or ("score" if "score" in row and "input" in row and "reward" not in row else "reward")
     value = dig(row, name)
     return f"the row has no {name}" if value is None else f"{name} is {json.dumps(value)[:60]}"
 
 
+def _readings(row: Fields, line: bytes) -> Iterable[Reading]:
+    if row.traces and row.reward is UNSET and verifiers.is_episode(episode := msgspec.json.decode(line)):
+        return verifiers.read_episode(episode)
+    # A row may mix the fields of several producers. Where they disagree, the later one here wins.
+    reading = Reading(row.reward, row.step)
+    chat.read(row, reading)
+    verl.read(row, line, reading)
+    verifiers.read(row, reading)
+    nemo_gym.read(row, reading)
+    trl.read(row, line, reading)
+    return (reading,)
+
+
+def _completion(row: Fields) -> tuple[int, int] | None:
+    response = row.response
+    text = (response.output or response.choices) if type(response) is Response else None
+    if not (text := text or row.completion or row.output or row.choices or row.messages):
+        return None
+    written = _MESSAGE_ID.sub(b"", bytes(text))
+    return checksum(written), len(written)
+
+
 def _standard_json(row: Row) -> bytes:
-    """The row as the strict decoder takes it: NaN becomes null, and half an emoji a question mark."""
+    """Write the row as the strict decoder takes it: NaN becomes null, and half an emoji a question mark."""
     try:
         return msgspec.json.encode(row)
     except UnicodeEncodeError:

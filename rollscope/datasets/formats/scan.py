@@ -3,19 +3,24 @@
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
+import tempfile
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, islice
+from pathlib import Path
 from typing import NamedTuple
 
-from rollscope.datasets.formats.batch import Batch, Sample
+from rollscope.datasets.formats import trl, verl
+from rollscope.datasets.formats.batch import Batch
+from rollscope.datasets.formats.identity import Identities
 from rollscope.datasets.formats.reader import Keys, RolloutReader
-from rollscope.datasets.read.files import total_bytes
+from rollscope.datasets.read.files import FileChangedError, total_bytes
 from rollscope.datasets.read.lines import Line, Progress, is_plain, lines_in, lines_in_span
 from rollscope.datasets.read.rows import BadLines
 
@@ -35,44 +40,104 @@ class _Span(NamedTuple):
 
 @dataclass
 class Cursor:
-    """The bytes of a plain file to read, and the lines before them. A scan moves it on."""
+    """The bytes of a plain file to read, and the lines before them. A scan moves it on.
+
+    `joined` names the verl rollouts that have been put together from its rows.
+    """
 
     start: int = 0
     end: int = 0
     lines: int = 0
-    has_pieces: bool = False
+    joined: set[str] = field(default_factory=set)
 
 
-def scan(
-    paths: Sequence[str],
-    keys: Keys,
-    bad_lines: BadLines,
-    *,
-    workers: int | None = None,
-    progress: Progress | None = None,
-    cursors: Mapping[str, Cursor] | None = None,
-) -> Iterator[tuple[str, Batch]]:
-    """Each file's rollouts, with true line numbers and with verl's multi-row rollouts made one."""
-    reader = RolloutReader(keys)
-    if cursors is None:
-        cursors = {path: Cursor(end=total_bytes([path]) or 0) for path in paths}
-    for plain, run in groupby(paths, is_plain):
-        if plain:
-            spans = [span for path in run for span in _spans_of(path, cursors[path])]
-            batches = _read_spans(spans, keys, reader, workers, progress)
+class Scanner:
+    """Reads files, and remembers what their rows showed about each other for the rows that follow.
+
+    Args:
+        by_offset: Whether rollouts may point into their file. If not, each carries its line.
+    """
+
+    def __init__(self, keys: Keys, bad_lines: BadLines, *, by_offset: bool = True) -> None:
+        self._keys, self._bad_lines, self._by_offset = keys, bad_lines, by_offset
+        self._reader, self._identities = RolloutReader(keys), Identities()
+        self._runs: dict[Path, trl.Run] = defaultdict(
+            lambda: trl.Run(with_totals=not (keys.reward or keys.weights))
+        )
+
+    def scan(
+        self,
+        paths: Sequence[str],
+        cursors: Mapping[str, Cursor] | None = None,
+        *,
+        workers: int | None = None,
+        progress: Progress | None = None,
+    ) -> Iterator[tuple[str, Batch]]:
+        """Yield each file's rollouts, with true line numbers.
+
+        Raises `FileChangedError` if new rows change the meaning of rows that an earlier scan gave.
+        """
+        held, folders = 0, set[Path]()
+        with tempfile.TemporaryFile() as spool:
+            for path, batch in self._batches(paths, cursors or {}, workers, progress):
+                batch = self._identities.settle(path, batch)
+                if any(extra and extra.columns is not None for extra in batch.extras):
+                    self._runs[Path(path).parent].add(path, batch)
+                    pickle.dump((path, batch), spool)  # until all files have shown what they can
+                    held, folders = held + 1, folders | {Path(path).parent}
+                else:
+                    yield path, batch
+            for folder in folders:
+                if self._runs[folder].infer():
+                    raise FileChangedError(f"What {folder} shows of its rewards")
+            spool.seek(0)
+            for path, batch in (pickle.load(spool) for _ in range(held)):
+                yield path, self._runs[Path(path).parent].settle(path, batch)
+
+    def _batches(
+        self,
+        paths: Sequence[str],
+        given: Mapping[str, Cursor],
+        workers: int | None,
+        progress: Progress | None,
+    ) -> Iterator[tuple[str, Batch]]:
+        cursors = {path: given.get(path) or Cursor(end=total_bytes([path]) or 0) for path in paths}
+        for plain, run in groupby(paths, is_plain):
+            if plain:
+                spans = [span for path in run for span in _spans_of(path, cursors[path])]
+                batches = self._read_spans(spans, workers, progress)
+            else:
+                batches = (item for path in run for item in _read_stream(path, self._reader, progress))
+            for path, of_file in groupby(batches, lambda item: item[0]):
+                pieces, cursor = verl.Pieces(), cursors.pop(path)
+                for _, batch in of_file:
+                    for number, reason in batch.bad:
+                        self._bad_lines.add(path, cursor.lines + number, reason)
+                    batch.lines += cursor.lines
+                    cursor.lines += batch.last_line if plain else 0
+                    yield path, pieces.take_from(batch)
+                cursor.start = cursor.end
+                if rollouts := pieces.rollouts:
+                    if rollouts & cursor.joined:
+                        raise FileChangedError(path)
+                    cursor.joined |= rollouts
+                    yield path, pieces.joined()
+
+    def _read_spans(
+        self, spans: list[_Span], workers: int | None, progress: Progress | None
+    ) -> Iterator[tuple[str, Batch]]:
+        if workers is None:
+            # A spawned process runs the caller's script again, so that is done only when asked for.
+            workers = available_workers() if _can_fork() else 1
+        size = sum(span.end - span.start for span in spans)
+        if (workers := min(workers, size // (SPAN_BYTES * _SPANS_PER_WORKER))) > 1 and self._by_offset:
+            batches = _in_processes(spans, self._keys, workers)
         else:
-            batches = (item for path in run for item in _read_stream(path, reader, progress))
-        for path, of_file in groupby(batches, lambda item: item[0]):
-            pieces, cursor = _Pieces(), cursors[path]
-            for _, batch in of_file:
-                for number, reason in batch.bad:
-                    bad_lines.add(path, cursor.lines + number, reason)
-                batch.lines += cursor.lines
-                cursor.lines += batch.last_line if plain else 0
-                yield path, pieces.take_from(batch) if batch.extras else batch
-            cursor.start, cursor.has_pieces = cursor.end, bool(pieces.first)
-            if pieces.first:
-                yield path, pieces.joined()
+            batches = (self._reader.read(lines_in_span(*span), by_offset=self._by_offset) for span in spans)
+        for span, batch in zip(spans, batches, strict=True):
+            if progress:
+                progress(span.end - span.start)
+            yield span.path, batch
 
 
 def available_workers() -> int:
@@ -95,23 +160,6 @@ def _read_stream(path: str, reader: RolloutReader, progress: Progress | None) ->
         yield path, batch
 
 
-def _read_spans(
-    spans: list[_Span], keys: Keys, reader: RolloutReader, workers: int | None, progress: Progress | None
-) -> Iterator[tuple[str, Batch]]:
-    if workers is None:
-        # A spawned process runs the caller's script again, so that is done only when asked for.
-        workers = available_workers() if _can_fork() else 1
-    workers = min(workers, sum(span.end - span.start for span in spans) // (SPAN_BYTES * _SPANS_PER_WORKER))
-    if workers > 1:
-        batches = _in_processes(spans, keys, workers)
-    else:
-        batches = (reader.read(lines_in_span(*span), by_offset=True) for span in spans)
-    for span, batch in zip(spans, batches, strict=True):
-        if progress:
-            progress(span.end - span.start)
-        yield span.path, batch
-
-
 def _spans_of(path: str, cursor: Cursor) -> list[_Span]:
     size, sample = cursor.end, SPAN_BYTES // 32
     rows = sum(1 for _ in lines_in_span(path, 0, sample))
@@ -120,7 +168,7 @@ def _spans_of(path: str, cursor: Cursor) -> list[_Span]:
 
 
 def _can_fork() -> bool:
-    """A fork starts at once, but can deadlock beside other threads, such as JAX's or a tracker's."""
+    """Say whether no other thread, such as JAX's or a tracker's, could deadlock a fork."""
     return sys.platform == "linux" and threading.active_count() == 1 and "jax" not in sys.modules
 
 
@@ -158,33 +206,3 @@ def _exit_with_parent() -> None:
 
 def _read_in_worker(span: _Span) -> Batch:
     return _worker_reader.read(lines_in_span(*span), by_offset=True)
-
-
-class _Pieces:
-    """The first and last row of each verl rollout: the first has its prompt, the last its outcome."""
-
-    def __init__(self) -> None:
-        self.first: dict[str, tuple[int, Sample]] = {}
-        self.last: dict[str, tuple[int, Sample]] = {}
-
-    def take_from(self, batch: Batch) -> Batch:
-        """Hold back the rows that are part of a rollout, and return the rest."""
-        if not any(extra and extra.piece for extra in batch.extras):
-            return batch
-        whole: list[object] = []
-        for sample in batch.samples():
-            if sample.extra and sample.extra.piece:
-                rollout, part = sample.extra.piece
-                if rollout not in self.first or part < self.first[rollout][0]:
-                    self.first[rollout] = (part, sample)
-                if rollout not in self.last or part >= self.last[rollout][0]:
-                    self.last[rollout] = (part, sample)
-            else:
-                whole += sample
-        return Batch.of(whole)
-
-    def joined(self) -> Batch:
-        cells: list[object] = []
-        for rollout, (_, first) in self.first.items():
-            cells += self.last[rollout][1]._replace(context=first.context, task=first.task)
-        return Batch.of(cells)

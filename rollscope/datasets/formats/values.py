@@ -3,28 +3,33 @@
 import json
 import math
 import re
+from collections.abc import Container
 from typing import Any
 
-from msgspec import UNSET
+import msgspec
+from msgspec import UNSET, Raw
 
 from rollscope.datasets.formats.batch import LARGEST_FIGURE, TaskId
 from rollscope.datasets.formats.prompts import prompt_id
 from rollscope.datasets.read.lines import RowError
-from rollscope.datasets.read.rows import Json
+from rollscope.datasets.read.rows import Json, Row
 
 NG_INDEX, OLD_INDEX, EXAMPLE_ID = "_ng_task_index", "_task_index", "example_id"
 PROMPT = "prompt"
 SPARE_IDS = ("task_idx", "task_id", "problem_id")
-"""Used only when a row has neither an index nor a field for its prompt."""
+"""Fields that may name the task of a row without an index."""
 
 _NOTHING = frozenset({"", "null", "none", "nan", "n/a", "na"})
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _INTEGER = re.compile(r"(0|-?[1-9]\d{0,30})(\.0+)?", re.ASCII)
 _TOKEN_LIMITS = ("length", "max_tokens", "max_output_tokens")
+_BOOKKEEPING = frozenset({"step", "advantage", "is_truncated", NG_INDEX, OLD_INDEX, EXAMPLE_ID, *SPARE_IDS})
+_LONGEST_NUMBER = 40
+_decode_columns = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def as_id(value: Json, name: str) -> TaskId | None:
-    """One spelling for 12, 12.0 and "12", since tools that rewrite a file change between them."""
+    """Give 12, 12.0 and "12" one spelling, since tools that rewrite a file change between them."""
     if value is None or type(value) is int:
         return value
     if isinstance(value, bool | list | dict) and name in (NG_INDEX, OLD_INDEX, EXAMPLE_ID):
@@ -72,7 +77,7 @@ def as_count(count: Any, by_older_name: Any = None) -> float:
 
 
 def as_cut_off(finish_reason: Json) -> float:
-    """1 for an answer that hit the token limit, 0 for another, and NaN where no reason is given."""
+    """Return 1 for an answer that hit the token limit, 0 for another, and NaN where no reason is given."""
     if not isinstance(finish_reason, str) or finish_reason.strip().lower() in _NOTHING:
         return math.nan
     return float(finish_reason.strip().lower() in _TOKEN_LIMITS)
@@ -84,9 +89,19 @@ def as_answer(value: Json) -> TaskId:
 
 
 def numbers_in(fields: Json) -> dict[str, float]:
-    """An object's finite numbers and booleans."""
+    """Pick an object's finite numbers and its booleans, which may be spelled as text."""
     return {
-        name: float(value)
+        name: float(number)
         for name, value in (fields.items() if isinstance(fields, dict) else ())
-        if isinstance(value, int | float) and abs(value) <= LARGEST_FIGURE
+        for number in [_BOOLEANS.get(value.lower()) if isinstance(value, str) else value]
+        if isinstance(number, int | float) and abs(number) <= LARGEST_FIGURE
+    }
+
+
+def short_columns(line: bytes, left_out: Container[str]) -> Row:
+    """Parse the top-level values that may be numbers, which is where verl and TRL put a reward's parts."""
+    return {
+        name: msgspec.json.decode(text)
+        for name, text in _decode_columns(line).items()
+        if len(text) < _LONGEST_NUMBER and name not in _BOOKKEEPING and name not in left_out
     }

@@ -1,36 +1,42 @@
-"""verifiers' `traces.jsonl`: a line is an episode, with a trace for each agent that took part."""
+"""verifiers' `results.jsonl`, and its `traces.jsonl`, where a line is an episode with a trace an agent."""
 
 from collections.abc import Iterator
 from math import nan
-from typing import Any, NamedTuple
 
-from rollscope.datasets.formats.batch import TaskId
-from rollscope.datasets.formats.prompts import prompt_id, prompt_of
+import msgspec
+
+from rollscope.datasets.formats.fields import Fields, Info, Reading
+from rollscope.datasets.formats.prompts import prompt_of
 from rollscope.datasets.formats.values import (
     EXAMPLE_ID,
-    PROMPT,
     as_count,
     as_cut_off,
     as_id,
+    as_label,
     as_reward,
+    is_set,
     numbers_in,
 )
 from rollscope.datasets.read.rows import Json, Row, dig
 
 _LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "context_length")
+_SEVERAL_AGENTS = "several agents in one episode: all count towards its task. The breakdown parts them."
 
 
-class Outcome(NamedTuple):
-    """`reward` is the weighted sum of the `components`, which are the scores before their weights."""
-
-    trace: int
-    agent: str | None
-    failed: bool
-    reward: float
-    components: dict[str, float]
-    input_tokens: float
-    output_tokens: float
-    cut_off: float
+def read(row: Fields, reading: Reading) -> None:
+    """Read a row of `results.jsonl`."""
+    if row.is_truncated is not None:
+        reading.cut_off = float(is_set(row.is_truncated))
+    if row.example_id is None and not row.completion:
+        return
+    if (task := as_id(row.example_id, EXAMPLE_ID)) is not None:
+        # Each env of a group numbers its examples from 0.
+        env = (type(row.info) is Info and row.info.env_id) or (row.task and msgspec.json.decode(row.task))
+        reading.field, reading.task, reading.env = EXAMPLE_ID, task, env if isinstance(env, str) else None
+    if row.metrics and row.completion:
+        reading.components = numbers_in(msgspec.json.decode(row.metrics))
+    if is_set(row.error):  # the reward beside an error reads 0
+        reading.failure = f"error is {as_label(row.error)[:300]}"
 
 
 def is_episode(row: Row) -> bool:
@@ -40,52 +46,43 @@ def is_episode(row: Row) -> bool:
     return "ok" in row or any(isinstance(dig(trace, "rewards"), dict) for trace in traces)
 
 
-def task_of(episode: Row) -> tuple[str, TaskId | None, str | None]:
-    """The field that names the episode's task, the task's id, and its prompt's."""
-    task, prompt = episode.get("task") or dig(episode, "traces.0.task"), prompt_id(prompt_of(episode))
-    for path in ("data.idx", "key", "hash"):
-        if (name := as_id(dig(task, path), f"task.{path}")) is not None:
-            return EXAMPLE_ID, name, prompt
-    return PROMPT, prompt, prompt
-
-
-def outcomes_of(episode: Row) -> Iterator[Outcome]:
-    """One for each trace that trains the policy, or for each if none does. An episode has at least one."""
+def read_episode(episode: Row) -> Iterator[Reading]:
+    """Yield a rollout for each trace that trains the policy, or for each if none does, and at least one."""
     traces = dict(enumerate(_objects(episode["traces"]) or [{}]))
-    trained = {at: trace for at, trace in traces.items() if dig(trace, "agent.trainable") is not False}
-    for at, trace in (trained or traces).items():
+    traces = {at: t for at, t in traces.items() if dig(t, "agent.trainable") is not False} or traces
+    agents = {at: _text(dig(trace, "agent.name")) for at, trace in traces.items()}
+    task, prompt = episode.get("task") or dig(episode, "traces.0.task"), prompt_of(episode)
+    names = (as_id(dig(task, path), f"task.{path}") for path in ("data.idx", "key", "hash"))
+    name = next((name for name in names if name is not None), None)
+    for at, trace in traces.items():
         rewards = trace["rewards"] if isinstance(trace.get("rewards"), dict) else {}
-        given = {name: reward for name, reward in rewards.items() if reward is not None}
-        scores = {name: as_reward(_score(reward)) for name, reward in given.items()}
-        total = sum(scores[name] * _weight(reward) for name, reward in given.items())
-        failed = bool(failure_of(episode, at))
+        weights = {key: _weight(reward) for key, reward in rewards.items() if reward is not None}
+        scores = {key: as_reward(_score(rewards[key])) for key in weights}
         calls = [call for call in _objects(trace.get("calls")) if not call.get("error")]
-        cut_off = (
-            1.0 if trace.get("stop_condition") in _LIMITS else as_cut_off(dig([*calls], "-1.finish_reason"))
+        is_at_limit, failure = trace.get("stop_condition") in _LIMITS, _failure(episode, at)
+        input_tokens, output_tokens = _tokens(calls)
+        yield Reading(
+            reward=sum(scores[key] * weights[key] for key in weights) if weights else None,
+            step=dig(episode, "run.work.step"),
+            failure=as_label(failure) if failure else None,
+            prompt=msgspec.json.encode(prompt) if prompt else b"",
+            field="" if name is None else EXAMPLE_ID,
+            task=name,
+            agent=agents[at],
+            env=_text(dig(episode, "env.id")),
+            is_evaluation=dig(episode, "run.work.type") == "eval",
+            remarks=(_SEVERAL_AGENTS,) if len(set(agents.values())) > 1 else (),
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            cut_off=1.0 if is_at_limit else as_cut_off(dig([*calls], "-1.finish_reason")),
+            components=numbers_in({**scores}),
+            is_sum=sum(map(bool, weights.values())) > 1,
+            trace=at,
         )
-        agent = dig(trace, "agent.name")
-        yield Outcome(
-            at,
-            agent if isinstance(agent, str) else None,
-            failed,
-            nan if failed or not given else total,
-            numbers_in({**scores}),
-            *_tokens(calls),
-            cut_off,
-        )
 
 
-def doubt_about(episode: Row, outcomes: list[Outcome]) -> str | None:
-    """What the figures pool here, though the user may want it apart."""
-    if len({outcome.agent for outcome in outcomes}) > 1:
-        return "several agents in one episode: all count towards its task. The breakdown parts them."
-    if dig(episode, "run.work.type") == "eval":
-        return "run.work.type eval: pooled with any training rollouts. --by run.work.type shows them apart."
-    return None
-
-
-def failure_of(episode: Row, trace: int) -> Json:
-    """The last error of a trace that failed, or of its episode. Errors of earlier attempts do not count."""
+def _failure(episode: Row, trace: int) -> Json:
+    """Return the last error of a trace that failed, or of its episode. Earlier attempts do not count."""
     for part in (*_objects(episode["traces"])[trace : trace + 1], episode):
         if not part.get("ok", not part.get("errors")):
             return dig(part, "errors.-1.message") or "it did not complete"
@@ -93,10 +90,10 @@ def failure_of(episode: Row, trace: int) -> Json:
 
 
 def as_chat_row(episode: Row, trace: int) -> Row:
-    """The episode as a row with the `messages` of one trace's last branch."""
+    """Turn the episode into a row with the `messages` of one trace's last branch."""
     own = dict(next(iter(_objects(episode["traces"])[trace:]), {}))
     nodes, messages = _objects(own.pop("nodes", None)), list[Json]()
-    at: Any = len(nodes) - 1
+    at = len(nodes) - 1
     while at >= 0:
         messages.append(nodes[at].get("message"))
         parent = nodes[at].get("parent")
@@ -109,6 +106,10 @@ def _objects(value: Json) -> list[Row]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
+def _text(value: Json) -> str | None:
+    return value if isinstance(value, str) else None
+
+
 def _score(reward: Json) -> Json:
     return reward.get("score") if isinstance(reward, dict) else reward
 
@@ -119,7 +120,7 @@ def _weight(reward: Json) -> float:
 
 
 def _tokens(calls: list[Row]) -> tuple[float, float]:
-    """Input and output tokens. Each call's prompt repeats the conversation so far, which counts once."""
+    """Count input and output tokens. A call's prompt repeats the conversation so far, which counts once."""
     usages = _objects([call.get("usage") for call in calls])
     read = written = before = 0.0
     for usage in usages:

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from rollscope.core.errors import InputError
 from rollscope.datasets.live.feed import Feed
-from rollscope.datasets.profile.curves import points_of
-from rollscope.datasets.profile.grouping import Grouping
+from rollscope.datasets.profile.curves import Curves
+from rollscope.datasets.profile.grouping import REPEAT, Grouping
 from rollscope.datasets.profile.notes import notes_on
-from rollscope.datasets.profile.report import Report
+from rollscope.datasets.profile.report import Report, prefixed
 from rollscope.datasets.profile.rewards import RewardProfile
 from rollscope.datasets.profile.schema import ProfileConfig
-from rollscope.datasets.read.files import FileChangedError, as_paths
+from rollscope.datasets.read.files import FileChangedError, as_paths, files_among
 
 QUIET_SECONDS = 3.0
 
@@ -26,11 +26,13 @@ class Follower:
     """
 
     def __init__(self, paths: Sequence[str], tasks: str | None, config: ProfileConfig) -> None:
+        as_paths(paths)
         self._paths, self._tasks, self._config = paths, tasks, config
         self._remarks: list[str] = []
         self._told: set[str] = set()
-        self._given: dict[int, tuple[float, ...]] = {}
-        self._has_news, self._holds_back, self._news_at = False, False, -math.inf
+        self._given: dict[int, object] = {}
+        self._news_at = -math.inf
+        self._rollouts = self._rollouts_noted = 0
         self._begin()
 
     def poll(self, *, is_last: bool = False) -> Iterator[tuple[int, Report]]:
@@ -38,17 +40,24 @@ class Follower:
         try:
             self._read(is_last)
         except FileChangedError as change:
-            self._remarks.append(str(change))
+            before = self._rollouts
             self._begin()
             self._read(is_last)
-        is_quiet = is_last or time.monotonic() >= self._news_at + QUIET_SECONDS
-        if self._has_news or (self._holds_back and is_quiet):
-            self._has_news = False
-            yield from self._points(is_quiet)
-            self._remarks += self._doubts()
+            self._remarks.append(f"{change} There were {before:,} rollouts, and are now {self._rollouts:,}.")
+        if self._changed:
+            is_new = False
+            for step, report in self._points(is_last or time.monotonic() >= self._news_at + QUIET_SECONDS):
+                totals = report["rollouts"], report.get("reward/mean")
+                if is_new := is_new or totals != self._given.get(step):
+                    self._given[step] = totals
+                    yield step, prefixed("profile", report)
+        self._remarks += [f"Skipped {bad}" for bad in self._grouping.bad_lines.examples]
+        if self._rollouts > 1.25 * self._rollouts_noted:  # notes take a look at every task
+            self._rollouts_noted = self._rollouts
+            self._remarks += self._notes()
 
     def remarks(self) -> list[str]:
-        """What the user should know now. Each is given once, though the counts in it go on to rise."""
+        """List what the user should know now. Each is given once, though the counts in it go on to rise."""
         by_kind = {re.sub(r"[\d,]+ \w+", "", remark): remark for remark in self._remarks}
         new = [remark for kind, remark in by_kind.items() if kind not in self._told]
         self._told |= by_kind.keys()
@@ -56,39 +65,43 @@ class Follower:
         return new
 
     def profile(self) -> RewardProfile:
-        paths = as_paths(self._paths)
-        self._grouping.check_usable(paths)
-        return RewardProfile(self._grouping, paths + ([self._tasks] if self._tasks else []))
+        self._grouping.check_usable(self._paths)
+        return RewardProfile(
+            self._grouping, files_among(self._paths) + ([self._tasks] if self._tasks else [])
+        )
 
     def _begin(self) -> None:
-        self._feed = Feed(self._paths)
         self._grouping = Grouping(self._config, self._tasks, with_checksums=True)
+        self._feed, self._curves = Feed(self._paths, self._grouping, keeps_rows=True), Curves()
+        self._changed: set[object] = set()
+        self._rollouts = self._rollouts_noted = 0
 
     def _read(self, to_the_end: bool) -> None:
-        for path, batch in self._feed.read(self._grouping, to_the_end=to_the_end):
-            self._grouping.add(path, batch)
-            self._has_news, self._news_at = True, time.monotonic()
+        for path, batch in self._feed.read(to_the_end=to_the_end):
+            self._rollouts += int((self._grouping.add(path, batch) != REPEAT).sum())
+            self._changed |= {context.step for context in batch.contexts}
+            self._news_at = time.monotonic()
 
-    def _doubts(self) -> list[str]:
-        grouping = self._grouping
+    def _notes(self) -> list[str]:
         try:
-            if grouping.origins:
-                grouping.check_usable(self._paths)
+            self._grouping.check_usable(self._paths)
         except InputError as error:
             return [str(error).partition("\n")[0]]
-        return [*notes_on(grouping), *(f"Skipped {bad}" for bad in grouping.bad_lines.examples)]
+        return notes_on(self._grouping)
 
     def _points(self, is_quiet: bool) -> Iterator[tuple[int, Report]]:
-        steps = self._grouping.steps()
-        self._holds_back = bool(steps) and not is_quiet
-        by_task = self._grouping.by_task()
-        if not steps and by_task["scored"].any():
-            steps = {int(by_task["rollouts"].sum()): list(range(len(by_task)))}
-        ended = dict(list(steps.items())[: -1 if self._holds_back else None])
-        totals = {
-            step: (by_task["rollouts"][tasks].sum(), by_task["total"][tasks].sum())
-            for step, tasks in ended.items()
-        }
-        if changed := [step for step in ended if totals[step] != self._given.get(step)]:
-            self._given |= totals
-            yield from points_of(self._grouping, ended, since=changed[0])
+        grouping, changed = self._grouping, self._changed
+        if not (steps := grouping.steps()):
+            self._changed = set()
+            if grouping.by_origin["graded"].any():
+                outcomes = grouping.outcomes(range(len(grouping.origins)))
+                yield int(outcomes.tally["rollouts"].sum()), Curves().point(0, outcomes, grouping.rules)
+            return
+        ended = steps if is_quiet else steps[:-1]
+        self._changed = changed.intersection(steps[len(ended) :])
+        if (first := next((step for step in ended if step in changed), None)) is None:
+            return
+        if first < self._curves.step:
+            self._curves, first = Curves(), steps[0]
+        for step in ended[ended.index(first) :]:
+            yield step, self._curves.point(step, grouping.outcomes(grouping.of_step[step]), grouping.rules)

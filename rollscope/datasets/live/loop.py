@@ -13,7 +13,7 @@ from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Record
 from rollscope.datasets.formats.batch import LARGEST_FIGURE, Extra, TaskId
 from rollscope.datasets.formats.values import as_answer, as_id
-from rollscope.datasets.profile.curves import Curves
+from rollscope.datasets.profile.curves import Curves, Outcomes
 from rollscope.datasets.profile.report import Report, prefixed
 from rollscope.datasets.profile.schema import ProfileConfig
 from rollscope.datasets.profile.tally import MOST_COMPONENTS, Floats, RewardCounts, Tally
@@ -106,14 +106,16 @@ class LiveProfile:
         extras = _extras(parts, answers, scores.shape)
         record = Record(step).add(metrics or {})
 
-        self._step, was_judged = step, self._rewards.only_zeros_and_ones
-        self._rewards.add(values[:, 0])
-        rules = self._config.rules(self._rewards.only_zeros_and_ones)
+        self._step, was_judged = step, self._rewards.is_pass_or_fail
+        self._rewards.add(values[:, 0], extras)
+        rules = self._config.rules(self._rewards.is_pass_or_fail)
         if was_judged and rules.threshold is None:
-            warn_user("Rewards are not all 0 or 1: give ProfileConfig a pass_threshold for pass figures.")
+            warn_user(
+                "Nothing says which reward passes: give ProfileConfig a pass_threshold for pass figures."
+            )
         threshold = ASSUMED_THRESHOLD if rules.threshold is None else rules.threshold
         tally = Tally.of_rollouts(values, threshold, extras).merged(groups, len(tasks))
-        report = self._curves.point(step, tasks, tally, rules)
+        report = self._curves.point(step, Outcomes(tasks, tally, {}), rules)
         if time.monotonic() >= self._table_due:
             report |= self._tables()
         self._delivery.send(record.add(prefixed(self._prefix, report)))
@@ -156,20 +158,23 @@ def _numbers(name: str, values: ArrayLike, shape: tuple[int, ...] | None = None)
 
 
 def _groups(ids: Iterable[Any], shape: tuple[int, ...]) -> tuple[list[TaskId], np.ndarray]:
-    """The distinct tasks, and the number among them of each rollout's."""
+    """List each group's task, and each rollout's group. A row of rewards is a group of its own."""
     given = _plain(ids)
     if len(shape) not in (1, 2) or not isinstance(given, list) or len(given) != shape[0]:
         count = len(given) if isinstance(given, list) else "no list of"
         raise InputError(
             f"Give one reward, or one row of rewards, for each id: {count} ids, rewards {shape}."
         )
-    numbers: dict[TaskId, int] = {}
-    groups = []
+    tasks = []
     for at, value in enumerate(given):
         if (task := as_id(value, "an id")) is None:
             raise InputError(f"`ids[{at}]` is {value!r}, which names no task.")
-        groups.append(numbers.setdefault(task, len(numbers)))
-    return list(numbers), np.repeat(np.array(groups, np.intp), shape[1] if len(shape) == 2 else 1)
+        tasks.append(task)
+    if len(shape) == 2:
+        return tasks, np.repeat(np.arange(shape[0]), shape[1])
+    numbers: dict[TaskId, int] = {}
+    groups = [numbers.setdefault(task, len(numbers)) for task in tasks]
+    return list(numbers), np.array(groups, np.intp)
 
 
 def _extras(parts: dict[str, Floats], answers: Iterable[Any] | None, shape: tuple[int, ...]) -> list[Extra]:

@@ -1,8 +1,10 @@
-"""Stored profiles: read them back, and compare two of them task by task."""
+"""Read stored profiles back, and compare two profiles task by task."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,21 +13,23 @@ from pydantic import ValidationError
 from rollscope.core.errors import InputError
 from rollscope.core.records import Histogram, Table
 from rollscope.core.wording import counted
+from rollscope.datasets.formats.conversation import question_in
 from rollscope.datasets.formats.prompts import prompt_id, prompt_of
 from rollscope.datasets.formats.values import NG_INDEX, as_id
 from rollscope.datasets.profile.estimates import interval_of_mean
 from rollscope.datasets.profile.report import MAX_TABLE_ROWS, Report, spread_evenly
-from rollscope.datasets.profile.rewards import RewardProfile
-from rollscope.datasets.profile.schema import FORMAT, TaskProfile, is_profile_row
+from rollscope.datasets.profile.rewards import RewardProfile, profile_rewards
+from rollscope.datasets.profile.schema import FORMAT, ProfileConfig, TaskProfile, is_profile_row
 from rollscope.datasets.profile.verdicts import Verdict
-from rollscope.datasets.read.files import StrPath
+from rollscope.datasets.read.files import StrPath, is_regular
 from rollscope.datasets.read.rows import BadLines, key_paths, read_rows
 
+_MOST_LETTERS = 2000
 _SAME = 1e-12  # the order of a sum may move a mean this much
 
 
 def read_profile(path: StrPath, bad_lines: BadLines | None = None) -> Iterator[TaskProfile]:
-    """The rows that `rollscope profile --output` stored, in this or any earlier release.
+    """Yield the rows that `rollscope profile --output` stored, in this or any earlier release.
 
     Bad lines are skipped and added to `bad_lines`. Without it, the first one raises `InputError`.
     """
@@ -57,6 +61,7 @@ class TaskChange(NamedTuple):
     change: float
     verdict_before: Verdict | None
     verdict_after: Verdict | None
+    prompt: str = ""
 
 
 @dataclass(frozen=True)
@@ -67,14 +72,14 @@ class Comparison:
     summary: dict[str, Any]
 
     def report(self, *, prefix: str = "compare", max_rows: int = MAX_TABLE_ROWS) -> Report:
-        """Scalars, a histogram of the changes and the per-task table, for `Record.add`."""
+        """Give scalars, a histogram of the changes and a table without prompts, for `Record.add`."""
         report: Report = {name: float(value) for name, value in self.summary.items() if type(value) is int}
         for name, figure in self.summary["changes"].items():
             report |= {f"{name}/{part}": figure[part] for part in ("before", "after", "change")}
         ranked = sorted(self.tasks, key=lambda task: task.change)
-        rows = tuple(tuple(ranked[rank]) for rank in spread_evenly(len(ranked), max_rows))
+        rows = tuple(ranked[rank][:-1] for rank in spread_evenly(len(ranked), max_rows))
         note = f"{len(rows):,} of {len(ranked):,} tasks, spread evenly from the worst change to the best."
-        report["per_task"] = Table(TaskChange._fields, rows, note if len(rows) < len(ranked) else "")
+        report["per_task"] = Table(TaskChange._fields[:-1], rows, note if len(rows) < len(ranked) else "")
         if histogram := Histogram.of(task.change for task in ranked):
             report["task_change"] = histogram
         return {f"{prefix}/{name}": value for name, value in report.items()}
@@ -88,13 +93,22 @@ class _Task(NamedTuple):
     verdict: Verdict | None
     threshold: float | None
     figures: dict[str, float]
+    text: str
 
 
 def compare_profiles(
-    before: RewardProfile | StrPath, after: RewardProfile | StrPath, *, bad_lines: BadLines | None = None
+    before: RewardProfile | StrPath,
+    after: RewardProfile | StrPath,
+    *,
+    config: ProfileConfig | None = None,
+    bad_lines: BadLines | None = None,
 ) -> Comparison:
-    """Pair the tasks of two profiles, or of two stored ones, by prompt or else by id; never by position."""
-    first, second = _tasks_of(before, bad_lines), _tasks_of(after, bad_lines)
+    """Pair the tasks of two profiles by prompt, or else by id, and never by position.
+
+    A path names a stored profile, or rollouts to profile with `config`.
+    """
+    notes: list[str] = []
+    first, second = ([*map(_task, _rows(given, config, bad_lines, notes))] for given in (before, after))
     # With a new system prompt or template, no prompt is the same and only the ids can tell.
     reworded = not ({task.prompt for task in first} - {None}) & {task.prompt for task in second}
     matched = _match(first, second, trust_ids=reworded)
@@ -105,7 +119,6 @@ def compare_profiles(
     moves = Counter((task.verdict_before, task.verdict_after) for task in tasks)
     thresholds = {task.threshold for pair in pairs for task in pair} - {None}
     names = dict.fromkeys(name for old, new in pairs for name in old.figures if name in new.figures)
-    notes = []
     if len(thresholds) > 1:
         notes.append("The pass thresholds differ: only rewards are compared, and verdicts may mislead.")
         names = {"avg_reward": None}
@@ -127,28 +140,46 @@ def compare_profiles(
             for (old, new), count in moves.most_common()
             if old and new and old != new
         ],
-        "notes": notes,
+        "notes": list(dict.fromkeys(notes)),
     }
     return Comparison(tasks, summary)
 
 
-def _tasks_of(profile: RewardProfile | StrPath, bad_lines: BadLines | None) -> list[_Task]:
-    tasks = []
-    for row in profile.rows() if isinstance(profile, RewardProfile) else read_profile(profile, bad_lines):
-        figures = {"avg_reward": row.avg_reward, **{f"pass@{k}": value for k, value in row.pass_at_k.items()}}
-        figures |= {f"maj@{k}": value for k, value in row.maj_at_k.items()}
-        figures |= {f"component/{name}": value for name, value in row.avg_components.items()}
-        known = {name: value for name, value in figures.items() if value is not None and np.isfinite(value)}
-        task = row.fields.get(NG_INDEX) if row.profile_task is None else row.profile_task
-        prompt = prompt_id(prompt_of(row.fields))
-        truth = as_id(row.fields.get("gts"), "gts")
-        task = task if isinstance(task, int | str) else None
-        tasks.append(_Task(task, row.profile_step, prompt, truth, row.verdict, row.pass_threshold, known))
-    return tasks
+def _rows(
+    given: RewardProfile | StrPath, config: ProfileConfig | None, bad_lines: BadLines | None, notes: list[str]
+) -> Iterator[TaskProfile]:
+    if isinstance(given, RewardProfile):
+        return given.rows()
+    if not Path(given).is_dir():
+        rows = (
+            read_rows(given, BadLines()) if is_regular(os.fspath(given)) else iter(())
+        )  # a pipe is read once
+        if (first := next(rows, None)) is None or is_profile_row(first[1]):
+            return read_profile(given, bad_lines)
+    strict = bad_lines is None or bad_lines.strict
+    profile = profile_rewards(given, config=(config or ProfileConfig()).model_copy(update={"strict": strict}))
+    notes += profile.summary["notes"]
+    if bad_lines:
+        bad_lines.count += profile.bad_lines.count
+        bad_lines.examples += profile.bad_lines.examples
+    return profile.rows()
+
+
+def _task(row: TaskProfile) -> _Task:
+    figures = {"avg_reward": row.avg_reward, **{f"pass@{k}": value for k, value in row.pass_at_k.items()}}
+    figures |= {f"maj@{k}": value for k, value in row.maj_at_k.items()}
+    figures |= {f"component/{name}": value for name, value in row.avg_components.items()}
+    known = {name: value for name, value in figures.items() if value is not None and np.isfinite(value)}
+    task = row.fields.get(NG_INDEX) if row.profile_task is None else row.profile_task
+    prompt, truth = prompt_of(row.fields), as_id(row.fields.get("gts"), "gts")
+    task, text = task if isinstance(task, int | str) else None, question_in(prompt)[-_MOST_LETTERS:]
+    return _Task(
+        task, row.profile_step, prompt_id(prompt), truth, row.verdict, row.pass_threshold, known, text
+    )
 
 
 def _match(first: list[_Task], second: list[_Task], *, trust_ids: bool) -> list[tuple[_Task, _Task]]:
-    """Prompts come first, because filtering a dataset renumbers its tasks."""
+    """Pair tasks by prompt first, because filtering a dataset renumbers its tasks."""
     keys: list[Callable[[_Task], Hashable]] = [
         lambda task: task.prompt,
         lambda task: None if task.truth is None else (task.prompt, task.truth, task.step),
@@ -176,7 +207,7 @@ def _by_unique_key(tasks: list[_Task], key: Callable[[_Task], Hashable]) -> dict
 def _change(old: _Task, new: _Task) -> TaskChange:
     name = str(old.prompt if old.id is None else old.id) + ("" if old.step is None else f"@{old.step}")
     before, after = old.figures["avg_reward"], new.figures["avg_reward"]
-    return TaskChange(name, before, after, after - before, old.verdict, new.verdict)
+    return TaskChange(name, before, after, after - before, old.verdict, new.verdict, old.text or new.text)
 
 
 def _paired(pairs: list[tuple[_Task, _Task]], name: str) -> dict[str, Any]:

@@ -1,22 +1,33 @@
 """Figures step by step, and which tasks the steps have solved. Files and live training share this."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice, zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
 from rollscope.core.records import Histogram, Table
 from rollscope.datasets.formats.batch import TaskId
 from rollscope.datasets.profile.figures import figures_of, figures_report
-from rollscope.datasets.profile.grouping import Grouping
-from rollscope.datasets.profile.report import MAX_TABLE_ROWS, Report, pass_rate_report, prefixed
+from rollscope.datasets.profile.report import MAX_TABLE_ROWS, Report, pass_rate_report
 from rollscope.datasets.profile.tally import Tally
 from rollscope.datasets.profile.verdicts import Rules
 
+MOST_SOURCES = 32
 
-@dataclass(slots=True)
-class _History:
+_OF_EACH_SOURCE = ("rollouts", "reward/", "component/", "no_signal_rate", "cut_off_rate", "avg_output_tokens")
+
+
+class Outcomes(NamedTuple):
+    """The groups of one step: each one's task, their tally, and the tally of each env or data source."""
+
+    ids: Sequence[TaskId]
+    tally: Tally
+    sources: Mapping[str, Tally]
+
+
+class _History(NamedTuple):
     """`since` is the step from which the task has been, or has not been, solved."""
 
     since: int
@@ -27,33 +38,45 @@ class _History:
 
 
 class Curves:
-    """Takes one step after another.
+    """Takes one step after another, or the latest one again.
 
     A task is solved at a step where all its scored rollouts pass. It has become solved if an earlier step had
     a failure. It stays unsolved if it has come up at two steps or more, and no rollout has ever passed.
     """
 
     def __init__(self) -> None:
-        self._histories: dict[TaskId, _History] = {}
+        self.step = -1
         self.solved: dict[TaskId, int] = {}
         self.unsolved: dict[TaskId, int] = {}
+        self._histories: dict[TaskId, _History] = {}
+        self._before_step: dict[TaskId, _History] = {}
 
-    def point(self, step: int, ids: Sequence[TaskId], tasks: Tally, rules: Rules) -> Report:
-        """The step's figures, without a prefix. `ids` name the entries of `tasks`."""
+    def point(self, step: int, outcomes: Outcomes, rules: Rules) -> Report:
+        """Give the step's figures, without a prefix."""
+        tasks = outcomes.tally
         report = figures_report(figures_of(tasks, rules))
+        for source, tally in islice(outcomes.sources.items(), MOST_SOURCES):
+            for key, value in figures_report(figures_of(tally, rules)).items():
+                if key.startswith(_OF_EACH_SOURCE) or key.removeprefix("pass@").isdecimal():
+                    report[f"source/{source}/{key}"] = value
         if histogram := Histogram.of(tasks.mean()):
             report["task_reward"] = histogram
-        if rules.threshold is not None:
-            report |= pass_rate_report(tasks.ratio("passes", "scored")[tasks["scored"] > 0].tolist())
-        return report | self.advance(step, ids, tasks, rules)
-
-    def advance(self, step: int, ids: Sequence[TaskId], tasks: Tally, rules: Rules) -> Report:
-        """Take in the step's outcomes, and count the tasks that are solved and unsolved."""
+        if step != self.step:
+            self.step, self._before_step = step, {}
         if rules.threshold is None:
             self.solved, self.unsolved, self._histories = {}, {}, {}
-            return {}
-        outcomes = zip(ids, tasks["scored"].tolist(), tasks["passes"].tolist(), strict=True)
-        changes = [self._visit(task, step, passed > 0, passed == n) for task, n, passed in outcomes if n]
+            return report
+        rates = tasks.ratio("passes", "scored")
+        return (
+            report | pass_rate_report(rates[~np.isnan(rates)].tolist()) | self._progress(outcomes.ids, rates)
+        )
+
+    def _progress(self, ids: Sequence[TaskId], pass_rates: Iterable[float]) -> Report:
+        rates = defaultdict(list)  # a task may have several groups
+        for task, rate in zip(ids, pass_rates, strict=True):
+            if rate >= 0:
+                rates[task].append(float(rate))
+        changes = [self._visit(task, max(own) > 0, min(own) == 1) for task, own in rates.items()]
         return {
             "progress/newly_solved": float(changes.count(1)),
             "progress/no_longer_solved": float(changes.count(-1)),
@@ -62,7 +85,7 @@ class Curves:
         }
 
     def tables(self, max_rows: int = MAX_TABLE_ROWS) -> Report:
-        """The tasks most lately solved, and those that have failed most often, if there are any."""
+        """List the tasks most lately solved, and those that have failed most often, if there are any."""
         histories = self._histories
         solved = sorted(self.solved, key=lambda task: -histories[task].since)
         unsolved = sorted(self.unsolved, key=lambda task: -histories[task].visits)
@@ -78,14 +101,17 @@ class Curves:
             {"progress/tasks": Table(("task", "state", "since_step", "visits"), rows, note)} if rows else {}
         )
 
-    def _visit(self, task: TaskId, step: int, any_passed: bool, solved: bool) -> int:
-        """1 if the task has just become solved, and -1 if it has just ceased to be."""
-        past = self._histories.setdefault(task, _History(step, solved))
-        if change := solved - past.solved:
-            past.since, past.solved = step, solved
-        past.visits += 1
-        past.has_failed |= not solved
-        past.has_passed |= any_passed
+    def _visit(self, task: TaskId, any_passed: bool, solved: bool) -> int:
+        """Return 1 if the task has just become solved, and -1 if it has just ceased to be."""
+        before = self._before_step.setdefault(task, self._histories.get(task) or _History(self.step, solved))
+        change = solved - before.solved if before.visits else 0
+        past = self._histories[task] = _History(
+            self.step if change else before.since,
+            solved,
+            before.visits + 1,
+            before.has_failed or not solved,
+            before.has_passed or any_passed,
+        )
         if solved and past.has_failed:
             self.solved[task] = past.since
         else:
@@ -95,21 +121,3 @@ class Curves:
         else:
             self.unsolved.pop(task, None)
         return change
-
-
-def points_of(
-    grouping: Grouping,
-    steps: Mapping[int, Sequence[int]],
-    *,
-    since: int = 0,
-    prefix: str = "profile",
-    curves: Curves | None = None,
-) -> Iterator[tuple[int, Report]]:
-    """The figures of each step from `since` on, given the numbers of its tasks."""
-    curves, rules, tasks, by_task = curves or Curves(), grouping.rules, grouping.tasks(), grouping.by_task()
-    for step, numbers in steps.items():
-        outcomes = step, [tasks[number].id for number in numbers], by_task.take(np.array(numbers)), rules
-        if step < since:
-            curves.advance(*outcomes)
-        else:
-            yield step, prefixed(prefix, curves.point(*outcomes))

@@ -8,7 +8,7 @@ import numpy as np
 from rollscope.datasets.profile.estimates import interval_of_mean, majority_chance, pass_chances_by_task
 from rollscope.datasets.profile.report import Report
 from rollscope.datasets.profile.tally import MOST_COMPONENTS, Floats, Tally
-from rollscope.datasets.profile.verdicts import Rules, judge, same, verdict_counts
+from rollscope.datasets.profile.verdicts import Rules, verdict_counts
 
 _TOKENS = {
     "avg_input_tokens": "input_tokens",
@@ -21,18 +21,16 @@ MEASURES = ("no_signal_rate", *_TOKENS, "cut_off_rate")
 
 
 def figures_of(tasks: Tally, rules: Rules, *, intervals: bool = False) -> dict[str, Any]:
-    """Rewards and chances are means over tasks, so that a task with more rollouts weighs no more."""
+    """Work out the figures. Rewards and chances are means over tasks, so each task weighs the same."""
     scored = tasks["scored"]
-    verdicts = verdict_counts(
-        judge(scored, tasks["min"], tasks["max"], rules.verdict_threshold, rules.min_rollouts)
-    )
+    verdicts = verdict_counts(tasks.verdicts(rules))
     figures: dict[str, Any] = {
         "tasks": len(tasks),
         "rollouts": int(tasks["rollouts"].sum()),
-        "unscored": int(tasks["rollouts"].sum() - scored.sum()),
+        "unscored": int(tasks["rollouts"].sum() - tasks["graded"].sum()),
         "verdicts": {name: count / max(len(tasks), 1) for name, count in verdicts.items()},
         "verdict_counts": verdicts,
-        "no_signal_rate": _mean(same(tasks["min"], tasks["max"])[scored >= rules.min_rollouts]),
+        "no_signal_rate": _mean(tasks.lacks_signal()[tasks["graded"] >= rules.min_rollouts]),
     }
 
     def add_mean(name: str, values: Floats) -> None:
@@ -42,6 +40,9 @@ def figures_of(tasks: Tally, rules: Rules, *, intervals: bool = False) -> dict[s
 
     add_mean("avg_reward", tasks.mean()[scored > 0])
     for k in rules.ks:
+        if rules.threshold is None:
+            figures[f"pass@{k}"] = figures[f"pass^{k}"] = None
+            continue
         any_pass, all_pass = pass_chances_by_task(scored, tasks["passes"], k)
         add_mean(f"pass@{k}", any_pass)
         add_mean(f"pass^{k}", all_pass)
@@ -65,12 +66,12 @@ def figures_of(tasks: Tally, rules: Rules, *, intervals: bool = False) -> dict[s
 
 
 def telling_cut_offs(tasks: Tally) -> Floats:
-    """How many rollouts of each task say whether they were cut off. No mark is a no, if others have one."""
+    """Count each task's rollouts that say whether they were cut off. No mark is a no, if others have one."""
     return tasks["with_cut_off"] + tasks["unmarked"] * tasks["with_cut_off"].any()
 
 
 def figures_report(figures: dict[str, Any]) -> Report:
-    """The figures under the keys that the trackers show, without a prefix."""
+    """Put the figures under the keys that the trackers show, without a prefix."""
     report: Report = {f"verdict/{name}": share for name, share in figures["verdicts"].items()}
     report |= {f"component/{name}": mean for name, mean in figures["components"].items()}
     for name, value in figures.items():

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.formats.batch import Batch, Context, TaskId
+from rollscope.datasets.formats.batch import EVALUATION, Batch, Context, TaskId
 from rollscope.datasets.formats.prompts import prompt_id, prompt_of
 from rollscope.datasets.formats.reader import Keys
 from rollscope.datasets.formats.values import PROMPT
+from rollscope.datasets.profile.curves import Outcomes
 from rollscope.datasets.profile.naming import Names, Origin
 from rollscope.datasets.profile.repeats import Repeats
 from rollscope.datasets.profile.schema import ProfileConfig
@@ -29,9 +30,6 @@ ORPHAN, REPEAT = -1, -2
 
 _PROMPTS_CHECKED = 20
 _NEW = -1
-_TaskKey = tuple[
-    TaskId | None, TaskId | None, int | None
-]  # a `Task`, as a plain tuple is cheaper to make and hold
 
 
 class Task(NamedTuple):
@@ -47,7 +45,7 @@ class Task(NamedTuple):
 
 
 def in_task_order(tasks: list[Task]) -> list[int]:
-    """Task numbers in the order of the task file, or else by index, or else as they were first met."""
+    """Sort task numbers as in the task file, or else by index, or else as they were first met."""
     order = list(range(len(tasks)))  # sorted by one key at a time, as a tuple for each task is costly
     first_met: dict[TaskId, int] = {}
     if any(task.step is not None for task in tasks):
@@ -63,7 +61,7 @@ def in_task_order(tasks: list[Task]) -> list[int]:
 
 
 def numbers_first(label: TaskId) -> tuple[bool, TaskId]:
-    """A sort key for a mixture of numbers and text."""
+    """Make a sort key for a mixture of numbers and text."""
     return isinstance(label, str), label
 
 
@@ -73,6 +71,8 @@ class Grouping:
     Rollouts are tallied by origin, a part of a task, so that they can be merged by task or by group later.
 
     Attributes:
+        tasks: Those that have rollouts, in the order in which they were met.
+        of_step: The origins of each step.
         first_rollouts: The first rollout of each origin.
         repeats: How many rollouts were left out for having been counted already.
         reworded: The id of a task whose rollouts, in one file, have different prompts, if one was noticed.
@@ -85,17 +85,22 @@ class Grouping:
         progress: Progress | None = None,
         *,
         with_checksums: bool = False,
+        with_completions: bool = False,
     ) -> None:
         self.config = config
         paths = config.task_key, config.reward_key, config.by, config.step_key, config.answer_key
-        self.keys = Keys(*paths, with_answers=max(config.k, default=1) > 1, with_checksums=with_checksums)
+        with_answers = max(config.k, default=1) > 1
+        self.keys = Keys(*paths, config.reward_weights, with_answers, with_checksums, with_completions)
         self.bad_lines = BadLines(config.strict)
         self.task_file = TaskFile(tasks_path, self.keys, self.bad_lines, progress) if tasks_path else None
         self.first_origin_of_task = array("q")
         self.first_rollouts = RowStore()
         self.rewards = RewardCounts()
         self.origins: list[Origin] = []
-        self.group_of_origin: list[str | None] = []
+        self.tasks: list[Task] = []
+        self.of_step: dict[TaskId | None, list[int]] = defaultdict(list)
+        self._groups: list[str | None] = []
+        self._labels: set[tuple[str | None, str | None]] = set()
         self.names = Names(self.origins, self._prompt_id)
         self.repeats = 0
         self.reworded: TaskId | None = None
@@ -105,75 +110,99 @@ class Grouping:
         self._in_this_file: dict[Context, dict[TaskId | None, int]] = defaultdict(dict)
         self._leaders: dict[tuple[Context, TaskId | None], int] = {}
         self._task_of_origin, self._checksum_of_origin = array("q"), array("q")
-        self._task_numbers: dict[_TaskKey, int] = {}
+        self._task_numbers: dict[Task, int] = {}
+        self._components: set[str] = set()
         self._seen = Repeats()
         self._tally = Tally()
 
     def add(self, path: str, batch: Batch) -> Indices:
         """Take in a batch, and return the number of each rollout's task, or `ORPHAN` or `REPEAT`."""
-        if path != self._path:  # an id holds within its file
+        if path != self._path:
             self._path = path
-            self._in_this_file.clear()
-            self._leaders.clear()
-            self._seen.next_file()
-        origins = self._origins_of(batch)
+            self.next_file()
+        known_before, origins = len(self.origins), self._origins_of(batch)
         repeated = self._seen.find(origins, batch)
         unlike = np.frombuffer(self._checksum_of_origin, np.int64)[origins] != batch.prompt_checksums
         # Another checksum may be only another spelling, so a few such prompts are read in full.
         suspects = np.flatnonzero(unlike)[: self._prompts_to_check].tolist()
         self._prompts_to_check -= len(suspects)
         if any(self._has_other_prompt(batch, at, origins[at]) for at in suspects):
-            self._prompts_to_check = 0
+            self._prompts_to_check, self.names.prompts_vary = 0, True
+        self._assign_tasks(range(known_before, len(self.origins)))
         for at in np.flatnonzero(unlike & repeated).tolist():
             repeated[at] = not self._has_other_prompt(batch, at, origins[at])
         self.repeats += int(repeated.sum())
         kept, given = ~repeated, self.config.pass_threshold
         threshold, extras = ASSUMED_THRESHOLD if given is None else given, list(compress(batch.extras, kept))
+        if self.keys.weights:
+            self._components.update(*(extra.components or () for extra in extras if extra))
         self._tally.absorb(origins[kept], Tally.of_rollouts(batch.values[kept], threshold, extras))
         tasks = np.where(repeated, REPEAT, np.frombuffer(self._task_of_origin, np.int64)[origins])
-        self.rewards.add(batch.values[tasks >= 0, 0])
+        self.rewards.add(batch.values[tasks >= 0, 0], list(compress(batch.extras, tasks >= 0)))
         return tasks
 
-    def tasks(self) -> list[Task]:
-        """Those that have rollouts, by number, which is the order in which they were met."""
-        return list(map(Task._make, self._task_numbers))
-
-    @property
-    def task_of_origin(self) -> Indices:
-        return np.array(self._task_of_origin, dtype=np.intp)
+    def next_file(self) -> None:
+        """Forget the ids and rollout indexes met so far, which hold only within their file."""
+        self._in_this_file.clear()
+        self._leaders.clear()
+        self._seen.next_file()
 
     @property
     def by_origin(self) -> Tally:
         return self._tally.take(slice(len(self.origins)))
 
     def by_task(self) -> Tally:
-        tasks, count = self.task_of_origin, len(self._task_numbers)
-        if count == len(tasks):  # each task is one origin, so no copy is needed
+        if len(self.tasks) == len(self.origins):  # each task is one origin, so no copy is needed
             return self.by_origin
-        return self.by_origin.merged(np.where(tasks == ORPHAN, count, tasks), count + 1).take(slice(count))
+        return self.merged(range(len(self.origins)))[1]
+
+    def merged(self, origins: Sequence[int]) -> tuple[Indices, Tally]:
+        """Merge these origins by task, leaving out orphans. Return the tasks' numbers and their tally."""
+        numbers = np.array(origins, np.intp)
+        tasks = np.frombuffer(self._task_of_origin, np.int64)[numbers]
+        distinct, which = np.unique(tasks[tasks != ORPHAN], return_inverse=True)
+        return distinct, self._tally.take(numbers[tasks != ORPHAN]).merged(which, len(distinct))
+
+    def outcomes(self, origins: Sequence[int]) -> Outcomes:
+        """Gather what a point of the curves needs of these origins."""
+        numbers, tally = self.merged(origins)
+        sources = self.by_label(origins) if len(self._labels) > 1 else {}
+        tallies = {label: self.merged(own)[1] for label, own in sources.items() if label is not None}
+        return Outcomes([self.tasks[number].id for number in numbers.tolist()], tally, tallies)
+
+    @property
+    def label_column(self) -> str:
+        """Name what the breakdown is by: the user's column, or the env if there are several, or the agent."""
+        return self.config.by or ("env" if len({env for env, _ in self._labels}) > 1 else "agent")
+
+    def by_label(self, origins: Sequence[int]) -> dict[str | None, list[int]]:
+        by_env, members = not self.config.by and self.label_column == "env", defaultdict(list)
+        for origin in origins:
+            members[self.origins[origin][0].env if by_env else self._groups[origin]].append(origin)
+        return members
 
     @property
     def rules(self) -> Rules:
-        return self.config.rules(self.rewards.only_zeros_and_ones)
+        return self.config.rules(self.rewards.is_pass_or_fail)
 
-    def steps(self) -> dict[int, list[int]]:
-        """The numbers of each step's tasks, in the order of the steps. Empty unless all have a step."""
-        steps: dict[int, list[int]] = defaultdict(list)
-        for number, (_, step, _) in enumerate(self._task_numbers):
-            if not (isinstance(step, int) and 0 <= step < 2**63):
-                return {}
-            steps[step].append(number)
-        return dict(sorted(steps.items()))
+    def steps(self) -> list[int]:
+        """List the training steps in order, or none unless every rollout of training has one."""
+        steps = [step for step in self.of_step if isinstance(step, int) and 0 <= step < 2**63]
+        others = self.of_step.keys() - steps
+        return sorted(steps) if all(str(step).startswith(EVALUATION) for step in others) else []
 
     def check_usable(self, paths: Sequence[str]) -> None:
         """Raise an error that says what was found, unless some task has a scored rollout."""
-        tally, joined = self.by_origin, self.task_of_origin != ORPHAN
-        if tally["scored"][joined].any():
+        tally, joined = self.by_origin, np.array(self._task_of_origin) != ORPHAN
+        if self.origins and (unknown := (self.keys.weights or {}).keys() - self._components):
+            known = ", ".join(sorted(self._components)) or "none"
+            raise InputError(f"No rollout has the component {min(unknown)!r} to weight. They have: {known}.")
+        if tally["graded"][joined].any():
             return
         problem = f"No usable rollout in {', '.join(map(display_name, paths))}"
         if not self.origins:
             raise InputError(f"{problem}. {self.bad_lines.describe() or 'It is empty.'}")
-        if not tally["scored"].any():
+        if not tally["graded"].any():
             cause = f"none has a score in {self.keys.reward or 'reward'!r} (name the field with --reward-key)"
         elif self.task_file and any(value is not None for _, value, _ in self.origins):
             cause = f"no scored rollout matches a task in {self.task_file.name} by index or prompt"
@@ -191,12 +220,11 @@ class Grouping:
             numbers = np.fromiter(map(known.get, tasks, repeat(_NEW)), np.intp, len(tasks))
         else:
             numbers = np.full(len(tasks), _NEW)
-        rest, known_before = np.flatnonzero(numbers == _NEW).tolist(), len(self.origins)
+        rest = np.flatnonzero(numbers == _NEW).tolist()
         checksums = batch.prompt_checksums.tolist()
         numbers[rest] = [
             self._number((contexts[at], tasks[at], checksums[at]), batch.places[at]) for at in rest
         ]
-        self._assign_tasks(range(known_before, len(self.origins)))
         return numbers
 
     def _number(self, origin: Origin, place: int | bytes) -> int:
@@ -223,15 +251,19 @@ class Grouping:
                 name = self.names.by_content(name, self._leader(number))
             if name is not None and context.draw:
                 name = self.names.by_draw(name, context)
-            next_task, key = len(self._task_numbers), (name, context.step, row)
-            task = ORPHAN if name is None else self._task_numbers.setdefault(key, next_task)
-            if task == next_task:
-                self.first_origin_of_task.append(number)
+            task = ORPHAN
+            if name is not None:
+                task = self._task_numbers.setdefault(key := Task(name, context.step, row), len(self.tasks))
+                if task == len(self.tasks):
+                    self.tasks.append(key)
+                    self.first_origin_of_task.append(number)
+                self.of_step[context.step].append(number)
+                self._labels.add((context.env, group))
             self._task_of_origin.append(task)
-            self.group_of_origin.append(group)
+            self._groups.append(group)
 
     def _leader(self, origin: int) -> int:
-        """The first origin that differs only in its group, since a breakdown must not change the tasks."""
+        """Find the first origin that differs only in its group, as a breakdown must not change the tasks."""
         if not self.keys.group:
             return origin
         context, value, _ = self.origins[origin]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from rollscope.core.wording import counted
+from rollscope.datasets.formats.batch import EVALUATION
 from rollscope.datasets.formats.reader import POOLED
 from rollscope.datasets.formats.values import PROMPT, SPARE_IDS
 from rollscope.datasets.profile.figures import telling_cut_offs
@@ -19,7 +20,7 @@ def notes_on(grouping: Grouping) -> list[str]:
 def _on_grouping(grouping: Grouping) -> Iterator[str]:
     keys, rollouts, steps = grouping.keys, Counter[str | None](), set()
     guesses = {PROMPT: "no task index: grouped by prompt."}
-    guesses |= {name: f"no task index or prompt: grouped by {name}." for name in SPARE_IDS}
+    guesses |= {name: f"no task index: grouped by {name}." for name in SPARE_IDS}
     orphaned = f"no {keys.task or 'task index or prompt'}: counted as orphans."
     for (context, value, _), count in zip(
         grouping.origins, grouping.by_origin["rollouts"].tolist(), strict=True
@@ -29,7 +30,12 @@ def _on_grouping(grouping: Grouping) -> Iterator[str]:
             rollouts[remark] += int(count)
         steps.add(context.step)
     yield from (f"{counted(count, 'rollout')} with {remark}" for remark, count in rollouts.items())
-    if len(steps) > 1:
+    if evaluations := sorted(step for step in map(str, steps) if step.startswith(EVALUATION)):
+        yield (
+            f"Rollouts of an evaluation have steps of their own, such as {evaluations[0]}. "
+            "They are in the overall figures, and in no curve."
+        )
+    if len(steps) - len(evaluations) > 1:
         yield (
             f"Rollouts have {len(steps):,} values of {keys.step or 'step'}, and a task counts once at each. "
             f"--step-key {POOLED} pools them."
@@ -51,9 +57,10 @@ def _on_grouping(grouping: Grouping) -> Iterator[str]:
 def _on_judging(grouping: Grouping) -> Iterator[str]:
     rules, tally = grouping.rules, grouping.by_origin
     if rules.threshold is None:
-        yield "Rewards are not all 0 or 1: give --pass-threshold for pass rates and pass@k."
-    elif rules.verdict_threshold is None:
-        yield "For pass@k, a reward of 1 or more is taken to pass; --pass-threshold sets another level."
+        yield (
+            "Nothing says which reward passes. For pass rates and pass@k, give --pass-threshold"
+            + (", or name the component that is 0 or 1 with --reward-key." if tally.components else ".")
+        )
     if 0 < (telling := int(telling_cut_offs(tally).sum())) < tally["rollouts"].sum():
         yield f"The cut-off rate covers only the {counted(telling, 'rollout')} that say how the answer ended."
     if len(tally.components) > MOST_COMPONENTS:

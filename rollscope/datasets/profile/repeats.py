@@ -27,7 +27,7 @@ class Repeats:
 
     def find(self, origins: Indices, batch: Batch) -> NDArray[np.bool_]:
         """Take note of the rollouts, and say which of them were seen before."""
-        repeated, checksums = np.zeros(len(origins), bool), batch.line_checksums
+        repeated, checksums = np.zeros(len(origins), bool), batch.line_checksums % 2**32
         block, within = np.divmod(batch.attempts, _BLOCK)
         kind = np.where(batch.attempts == UNNUMBERED, -1, 2 * block + np.isnan(batch.values[:, 0]))
         if len(rows := np.flatnonzero(kind == 0)):  # nearly all, so these need no look-up

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollscope.core.records import Cell, Histogram, Table
-from rollscope.datasets.profile.verdicts import MIN_ROLLOUTS, VERDICTS, judge, verdict_counts
+from rollscope.datasets.profile.verdicts import VERDICTS, judge, verdict_counts
 
 MAX_TABLE_ROWS = 200
 _PASS_RATE_BINS = 20
@@ -36,10 +36,10 @@ def report_tasks(
     *,
     prefix: str = "profile",
     pass_threshold: float | None = None,
-    min_count: int = MIN_ROLLOUTS,
     max_rows: int = MAX_TABLE_ROWS,
+    verdicts: np.ndarray | None = None,
 ) -> Report:
-    """Judge each task, and give what a tracker should show.
+    """Judge each task unless `verdicts` are given, and give what a tracker should show.
 
     The keys under `prefix/` are `tasks`, `verdict/<name>` (shares), `reward/mean` (over tasks),
     `task_reward` (a histogram of task means) and `per_task` (a table of at most `max_rows` rows).
@@ -49,7 +49,7 @@ def report_tasks(
     report: Report = {"tasks": float(len(tasks))}
     if tasks:
         _, counts, _, _, lows, highs, _ = zip(*tasks, strict=True)
-        verdicts = judge(counts, lows, highs, pass_threshold, min_count)
+        verdicts = judge(counts, lows, highs, pass_threshold) if verdicts is None else verdicts
         report |= {f"verdict/{name}": count / len(tasks) for name, count in verdict_counts(verdicts).items()}
         report["per_task"] = _table(tasks, verdicts, max_rows)
     means = [float(task.mean) for task in tasks if task.count and math.isfinite(task.mean)]
@@ -72,7 +72,7 @@ def prefixed(prefix: str, report: Report) -> Report:
 
 
 def spread_evenly(count: int, most: int) -> list[int]:
-    """At most `most` of the ranks below `count`, from the first to the last."""
+    """Choose at most `most` of the ranks below `count`, from the first to the last."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 

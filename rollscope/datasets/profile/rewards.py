@@ -11,12 +11,12 @@ import numpy as np
 from rollscope.core.errors import InputError
 from rollscope.datasets.formats.conversation import conversation_of
 from rollscope.datasets.formats.prompts import prompt_of
-from rollscope.datasets.formats.scan import scan
+from rollscope.datasets.formats.scan import Scanner
 from rollscope.datasets.formats.values import EXAMPLE_ID, NG_INDEX, OLD_INDEX, SPARE_IDS
-from rollscope.datasets.profile.curves import Curves, points_of
+from rollscope.datasets.profile.curves import Curves
 from rollscope.datasets.profile.estimates import majority_chance, pass_chances
 from rollscope.datasets.profile.figures import figures_report, finite, telling_cut_offs
-from rollscope.datasets.profile.grouping import Grouping, Task, in_task_order
+from rollscope.datasets.profile.grouping import Grouping, in_task_order
 from rollscope.datasets.profile.report import (
     MAX_TABLE_ROWS,
     Report,
@@ -27,8 +27,8 @@ from rollscope.datasets.profile.report import (
 )
 from rollscope.datasets.profile.schema import ProfileConfig, TaskFilter, TaskProfile, without_profile
 from rollscope.datasets.profile.summary import breakdown_table, summarise
-from rollscope.datasets.profile.tally import MOST_COMPONENTS, Indices
-from rollscope.datasets.profile.verdicts import VERDICTS, judge
+from rollscope.datasets.profile.tally import MOST_COMPONENTS
+from rollscope.datasets.profile.verdicts import VERDICTS
 from rollscope.datasets.read.files import StrPath, as_paths
 from rollscope.datasets.read.lines import Progress
 from rollscope.datasets.read.output import check_output, encode_row, write_lines
@@ -69,7 +69,8 @@ def profile_rewards(
     if tasks_path == "-" and "-" in paths:
         raise InputError("Standard input can carry the rollouts or the tasks, not both.")
     grouping = Grouping(config or ProfileConfig(), tasks_path, progress, with_checksums=len(paths) > 1)
-    for path, batch in scan(paths, grouping.keys, grouping.bad_lines, workers=workers, progress=progress):
+    scanner = Scanner(grouping.keys, grouping.bad_lines)
+    for path, batch in scanner.scan(paths, workers=workers, progress=progress):
         grouping.add(path, batch)
     grouping.check_usable(paths)
     return RewardProfile(grouping, paths + ([tasks_path] if tasks_path else []))
@@ -86,17 +87,17 @@ class RewardProfile:
 
     def __init__(self, grouping: Grouping, inputs: list[str]) -> None:
         self.config, self.bad_lines = grouping.config, grouping.bad_lines
-        self._grouping = grouping
+        self._grouping, self._tasks = grouping, grouping.tasks
         self._inputs = [path if path == "-" else os.path.realpath(path) for path in inputs]
         self._tally = tally = grouping.by_task()
         self._mean, self._std = tally.mean(), tally.std()
         self._rules, self._telling_cut_offs = grouping.rules, telling_cut_offs(tally)
         self._components = {name: tally.component(name) for name in tally.components[:MOST_COMPONENTS]}
-        self._verdicts, self._has_answers = self._judge(self._rules.verdict_threshold), tally.has_answers
+        self._verdicts, self._has_answers = tally.verdicts(self._rules), tally.has_answers
         self.summary: dict[str, Any] = summarise(grouping, tally)
 
     def rows(self, keep: TaskFilter | None = None) -> Iterator[TaskProfile]:
-        """A row for each task that has rollouts and passes the filter, in the order of the task file."""
+        """Yield a row for each task that has rollouts and passes the filter, in the task file's order."""
         return map(self._row, self._select(keep))
 
     def write(self, path: StrPath, keep: TaskFilter | None = None) -> int:
@@ -115,7 +116,7 @@ class RewardProfile:
     def report(
         self, *, prefix: str = "profile", max_rows: int = MAX_TABLE_ROWS, transcripts: int = 0
     ) -> Report:
-        """Scalars, histograms and the per-task table, for `Record.add`.
+        """Give scalars, histograms and the per-task table, for `Record.add`.
 
         No text of a task or rollout is included, unless `transcripts` asks for that many samples.
         """
@@ -128,30 +129,23 @@ class RewardProfile:
         ranked = np.argsort(self._mean, kind="stable")
         for number, rank in enumerate(spread_evenly(len(ranked), transcripts)):
             extra[f"transcript/{number}"] = self._transcript(ranked[rank])
-        shared = report_tasks(
-            self._summaries(),
-            prefix=prefix,
-            pass_threshold=self._rules.verdict_threshold,
-            min_count=self.config.min_rollouts,
-            max_rows=max_rows,
-        )
+        verdicts = self._verdicts[self._order]
+        shared = report_tasks(self._summaries(), prefix=prefix, max_rows=max_rows, verdicts=verdicts)
         return shared | prefixed(prefix, extra)
 
     def curves(self, *, prefix: str = "profile", max_rows: int = MAX_TABLE_ROWS) -> list[tuple[int, Report]]:
-        """Each training step with its figures, for `Record.add`. Empty unless every rollout has a step."""
-        curves = Curves()
-        points = list(points_of(self._grouping, self._grouping.steps(), prefix=prefix, curves=curves))
+        """List each training step with its figures, for `Record.add`, or none if rollouts have no steps."""
+        curves, grouping = Curves(), self._grouping
+        points = [
+            (
+                step,
+                prefixed(prefix, curves.point(step, grouping.outcomes(grouping.of_step[step]), self._rules)),
+            )
+            for step in grouping.steps()
+        ]
         if points:
             points[-1][1].update(prefixed(prefix, curves.tables(max_rows)))
         return points
-
-    def _judge(self, threshold: float | None) -> Indices:
-        tally = self._tally
-        return judge(tally["scored"], tally["min"], tally["max"], threshold, self.config.min_rollouts)
-
-    @cached_property
-    def _tasks(self) -> list[Task]:
-        return self._grouping.tasks()
 
     @cached_property
     def _order(self) -> list[int]:
@@ -162,12 +156,13 @@ class RewardProfile:
         if keep and keep.only:
             by_passing = {"always_passes", "always_fails"} & set(keep.only)
             if self._rules.threshold is None and by_passing:
-                raise InputError("Rewards are not all 0 or 1, so these verdicts need --pass-threshold.")
-            verdicts = self._judge(self._rules.threshold) if by_passing else self._verdicts
-            kept &= np.isin(verdicts, [VERDICTS.index(verdict) for verdict in keep.only])
+                raise InputError("Nothing says which reward passes, so these verdicts need --pass-threshold.")
+            kept &= np.isin(self._verdicts, [VERDICTS.index(verdict) for verdict in keep.only])
         if keep and keep.has_band:
             if self._rules.threshold is None:
-                raise InputError("Rewards are not all 0 or 1, so a pass-rate band needs --pass-threshold.")
+                raise InputError(
+                    "Nothing says which reward passes, so a pass-rate band needs --pass-threshold."
+                )
             rates = self._tally.ratio("passes", "scored")
             kept &= (keep.band[0] <= rates) & (rates <= keep.band[1])
         return [task for task in self._order if kept[task]]
@@ -197,7 +192,7 @@ class RewardProfile:
             "min_reward": finite(tally["min"]),
             "max_reward": finite(tally["max"]),
             "total_samples": scored,
-            "unscored_samples": rollouts - scored,
+            "unscored_samples": rollouts - int(tally["graded"]),
             "cut_off_samples": None,
             "cut_off_rate": None,
             "avg_components": {
@@ -211,7 +206,8 @@ class RewardProfile:
         if (threshold := self.config.pass_threshold) is not None:
             row["pass_rate"] = passes / scored if scored else None
             row |= {"pass_rate_total": scored, "pass_rate_passed": passes, "pass_threshold": threshold}
-        chances = {k: pass_chances(scored, passes, k) for k in self._rules.ks if k <= scored}
+        ks = [] if self._rules.threshold is None else self._rules.ks
+        chances = {k: pass_chances(scored, passes, k) for k in ks if k <= scored}
         row["pass_at_k"] = {k: any_pass for k, (any_pass, _) in chances.items()}
         row["pass_all_k"] = {k: all_pass for k, (_, all_pass) in chances.items()}
         if self._has_answers and (votes := tally["votes"]):
@@ -231,8 +227,8 @@ class RewardProfile:
         wanted = {*_TASK_FIELDS, key, key.partition(".")[0]}
         rollout = self._first_rollout(number)
         own = {name: value for name, value in rollout.items() if name in wanted}
-        if not prompt_of(own) and (prompt := prompt_of(rollout)):  # it was among the rollout's messages
-            own["prompt"] = prompt
+        if not prompt_of(own) and (prompt := prompt_of(rollout, self._tasks[number].id)):
+            own["prompt"] = prompt  # it was among the rollout's messages
         return own
 
     def _first_rollout(self, task: int) -> Row:

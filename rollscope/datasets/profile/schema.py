@@ -21,8 +21,7 @@ class ProfileConfig(BaseModel):
     """How to read and judge rollouts.
 
     Attributes:
-        pass_threshold: A reward of at least this passes. Without it, 1 is assumed for verdicts and
-            pass@k when every reward is 0 or 1. With `k`, it is assumed for pass@k whatever the rewards.
+        pass_threshold: A reward of at least this passes. Without it, 1 passes where rewards are pass or fail.
         k: The k of pass@k, pass^k and maj@k; 1 by default.
         task_key: The dotted path of the field that names a rollout's task.
         reward_key: The dotted path of the reward.
@@ -31,6 +30,7 @@ class ProfileConfig(BaseModel):
         strict: Fail at the first bad line instead of skipping it.
         step_key: The dotted path of the training step, if not `step`. "none" pools all steps.
         answer_key: The dotted path of the answer that votes in maj@k, if not `extracted_answer` or `pred`.
+        reward_weights: The reward is the sum of these components, each times its weight.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -44,16 +44,20 @@ class ProfileConfig(BaseModel):
     strict: bool = False
     step_key: _Path | None = None
     answer_key: _Path | None = None
+    reward_weights: Annotated[dict[str, float], Field(min_length=1)] | None = None
 
-    def rules(self, only_zeros_and_ones: bool) -> Rules:
-        """How to judge rewards, given whether all of them are 0 or 1."""
-        clear = (
-            ASSUMED_THRESHOLD if self.pass_threshold is None and only_zeros_and_ones else self.pass_threshold
+    def rules(self, is_pass_or_fail: bool) -> Rules:
+        """Say how to judge rewards, given whether each of them is plainly a pass or a failure."""
+        threshold = (
+            ASSUMED_THRESHOLD if self.pass_threshold is None and is_pass_or_fail else self.pass_threshold
         )
-        threshold = ASSUMED_THRESHOLD if clear is None and self.k else clear
-        return Rules(
-            threshold, clear, [] if threshold is None else sorted(set(self.k or [1])), self.min_rollouts
-        )
+        return Rules(threshold, sorted(set(self.k or ([] if threshold is None else [1]))), self.min_rollouts)
+
+    @model_validator(mode="after")
+    def _has_one_reward(self) -> Self:
+        if self.reward_key and self.reward_weights:
+            raise ValueError("give the reward's key or its weights, not both")
+        return self
 
 
 class TaskFilter(BaseModel):
@@ -110,7 +114,7 @@ class TaskProfile(BaseModel):
     avg_components: dict[str, float] = Field(default_factory=dict)
 
     def to_row(self) -> Row:
-        """The stored form: the task's own fields, then the profile's."""
+        """Give the stored form: the task's own fields, then the profile's."""
         profile = {name: getattr(self, name) for name in _STORED if name in self.model_fields_set}
         profile |= {f"pass@{k}": chance for k, chance in self.pass_at_k.items()}
         profile |= {f"pass^{k}": chance for k, chance in self.pass_all_k.items()}
@@ -151,7 +155,7 @@ def _is_reserved(name: str) -> bool:
 
 
 def _added(row: Row) -> list[str]:
-    """The fields that are the profile's here, though in an older profile they would be the task's own."""
+    """List the fields that are the profile's here, though in an older one they would be the task's own."""
     names = row[_ADDED] if isinstance(row.get(_ADDED), list) else []
     return [name for name in map(str, names) if name == _COMPONENTS or _AT_K.fullmatch(name)]
 
@@ -161,7 +165,7 @@ def is_profile_row(row: Row) -> bool:
 
 
 def without_profile(row: Row) -> Row:
-    """The task as it was before it was profiled."""
+    """Give the task as it was before it was profiled."""
     if not is_profile_row(row):
         return row
     shadowed, added = row.get("profile_shadowed"), _added(row)

@@ -1,17 +1,16 @@
 """The overall figures of a profile: the object that `rollscope profile --json` prints."""
 
 import re
-from collections import defaultdict
 from typing import Any
-
-import numpy as np
 
 from rollscope.core.errors import InputError
 from rollscope.core.records import Table
+from rollscope.datasets.formats.batch import EVALUATION
 from rollscope.datasets.formats.values import as_id
 from rollscope.datasets.profile.figures import figures_of
-from rollscope.datasets.profile.grouping import ORPHAN, Grouping, numbers_first
+from rollscope.datasets.profile.grouping import Grouping, numbers_first
 from rollscope.datasets.profile.notes import notes_on
+from rollscope.datasets.profile.report import spread_evenly
 from rollscope.datasets.profile.tally import Tally
 from rollscope.datasets.read.rows import key_paths
 
@@ -26,9 +25,9 @@ def summarise(grouping: Grouping, by_task: Tally) -> dict[str, Any]:
     counts = {
         "tasks": len(by_task),
         "rollouts": rollouts,
-        "unscored": rollouts - int(everything["scored"].sum()),
+        "unscored": rollouts - int(everything["graded"].sum()),
         "orphans": rollouts - int(by_task["rollouts"].sum()),
-        "tasks_without_rollouts": len(task_file.ids) - len({t.row for t in grouping.tasks()})
+        "tasks_without_rollouts": len(task_file.ids) - len({t.row for t in grouping.tasks})
         if task_file
         else 0,
         "duplicates": grouping.repeats,
@@ -48,41 +47,41 @@ def summarise(grouping: Grouping, by_task: Tally) -> dict[str, Any]:
 
 
 def breakdown_table(summary: dict[str, Any], max_rows: int) -> Table:
-    """The main figures of the largest groups."""
-    groups = summary["breakdown"]
+    """Tabulate the main figures of the largest groups, or of steps from the first to the last."""
+    groups, labels = summary["breakdown"], list(summary["breakdown"])
     names = ["tasks", "rollouts", "avg_reward", *(name for name in summary if _PASS_AT_K.fullmatch(name))]
-    largest = set(sorted(groups, key=lambda label: -groups[label]["rollouts"])[:max_rows])
+    if all(label.removeprefix(f"{EVALUATION}-").isdecimal() for label in labels) and "step" in summary["by"]:
+        training = [label for label in labels if label.isdecimal()] if len(labels) > max_rows else []
+        steps = training or labels
+        shown = {steps[at] for at in spread_evenly(len(steps), max_rows)}
+        note = f"{len(shown):,} of {len(labels):,} steps, spread evenly from the first to the last."
+    else:
+        shown = set(sorted(labels, key=lambda label: -groups[label]["rollouts"])[:max_rows])
+        note = f"The {len(shown):,} largest of {len(labels):,} groups."
     rows = tuple(
         (label, *(group[name] for name in names), group["verdicts"]["mixed"])
         for label, group in groups.items()
-        if label in largest
+        if label in shown
     )
-    note = f"The {len(rows):,} largest of {len(groups):,} groups." if len(rows) < len(groups) else ""
-    return Table((f"by {summary['by']}", *names, "mixed"), rows, note)
+    return Table((f"by {summary['by']}", *names, "mixed"), rows, note if len(rows) < len(labels) else "")
 
 
 def _breakdown(grouping: Grouping, by_task: Tally) -> tuple[str | None, dict[str, Any]]:
-    """By the column asked for, or else by agent, or else by step."""
-    column, labels = grouping.config.by or "agent", grouping.group_of_origin
-    if all(label is None for label in labels):
-        if grouping.config.by:
-            keys = key_paths(grouping.first_rollouts.row(0))
-            of_tasks = (
-                f"\nIn tasks: {key_paths(grouping.task_file.rows.row(0))}" if grouping.task_file else ""
-            )
-            raise InputError(f"No row has {column!r} to break down by.\nKeys found: {keys}{of_tasks}")
-        column, labels = "step", [None if c.step is None else str(c.step) for c, _, _ in grouping.origins]
-    if len(by_task) and labels[0] and labels.count(labels[0]) == len(labels):
-        return column, {labels[0]: figures_of(by_task, grouping.rules)}
-    task_of_origin, by_origin = grouping.task_of_origin, grouping.by_origin
-    members: dict[str, list[int]] = defaultdict(list)
-    for origin in np.flatnonzero(task_of_origin != ORPHAN).tolist():
-        members[labels[origin] or NO_GROUP].append(origin)
-    if members.keys() <= {NO_GROUP}:
+    """Break the figures down by the column asked for, or else by env or agent, or else by step."""
+    column = grouping.label_column
+    members = grouping.by_label([origin for origins in grouping.of_step.values() for origin in origins])
+    if members.keys() == {None} and grouping.config.by:
+        keys = key_paths(grouping.first_rollouts.row(0))
+        of_tasks = f"\nIn tasks: {key_paths(grouping.task_file.rows.row(0))}" if grouping.task_file else ""
+        raise InputError(f"No row has {column!r} to break down by.\nKeys found: {keys}{of_tasks}")
+    if members.keys() <= {None}:
+        column = "step"
+        members = {None if step is None else str(step): own for step, own in grouping.of_step.items()}
+    if members.keys() <= {None}:
         return None, {}
-    groups = {}
-    for label in sorted(members, key=lambda label: numbers_first(as_id(label, column) or 0)):
-        origins = np.array(members[label])
-        tasks, which = np.unique(task_of_origin[origins], return_inverse=True)
-        groups[label] = figures_of(by_origin.take(origins).merged(which, len(tasks)), grouping.rules)
-    return column, groups
+    labels = sorted(members, key=lambda label: numbers_first(as_id(label or NO_GROUP, column) or 0))
+    tallies = (grouping.merged(members[label])[1] if len(labels) > 1 else by_task for label in labels)
+    return column, {
+        label or NO_GROUP: figures_of(tally, grouping.rules)
+        for label, tally in zip(labels, tallies, strict=True)
+    }

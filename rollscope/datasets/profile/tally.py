@@ -1,6 +1,7 @@
 """Mergeable statistics for many groups at once, so that no reward has to be kept."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from rollscope.core.records import HISTOGRAM_BINS, Histogram
 from rollscope.datasets.formats.batch import UNMARKED, Extra, TaskId
-from rollscope.datasets.profile.verdicts import passes, same
+from rollscope.datasets.profile.verdicts import VERDICTS, Rules, judge, passes, same
 from rollscope.reducers.histograms import bin_indices
 
 Floats = NDArray[np.float64]
@@ -21,7 +22,7 @@ Votes = Counter[tuple[TaskId, bool]]
 MOST_COMPONENTS = 64
 
 _SUMS = (
-    "rollouts", "scored", "passes", "total", "cut_off", "with_cut_off", "unmarked",
+    "rollouts", "scored", "graded", "signal", "passes", "total", "cut_off", "with_cut_off", "unmarked",
     "input_tokens", "with_input_tokens", "output_tokens", "with_output_tokens",
     "passed_tokens", "with_passed_tokens", "failed_tokens", "with_failed_tokens",
 )  # fmt: skip
@@ -29,12 +30,14 @@ _EMPTY = dict.fromkeys((*_SUMS, "spread"), 0.0) | {"min": np.inf, "max": -np.inf
 _COMPONENT, _VOTES = "component/", "votes"
 _NO_VOTES: Votes = Counter()
 _MOST_DISTINCT_REWARDS = 2**14
+_ACCURACY = re.compile(r"(acc|accuracy|correct|correctness|correct_answer)(_reward\w*)?")
 
 
 class Tally:
     """One array for each statistic, with one entry for each group.
 
     `spread` is the centred second moment, and `with_<name>` counts the rollouts that have `<name>`.
+    `graded` counts the scored rollouts, and those whose advantages tell only if their group has `signal`.
     Reward components and votes get their columns when they are first met.
     """
 
@@ -49,12 +52,16 @@ class Tally:
 
     @classmethod
     def of_rollouts(cls, values: Floats, pass_threshold: float, extras: Sequence[Extra | None] = ()) -> Self:
-        """A group for each row of a batch's values."""
+        """Make a group of each row of a batch's values."""
         reward, read, written, cut_off = values.T
         scored, passed = ~np.isnan(reward), passes(reward, pass_threshold)
+        signal = np.array([extra and extra.has_signal for extra in extras] or np.nan, float)
+        graded = scored | ~np.isnan(signal)
         columns = {
             "rollouts": np.ones(len(values)),
             "scored": scored,
+            "graded": graded,
+            "signal": graded & (signal == 1),
             "passes": passed,
             "total": np.where(scored, reward, 0),
             "unmarked": cut_off == UNMARKED,
@@ -73,7 +80,7 @@ class Tally:
         parts = [(extra and extra.components) or {} for extra in extras]
         for name in list(dict.fromkeys(name for part in parts for name in part))[: MOST_COMPONENTS + 1]:
             scores = np.array([part.get(name, np.nan) for part in parts])
-            measures[_COMPONENT + name] = scores, scored & ~np.isnan(scores)
+            measures[_COMPONENT + name] = scores, graded & ~np.isnan(scores)
         for name, (measure, known) in measures.items():
             columns |= {name: np.where(known, measure, 0), f"with_{name}": known}
         tally = cls()
@@ -88,22 +95,31 @@ class Tally:
 
     @property
     def components(self) -> list[str]:
-        """Their names. One more than `MOST_COMPONENTS` means that some were left out."""
+        """List their names. One more than `MOST_COMPONENTS` means that some were left out."""
         return [name.removeprefix(_COMPONENT) for name in self._columns if name.startswith(_COMPONENT)]
 
     @property
     def votes(self) -> Sequence[Votes]:
-        """Empty unless some rollout says what its answer was."""
+        """List each group's votes, or nothing unless some rollout says what its answer was."""
         return self._columns.get(_VOTES, ())  # type: ignore[return-value]
 
     @property
     def has_answers(self) -> bool:
-        """Where no rollout has one, the field is probably the wrong one, and a maj@k of 0 would mislead."""
+        """Say whether any rollout has one. If not, the field is probably wrong, and maj@k would mislead."""
         return any(answer != "" for votes in self.votes for answer, _ in votes)
 
     def component(self, name: str) -> Floats:
-        """Each group's mean, or NaN."""
+        """Give each group's mean, or NaN."""
         return self.ratio(_COMPONENT + name, f"with_{_COMPONENT}{name}")
+
+    def verdicts(self, rules: Rules) -> Indices:
+        """Give each group's verdict, as an index into `VERDICTS`."""
+        by_rewards = judge(self["scored"], self["min"], self["max"], rules.threshold, rules.min_rollouts)
+        by_advantages = np.where(self["signal"] > 0, VERDICTS.index("mixed"), VERDICTS.index("constant"))
+        return np.where(self["graded"] - self["scored"] >= rules.min_rollouts, by_advantages, by_rewards)
+
+    def lacks_signal(self) -> NDArray[np.bool_]:
+        return (self["signal"] == 0) & ((self["scored"] == 0) | same(self["min"], self["max"]))
 
     def absorb(self, groups: Indices, other: "Tally") -> None:
         """Merge `other`'s i-th entry into group `groups[i]`, growing as needed."""
@@ -140,13 +156,13 @@ class Tally:
         return taken
 
     def merged(self, groups: Indices, size: int) -> "Tally":
-        """A tally of `size` groups, in which this one's i-th entry is part of `groups[i]`."""
+        """Make a tally of `size` groups, in which this one's i-th entry is part of `groups[i]`."""
         merged = Tally(size)
         merged.absorb(groups, self)
         return merged
 
     def ratio(self, part: str, whole: str) -> Floats:
-        """NaN where `whole` is 0."""
+        """Divide, with NaN where `whole` is 0."""
         return np.divide(self[part], self[whole], out=np.full(len(self), np.nan), where=self[whole] > 0)
 
     def mean(self) -> Floats:
@@ -166,20 +182,35 @@ def _blank(name: str, size: int) -> NDArray[Any]:
     return column
 
 
+def _belies_a_pass(reward: float, extra: Extra | None) -> bool:
+    """Say whether a reward of 1 may be earned without a right answer, as by the format alone."""
+    if extra is None or extra.is_sum:
+        return extra is not None
+    parts = (extra.components or {}) if reward == 1 else {}
+    return any(score == 0 and _ACCURACY.fullmatch(name) for name, score in parts.items())
+
+
 class RewardCounts:
     """How often each reward occurs. When there are very many, they are rounded to a fine grid."""
 
     def __init__(self) -> None:
-        self.only_zeros_and_ones = True
+        self._failures = {0.0, -1.0}  # the one reward other than 1, of those that it may still be
         self._counts: Counter[float] = Counter()
         self._grid = 0.0
         self._low, self._high = math.inf, -math.inf
 
-    def add(self, rewards: Floats) -> None:
+    @property
+    def is_pass_or_fail(self) -> bool:
+        """Say whether a reward of 1 plainly passes: the only other is 0 or -1, and no part says otherwise."""
+        return bool(self._failures)
+
+    def add(self, rewards: Floats, extras: Sequence[Extra | None] = ()) -> None:
         values, counts = np.unique(rewards[~np.isnan(rewards)], return_counts=True)
+        self._failures = {low for low in self._failures if (same(values, low) | same(values, 1)).all()}
+        if self._failures and any(map(_belies_a_pass, rewards.tolist(), extras)):
+            self._failures = set()
         if not len(values):
             return
-        self.only_zeros_and_ones &= bool((same(values, 0) | same(values, 1)).all())
         self._low, self._high = min(self._low, float(values[0])), max(self._high, float(values[-1]))
         self._count(values, counts)
         if len(self._counts) > _MOST_DISTINCT_REWARDS:

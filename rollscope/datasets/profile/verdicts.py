@@ -14,26 +14,20 @@ MIN_ROLLOUTS = 2
 
 
 class Rules(NamedTuple):
-    """How rewards are judged.
-
-    Attributes:
-        threshold: The reward that passes, for pass rates and pass@k.
-        verdict_threshold: The same, or None where it was assumed only for the sake of pass@k.
-    """
+    """How rewards are judged. `threshold` is the reward that passes, if that is known."""
 
     threshold: float | None
-    verdict_threshold: float | None
     ks: list[int]
     min_rollouts: int
 
 
 def passes(rewards: ArrayLike, threshold: float) -> NDArray[np.bool_]:
-    """Whether each reward reaches the threshold, or misses it only by rounding."""
+    """Say whether each reward reaches the threshold, or misses it only by rounding."""
     return (np.asarray(rewards) >= threshold) | same(rewards, threshold)
 
 
 def same(first: ArrayLike, second: ArrayLike) -> NDArray[np.bool_]:
-    """Whether rewards differ by no more than rounding, as `0.1 + 0.2` and `0.3` do."""
+    """Say whether rewards differ by no more than rounding, as `0.1 + 0.2` and `0.3` do."""
     first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
         gap = np.abs(first - second)
@@ -43,7 +37,7 @@ def same(first: ArrayLike, second: ArrayLike) -> NDArray[np.bool_]:
 
 
 def _rounding(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """A whole number is exact. One that fits float32 was probably computed in it, as a trainer's are."""
+    """Bound each value's rounding. A whole number has none, and one that fits float32 probably has its."""
     relative = np.where(values.astype(np.float32) == values, 2.5e-7, 1e-12)
     return np.where(values == np.rint(values), 0, relative * np.abs(values) + 1e-15)
 
@@ -51,7 +45,7 @@ def _rounding(values: NDArray[np.float64]) -> NDArray[np.float64]:
 def judge(
     count: ArrayLike, low: ArrayLike, high: ArrayLike, threshold: float | None, min_count: int = MIN_ROLLOUTS
 ) -> NDArray[np.intp]:
-    """Each task's verdict, as an index into `VERDICTS`, from its count and its lowest and highest reward."""
+    """Give each task's verdict, as an index into `VERDICTS`, from its count and its range of rewards."""
     rules: dict[Verdict, NDArray[np.bool_]] = {"too_few": np.asarray(count) < min_count}
     if threshold is None:
         rules["constant"] = same(low, high)

@@ -26,13 +26,19 @@ class FileChangedError(InputError):
 
 
 def as_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
-    """List the files that these paths stand for. Refuse a file that would be counted twice."""
+    """List the files that these paths stand for. Refuse one that is missing or would be counted twice."""
     given = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    given = [path for path in given if not path.endswith(_NOT_ROLLOUTS)] or given  # as from `*.jsonl`
     names = [name for path in given for name in files_among([path]) or [path]]
     if not names:
         raise InputError("Give at least one file to read.")
     seen = set()
     for name in names:
+        try:
+            if name != STDIN:
+                Path(name).stat()
+        except OSError as error:
+            raise InputError(f"Cannot read {name}: {error.strerror}.") from None
         if (real := os.path.realpath(name)) in seen:
             raise InputError(f"{display_name(name)} is given twice, so its rows would count twice.")
         seen.add(real)
@@ -41,22 +47,21 @@ def as_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
 
 def files_among(paths: Iterable[str]) -> list[str]:
     """Replace each folder by its rollout files, with `2.jsonl` before `10.jsonl`."""
-    files = []
-    for path in paths:
-        if Path(path).is_dir():
-            files += [str(Path(path, name)) for name in sorted(names_in(path), key=natural_order)]
-        else:
-            files.append(path)
-    return files
+    return [name for path in paths for name in sorted(files_in(path), key=natural_order)]
 
 
-def names_in(folder: str) -> set[str]:
-    """List the names of a folder's rollout files."""
+def files_in(path: str) -> list[str]:
+    """List a folder's rollout files in any order. A file stands for itself."""
+    if not Path(path).is_dir():
+        return [path]
     try:
-        names = os.listdir(folder)  # noqa: PTH208 (a Path for each of thousands of files is slow to poll)
+        names = os.listdir(path)  # noqa: PTH208 (a Path for each of thousands of files is slow to poll)
     except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
-    return {n for n in names if n.endswith(_ENDINGS) and n[0] != "." and not n.endswith(_NOT_ROLLOUTS)}
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    folder = str(Path(path, "_"))[:-1]
+    return [
+        folder + n for n in names if n.endswith(_ENDINGS) and n[0] != "." and not n.endswith(_NOT_ROLLOUTS)
+    ]
 
 
 def natural_order(name: str) -> str:
@@ -86,21 +91,24 @@ class Stamp(NamedTuple):
     digest: bytes
 
     @classmethod
-    def of(cls, path: Path) -> Self:
-        status = path.stat()
-        return cls(status.st_size, status.st_mtime_ns, status.st_ino, _digest(path, status.st_size))
+    def of(cls, path: StrPath) -> Self:
+        status = Path(path).stat()
+        return cls(status.st_size, status.st_mtime_ns, status.st_ino, _digest(Path(path), status.st_size))
 
-    def change(self, path: Path) -> Change:
+    def change(self, path: StrPath) -> Change:
         try:
-            status = path.stat()
+            status = os.stat(path)  # noqa: PTH116
             if (status.st_size, status.st_mtime_ns) == (self.size, self.modified):
                 return "none"
-            has_grown = status.st_size > self.size and _digest(path, self.size) == self.digest
+            return "grown" if status.st_size > self.size and self.starts(Path(path)) else "rewritten"
         except FileNotFoundError:
             return "gone"
         except OSError as error:
             raise InputError(f"Cannot read {path} again: {error.strerror}.") from None
-        return "grown" if has_grown else "rewritten"
+
+    def starts(self, path: Path) -> bool:
+        """Say whether that file begins with what this one held."""
+        return path.is_file() and _digest(path, self.size) == self.digest
 
 
 def _digest(path: Path, size: int) -> bytes:

@@ -101,9 +101,7 @@ def parse_row(line: bytes | RowError) -> Row | None:
 
 def parse_json(text: bytes) -> Json:
     """Parse any JSON that is within the limits. Raises `RowError`."""
-    containers = text.count(b"{") + text.count(b"[")  # at most, as some may be inside strings
-    if containers > MAX_CONTAINERS:
-        raise RowError(f"has more than the limit of {MAX_CONTAINERS:,} objects and arrays")
+    containers = count_containers(text)
     try:
         value = msgspec.json.decode(text)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -113,6 +111,13 @@ def parse_json(text: bytes) -> Json:
         if not (level := [child for parent in level for child in _children(parent)]):
             return value
     raise RowError(_TOO_DEEP)
+
+
+def count_containers(text: bytes, limit: int = MAX_CONTAINERS) -> int:
+    """Count objects and arrays, with any brackets inside strings. Raises `RowError` past the limit."""
+    if (containers := text.count(b"{") + text.count(b"[")) > limit:
+        raise RowError(f"has more than the limit of {limit:,} objects and arrays")
+    return containers
 
 
 def _parse_leniently(line: bytes) -> Json:
