@@ -24,10 +24,10 @@ demo: install
 	@echo "TensorBoard is in $(BIN): first run  . $(BIN)/activate"
 
 test: install
-	$(BIN)/python $(PYTEST) --numprocesses 2 -m "not slow and not heavy"
+	$(BIN)/python $(PYTEST) $(ELSEWHERE) --numprocesses 2 -m "not slow and not heavy"
 
 test-slow: install
-	$(BIN)/python $(PYTEST) --numprocesses 2 -m "slow or heavy"
+	$(BIN)/python $(PYTEST) $(ELSEWHERE) --numprocesses 2 -m "slow or heavy"
 
 lint: install
 	$(BIN)/ruff check .
@@ -45,13 +45,15 @@ bench: install
 
 # Libraries whose pins clash each get an environment: `make test-brax` builds .venv-brax from
 # requirements/brax.txt and runs TESTS_brax there.
-CORE := tests/test_doctests.py tests/reducers tests/core tests/callbacks tests/ppo/test_trainer.py tests/test_stored_formats.py
-TESTS_envs := --numprocesses 2 $(foreach name,gymnax brax playground jaxmarl,tests/envs/test_$(name).py)
+TESTS_envs := $(foreach name,gymnax brax playground jaxmarl,tests/envs/test_$(name).py)
 TESTS_ray := tests/envs/test_ray.py tests/servers/test_ray.py
-TESTS_brax := $(wildcard tests/integrations/test_brax*.py)
-TESTS_sb3 := $(wildcard tests/integrations/test_sb3*.py)
-TESTS_rllib := $(wildcard tests/integrations/test_rllib*.py)
-TESTS_oldest := --numprocesses 2 -m "not slow" $(CORE)
+TESTS_brax := tests/integrations/test_brax.py
+TESTS_sb3 := tests/integrations/test_sb3.py
+TESTS_rllib := tests/integrations/test_rllib.py
+ELSEWHERE := $(addprefix --ignore ,$(TESTS_envs) $(TESTS_ray) $(TESTS_brax) $(TESTS_sb3) $(TESTS_rllib))
+# What leans on JAX's transforms, its compiler or flax, and so may break with their versions.
+TESTS_oldest := -m "not slow" tests/test_doctests.py tests/test_stored_formats.py tests/reducers/test_describe.py \
+	$(foreach name,activations loops program replicas,tests/core/test_$(name).py)
 TESTS_newest := $(TESTS_oldest)
 ENVIRONMENTS := envs ray brax sb3 rllib oldest newest
 NEWEST_PYTHON ?= $(firstword $(foreach python,python3.14 python3.13 python3.12,\
