@@ -7,6 +7,7 @@ from rollscope.cli._arguments import CommaSeparated, FileOrStdin, Flag
 
 def view(
     *files: Annotated[str, FileOrStdin],
+    task: str | None = None,
     host: str = "127.0.0.1",
     port: int | None = None,
     pass_threshold: float | None = None,
@@ -22,6 +23,7 @@ def view(
 
     Args:
         files: JSONL or Parquet files, or a folder of them; `-` is standard input.
+        task: Give the address of this task's page, such as 17@40 for task 17 at step 40.
         host: The address to listen on. One that is not loopback may let others read the file.
         port: Default: 7860, or the next free one.
         pass_threshold: A reward of at least this passes. Where every reward is 0 or 1, it is 1.
@@ -48,4 +50,4 @@ def view(
         step_key=step_key,
         strict=strict,
     )
-    serve(files, config, host=host, port=port)
+    serve(files, config, host=host, port=port, task=task)

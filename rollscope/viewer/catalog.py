@@ -9,6 +9,7 @@ from rollscope.core.errors import InputError
 from rollscope.datasets.live.feed import Feed
 from rollscope.datasets.profile.schema import ProfileConfig
 from rollscope.datasets.read.files import (
+    STDIN,
     FileChangedError,
     StrPath,
     as_paths,
@@ -80,7 +81,11 @@ class Catalog:
             f"{name} ends in an unfinished row. It is cut off, or is still being written."
             for name in sorted(self._feed.unfinished.copy())
         ]
-        return notices + ["A file has changed, and everything was read again."] * bool(self.reloads)
+        gone = [f"{path} is gone, and so are its rollouts." for path in self._paths if _is_gone(path)]
+        if self.reloads and not gone and not self._unreadable:
+            tense = "was" if self.indexed.is_set() else "is being"
+            notices.append(f"A file has changed, and everything {tense} read again.")
+        return notices + gone
 
     def _start(self) -> None:
         self._reader = threading.Thread(target=self._read, name="rollscope-catalog", daemon=True)
@@ -89,7 +94,8 @@ class Catalog:
     def _read(self) -> None:
         try:
             self._take_news()
-            self._unreadable, self.problem = False, self.index.problem(self._paths)
+            self._unreadable = False
+            self.problem = None if all(map(_is_gone, self._paths)) else self.index.problem(self._paths)
         except (InputError, OSError) as error:
             self._unreadable, self.problem = True, str(error)
         finally:
@@ -103,10 +109,12 @@ class Catalog:
         try:
             if self.index.is_stale or self._unreadable:
                 raise FileChangedError(self.names[0])
+            read_before = len(self.index)
             self._read_feed()
+            self.index.verify(read_before)
         except FileChangedError:
-            if not all(Path(path).is_file() or Path(path).is_dir() for path in self._paths):
-                raise  # a pipe cannot be read twice, and a file that is gone may come back
+            if not all(Path(path).is_file() or Path(path).is_dir() or _is_gone(path) for path in self._paths):
+                raise  # a pipe cannot be read twice
             self.index = Index(self._config)
             self._feed = Feed(self._paths, self.index.grouping)
             self._bytes_read, self._bytes = 0, total_bytes(files_among(self._paths))
@@ -119,3 +127,7 @@ class Catalog:
 
         for path, batch in self._feed.read(progress=advance):
             self.index.add(path, batch)
+
+
+def _is_gone(path: str) -> bool:
+    return path != STDIN and not Path(path).exists()

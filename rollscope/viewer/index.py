@@ -1,5 +1,6 @@
 """A few numbers for each rollout. Transcripts are read from disk when a page shows them."""
 
+import re
 import threading
 from array import array
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from rollscope.core.records import HISTOGRAM_BINS, Histogram, Table
 from rollscope.datasets.aggregate import Aggregate, metrics_table
 from rollscope.datasets.formats.batch import Batch
 from rollscope.datasets.formats.conversation import Conversation, conversation_of
+from rollscope.datasets.formats.payloads import Spelled
 from rollscope.datasets.formats.reader import line_checksum, why_unscored
 from rollscope.datasets.profile.grouping import REPEAT, Grouping, in_task_order
 from rollscope.datasets.profile.schema import ProfileConfig
@@ -25,6 +27,9 @@ from rollscope.datasets.read.rows import Row
 from rollscope.datasets.read.store import RowStore, full_row
 
 NO_TASK = "(none)"
+
+_ADDRESS = re.compile(r"(?P<number>\d{1,15})(-(?P<line>[0-9a-f]{1,15})(\.(?P<trace>\d{1,6}))?)?", re.ASCII)
+_ROWS_VERIFIED_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -88,18 +93,45 @@ class Index:
             self._snapshot = None
 
     def problem(self, paths: Sequence[str]) -> str | None:
-        """Why no task has a scored rollout, if none has."""
+        """Say why no task has a scored rollout, if none has."""
         try:
             self.grouping.check_usable(paths)
         except InputError as error:
             return str(error)
         return None
 
+    def address(self, rollout: int) -> str:
+        """Name a rollout by its number, for people, and by a fingerprint that stays when rows move."""
+        return f"{rollout + 1}-{self._checksum[rollout]:x}" + f".{self._trace[rollout]}" * bool(
+            self._trace[rollout]
+        )
+
+    def find(self, address: str, among: int) -> int | None:
+        """Find the rollout with this address among the first ones. A bare number is its place today."""
+        if not (parts := _ADDRESS.fullmatch(address)):
+            return None
+        number = int(parts["number"]) - 1
+        if not parts["line"]:
+            return number if 0 <= number < among else None
+        with self._lock:
+            same_line = np.array(self._checksum[:among]) == int(parts["line"], 16)
+            found = np.flatnonzero(same_line & (np.array(self._trace[:among]) == int(parts["trace"] or 0)))
+        return int(found[np.abs(found - number).argmin()]) if len(found) else None
+
+    def verify(self, rollouts: int) -> None:
+        """Raise unless the first rollouts are on disk as they were read. A stamp samples only a few."""
+        for first in range(0, rollouts, _ROWS_VERIFIED_AT_ONCE):
+            for block, starts in self.rows.blocks(
+                range(first, min(first + _ROWS_VERIFIED_AT_ONCE, rollouts))
+            ):
+                for rollout, start in starts.items():
+                    self._checked(rollout, block[start : block.find(b"\n", start) + 1 or None])
+
     def row(self, rollout: int) -> Row:
         return full_row(self._text(rollout))
 
     def conversation(self, rollout: int, line: bytes | None = None) -> Conversation:
-        return conversation_of(full_row(line or self._text(rollout)), self._trace[rollout])
+        return conversation_of(full_row(line or self._text(rollout), Spelled), self._trace[rollout])
 
     def why_unscored(self, rollout: int) -> str:
         return why_unscored(self._text(rollout), self.grouping.keys, self._trace[rollout])
@@ -132,7 +164,9 @@ class Index:
             return self._snapshot
 
     def _text(self, rollout: int) -> bytes:
-        line = self.rows.line(rollout)
+        return self._checked(rollout, self.rows.line(rollout))
+
+    def _checked(self, rollout: int, line: bytes) -> bytes:
         if line_checksum(line) != self._checksum[rollout]:
             self.is_stale = True
             raise FileChangedError(display_name(self._paths[self._file[rollout]]))
@@ -159,7 +193,7 @@ class Index:
 
 
 def _histogram(rewards: Floats) -> Histogram | None:
-    """Counted against the very edges that a bar's link filters by."""
+    """Count the rewards against the very edges that a bar's link filters by."""
     if not len(rewards):
         return None
     edges = Histogram.between(float(rewards.min()), float(rewards.max()), [0] * HISTOGRAM_BINS).edges

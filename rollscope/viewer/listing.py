@@ -30,21 +30,27 @@ class Listing(BaseModel):
     def is_filtered(self) -> bool:
         return bool(self.model_dump(exclude_defaults=True, exclude={"sort", "descending", "page"}))
 
-    def fields(self, **changes: str | int | None) -> dict[str, object]:
-        """What sets this listing apart, with some changes, on its first page unless they name another."""
+    def fields(self, **changes: str | float | None) -> dict[str, object]:
+        """List what sets this listing apart, with some changes. Its page is 1 unless they name one."""
         return self.model_copy(update={"page": 1, **changes}).model_dump(exclude_defaults=True)
 
     def task_query(self, task: str, page: int = 1) -> str:
-        """For a task's page, where `task` names the task and the list's own filter is `list_task`."""
-        own = {"list_task": self.task} if self.task else {}
-        return f"?{urlencode({'task': task} | self.fields(task=None, page=page) | own)}"
+        """Address a task's page, where the list's own `task` and `page` are `list_task` and `list_page`."""
+        fields = self.fields(page=self.page)
+        own = {f"list_{name}": fields.pop(name) for name in ("task", "page") if name in fields}
+        return f"?{urlencode({'task': task} | ({'page': page} if page > 1 else {}) | fields | own)}"
 
-    def query(self, **changes: str | int | None) -> str:
+    @property
+    def here(self) -> str:
+        """Address this very page of the list."""
+        return self.query(page=self.page)
+
+    def query(self, **changes: str | float | None) -> str:
         fields = self.fields(**changes)
         return f"?{urlencode(fields)}" if fields else ""
 
     def select(self, snapshot: Snapshot, found: Indices | None = None) -> Indices:
-        """The rollouts that pass the filters and were `found`, in order. Unscored ones always sort last."""
+        """Sort the rollouts that pass the filters and were `found`. Unscored ones always come last."""
         task, reward = snapshot.task, snapshot.reward
         kept = np.isnan(reward) if self.unscored else np.ones(len(task), bool)
         if found is not None:

@@ -8,7 +8,8 @@ from itertools import accumulate, zip_longest
 
 from markupsafe import Markup
 
-from rollscope.datasets.formats.conversation import Entry, Part
+from rollscope.datasets.formats.conversation import Entry
+from rollscope.datasets.formats.payloads import Part
 from rollscope.datasets.formats.prompts import shared_length
 
 Span = tuple[int, int]
@@ -19,7 +20,7 @@ _LEAST_LIKENESS = 0.4
 
 
 def marked(text: str, spans: Iterable[Span]) -> Markup:
-    """The text, escaped, with the spans in `<mark>`."""
+    """Escape the text, and put the spans in `<mark>`."""
     pieces, at = [], 0
     for start, end in spans:
         if end > start:
@@ -53,7 +54,7 @@ def matches(text: str, pattern: re.Pattern[str]) -> Markup:
 
 
 def side_by_side(left: list[Entry], right: list[Entry]) -> list[tuple[Entry | None, Entry | None]]:
-    """Pairs of entries, aligned by their kind and name, with what differs marked."""
+    """Pair entries by their kind and name, and mark what differs."""
     kinds = [[(entry.kind, entry.name) for entry in entries] for entries in (left, right)]
     matcher = SequenceMatcher(None, kinds[0], kinds[1], autojunk=False)
     pairs: list[tuple[Entry | None, Entry | None]] = []
@@ -87,7 +88,7 @@ def _against(entry: Entry, other: Entry) -> Entry:
 
 
 def _differences(text: str, other: str) -> list[Span]:
-    """The words that the other text lacks. Where the two have little in common, all from where they part."""
+    """Find the words that the other text lacks, or all from where they part if little is in common."""
     words, others = _WORD.findall(text), _WORD.findall(other)
     edges = list(accumulate(map(len, words), initial=0))
     first = shared_length(words, others)

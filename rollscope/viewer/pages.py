@@ -1,10 +1,10 @@
 """The viewer's pages: the list, one rollout, a task's rollouts side by side, and where two of them part."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -15,7 +15,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse
 
 from rollscope.core.errors import InputError
 from rollscope.core.wording import counted, format_cell, format_interval
-from rollscope.datasets.formats.conversation import as_json
+from rollscope.datasets.formats.payloads import as_json
 from rollscope.datasets.profile.summary import breakdown_table
 from rollscope.datasets.profile.tally import Indices
 from rollscope.viewer.catalog import Catalog
@@ -42,77 +42,85 @@ _templates = jinja2.Environment(
 _templates.filters |= {"cell": format_cell, "interval": format_interval, "json": as_json, "counted": counted}
 
 
+class _View(NamedTuple):
+    """What a request sees. `version` is taken first, so that a page is never older than it says."""
+
+    version: str
+    is_read: bool
+    snapshot: Snapshot
+
+
 class Pages:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._search = lru_cache(_SEARCHES_KEPT)(Search)
 
     def home(self, request: Request) -> HTMLResponse:
-        self._catalog.refresh()
-        version = self._version()  # first, so that the page is never older than it says
-        snapshot, listing = self._catalog.index.snapshot(), _listing(request)
-        chosen, total = self._select(snapshot, listing), len(snapshot.task)
-        covered = self._search(snapshot.index, listing.search).covered if listing.search else total
+        view, listing = self._view(request), _listing(request.query_params)
+        snapshot, total = view.snapshot, len(view.snapshot.task)
+        chosen, searched = self._select(snapshot, listing)
         shown, paging = _page_of(chosen, listing.page, ROWS_PER_PAGE)
         rollouts = _rollouts(snapshot, shown, listing)
         # A page of one task's rollouts has nothing to tell its preamble by, so two others join them.
         ends = _rollouts(snapshot, [0, total - 1] if total else [], listing)
         return self._render(
             "home.html",
+            view,
             **self._overview(snapshot),
             **paging,
             listing=listing,
             rollouts=rollouts,
             prompts=[] if listing.search else list({rollout.prompt for rollout in rollouts + ends}),
-            searched=covered / total if covered < total else None,
-            version=version,
+            searched=searched,
         )
 
     def version(self, _: Request) -> PlainTextResponse:
-        """The home page asks for this now and then, and for itself again when it has changed."""
+        """Tell an open page whether to ask for itself again."""
         self._catalog.refresh()
         return PlainTextResponse(self._version())
 
     def rollout(self, request: Request) -> HTMLResponse:
-        snapshot, listing = self._snapshot(), _listing(request)
-        rollout = self._rollout(snapshot, request.path_params["number"], listing)
-        chosen, index = self._select(snapshot, listing), rollout.index
+        view, listing = self._view(request), _listing(request.query_params)
+        snapshot, rollout = view.snapshot, _rollout(view, request.path_params["address"], listing)
+        (chosen, searched), index = self._select(snapshot, listing), rollout.index
         at = int(np.argmax(chosen == index)) if index in chosen else None
+        if at is not None:
+            listing = listing.model_copy(update={"page": at // ROWS_PER_PAGE + 1})
         of_task = np.flatnonzero(snapshot.task == snapshot.task[index])
         among = int(np.searchsorted(of_task, index))
         return self._render(
             "rollout.html",
+            view,
             rollout=rollout,
             siblings=_rollouts(snapshot, of_task[max(among - _NEIGHBOURS, 0) : among + _NEIGHBOURS], listing),
             sibling_count=len(of_task),
             listing=listing,
+            searched=searched,
             position=None if at is None else at + 1,
             total=len(chosen),
-            list_page=(at or 0) // ROWS_PER_PAGE + 1,
-            before=int(chosen[at - 1]) + 1 if at else None,
-            after=int(chosen[at + 1]) + 1 if at is not None and at + 1 < len(chosen) else None,
+            before=snapshot.index.address(chosen[at - 1]) if at else None,
+            after=snapshot.index.address(chosen[at + 1]) if at is not None and at + 1 < len(chosen) else None,
         )
 
     def task(self, request: Request) -> HTMLResponse:
-        snapshot, listing = self._snapshot(), _listing(request)
-        task, listing = (
-            listing.task,
-            listing.model_copy(update={"task": request.query_params.get("list_task")}),
-        )
+        view, query = self._view(request), request.query_params
+        snapshot, task, page = view.snapshot, query.get("task"), _listing(query).page
+        listing = _listing({**query, "task": query.get("list_task", ""), "page": query.get("list_page", "")})
         if task not in snapshot.labels:
-            raise self._missing(f"There is no task {task}.")
+            raise _missing(view, f"There is no task {task}.")
         chosen = Listing(task=task, sort="reward", descending=True).select(snapshot)
         if not len(chosen):
-            raise self._missing("Every rollout has a task.")
+            raise _missing(view, "Every rollout has a task.")
         # Best, worst, second best, second worst: the contrast is then on the first screen.
         scored = int(np.isfinite(snapshot.reward[chosen]).sum())
         chosen[:scored] = np.stack([chosen[:scored], chosen[:scored][::-1]], axis=1).ravel()[:scored]
-        shown, paging = _page_of(chosen, listing.page, COLUMNS_PER_PAGE)
+        shown, paging = _page_of(chosen, page, COLUMNS_PER_PAGE)
         rollouts = _rollouts(snapshot, shown, listing)
         labels = [snapshot.labels[number] for number in np.argsort(snapshot.task_rank)[:-1]]
         at = labels.index(task) if task in labels else len(labels)
         return self._render(
             "task.html",
+            view,
             **paging,
             task=task,
             listing=listing,
@@ -123,22 +131,24 @@ class Pages:
         )
 
     def pair(self, request: Request) -> HTMLResponse:
-        snapshot, listing = self._snapshot(), _listing(request)
-        numbers = request.query_params.getlist("rollout")
-        if len(numbers) != 2 or not all(number.isdecimal() and len(number) < 20 for number in numbers):
+        view, listing = self._view(request), _listing(request.query_params)
+        if len(addresses := request.query_params.getlist("rollout")) != 2:
             raise HTTPException(400, "Choose exactly two rollouts to compare.")
-        rollouts = [self._rollout(snapshot, int(number), listing) for number in numbers]
+        rollouts = [_rollout(view, address, listing) for address in addresses]
         shared = _shared_start(rollouts)
         pairs = side_by_side(*(rollout.conversation.entries[shared:] for rollout in rollouts))
-        return self._render("pair.html", listing=listing, rollouts=rollouts, shared=shared, pairs=pairs)
+        return self._render("pair.html", view, listing=listing, rollouts=rollouts, shared=shared, pairs=pairs)
 
-    def error(self, _: Request, error: Exception) -> HTMLResponse:
+    def error(self, request: Request, error: Exception) -> HTMLResponse:
         status = 409 if isinstance(error, InputError) else getattr(error, "status_code", 500)
-        return self._render("error.html", status, message=getattr(error, "detail", str(error)))
+        view = getattr(request.state, "view", None) or self._view(request)
+        return self._render("error.html", view, status, message=getattr(error, "detail", str(error)))
 
-    def _snapshot(self) -> Snapshot:
-        self._catalog.refresh()
-        return self._catalog.index.snapshot()
+    def _view(self, request: Request) -> _View:
+        catalog = self._catalog
+        catalog.refresh()
+        request.state.view = view = _View(self._version(), catalog.indexed.is_set(), catalog.index.snapshot())
+        return view
 
     def _version(self) -> str:
         catalog, index = self._catalog, self._catalog.index
@@ -151,22 +161,13 @@ class Pages:
         )
         return str(hash((*state, *catalog.notices())))
 
-    def _select(self, snapshot: Snapshot, listing: Listing) -> Indices:
+    def _select(self, snapshot: Snapshot, listing: Listing) -> tuple[Indices, float | None]:
+        """List the chosen rollouts, and the share that a search has covered unless that is all."""
         if not listing.search:
-            return listing.select(snapshot)
-        return listing.select(
-            snapshot, self._search(snapshot.index, listing.search).advance(len(snapshot.task))
-        )
-
-    def _rollout(self, snapshot: Snapshot, number: int, listing: Listing) -> Rollout:
-        if not 1 <= number <= len(snapshot.task):
-            raise self._missing(f"There is no rollout {number}.")
-        return _rollouts(snapshot, [number - 1], listing)[0]
-
-    def _missing(self, message: str) -> HTTPException:
-        return HTTPException(
-            404, message + ("" if self._catalog.indexed.is_set() else " Reading is not done.")
-        )
+            return listing.select(snapshot), None
+        search, total = self._search(snapshot.index, listing.search), len(snapshot.task)
+        covered, found = search.advance(total)
+        return listing.select(snapshot, found), covered / total if covered < total else None
 
     def _overview(self, snapshot: Snapshot) -> dict[str, Any]:
         summary, rewards = snapshot.summary, snapshot.reward[np.isfinite(snapshot.reward)]
@@ -179,12 +180,25 @@ class Pages:
             "metrics": snapshot.index.metrics(),
         }
 
-    def _render(self, template: str, status: int = 200, **context: object) -> HTMLResponse:
+    def _render(self, template: str, view: _View, status: int = 200, **context: object) -> HTMLResponse:
         catalog = self._catalog
         page = _templates.get_template(template).render(
-            files=catalog.names, notices=catalog.notices(), **context
+            {"searched": None} | context, files=catalog.names, notices=catalog.notices(), view=view
         )
         return HTMLResponse(page.encode(errors="replace"), status)  # a model may stop at half an emoji
+
+
+def _rollout(view: _View, address: str, listing: Listing) -> Rollout:
+    snapshot, (number, _, fingerprint) = view.snapshot, address.partition("-")
+    if (index := snapshot.index.find(address, len(snapshot.task))) is not None:
+        return _rollouts(snapshot, [index], listing)[0]
+    is_gone = f"The rollout that was #{number} is gone: the files no longer have its line."
+    raise _missing(view, is_gone if fingerprint else f"There is no rollout {number}.")
+
+
+def _missing(view: _View, message: str) -> HTTPException:
+    waiting = "The files are still being read, and this has not come up so far. The page opens once it does."
+    return HTTPException(404, message if view.is_read else waiting)
 
 
 def _rollouts(snapshot: Snapshot, indices: Iterable[int], listing: Listing) -> list[Rollout]:
@@ -193,14 +207,14 @@ def _rollouts(snapshot: Snapshot, indices: Iterable[int], listing: Listing) -> l
 
 
 def _shared_start(rollouts: list[Rollout]) -> int:
-    """How many entries, from the first, are the same in all of them."""
+    """Count the entries, from the first, that are the same in all of them."""
     in_step = zip(*(rollout.conversation.entries for rollout in rollouts), strict=False)
     return sum(1 for _ in takewhile(lambda entries: entries.count(entries[0]) == len(entries), in_step))
 
 
-def _listing(request: Request) -> Listing:
+def _listing(query: Mapping[str, str]) -> Listing:
     try:
-        return Listing.model_validate({name: value for name, value in request.query_params.items() if value})
+        return Listing.model_validate({name: value for name, value in query.items() if value})
     except ValidationError as error:
         problem = error.errors()[0]
         raise HTTPException(400, f"{problem['loc'][0]}: {problem['msg']}.") from None

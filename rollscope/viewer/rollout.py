@@ -21,7 +21,7 @@ _LONG_PREAMBLE = 60
 
 @dataclass
 class Rollout:
-    """Addresses count from 1. `pattern` is what is being searched for."""
+    """Numbers count from 1. `pattern` is what is being searched for."""
 
     snapshot: Snapshot
     index: int
@@ -30,7 +30,7 @@ class Rollout:
     def __post_init__(self) -> None:
         snapshot = self.snapshot
         task = snapshot.task[self.index]
-        self.number = self.index + 1
+        self.number, self.address = self.index + 1, snapshot.index.address(self.index)
         self.source = snapshot.index.source(self.index)
         self.reward = finite(snapshot.reward[self.index])
         self.outcome = str(snapshot.outcome[self.index])
@@ -41,7 +41,7 @@ class Rollout:
 
     @property
     def reward_text(self) -> str:
-        """Rounded, unless that would make a failure look like the reward that passes."""
+        """Round the reward, unless that would make a failure look like the reward that passes."""
         if self.reward is None:
             return "unscored"
         text = format_cell(self.reward)
@@ -64,15 +64,16 @@ class Rollout:
 
     @cached_property
     def prompt(self) -> str:
-        """The user's words, and then the rest of the prompt, in case only that differs."""
-        entries = conversation_of({"prompt": prompt_of(self.snapshot.index.row(self.index))}).entries
+        """Give the user's words, and then the rest of the prompt, in case only that differs."""
+        row = self.snapshot.index.row(self.index)
+        entries = conversation_of({"prompt": prompt_of(row, self.task.partition("@")[0])}).entries
         if not entries:  # the environment spoke first, in the response
             entries = [entry for entry in self.conversation.entries if entry.name == "user"][:1]
         entries.sort(key=lambda entry: entry.name != "user")
         return " · ".join(value for entry in entries for kind, value in entry.parts if kind == "text")
 
     def excerpt(self, among: Sequence[str]) -> str:
-        """The first match of the search, or else the prompt from where it differs from its like."""
+        """Give the first match of the search, or else the prompt from where it differs from its like."""
         if self.pattern:
             for text in (text for entry in self.conversation.entries for text in texts_of(entry)):
                 if match := self.pattern.search(text):
@@ -82,7 +83,7 @@ class Rollout:
 
 
 def _from(text: str, at: int, end: int = 0) -> str:
-    """An excerpt that starts at a word a little before `at`."""
+    """Cut an excerpt that starts at a word a little before `at`."""
     start = max(at - _LEAD_LETTERS, 0)
     start = start and (text.find(" ", start, at) + 1 or start)
     return "… " * bool(start) + text[start : max(start + _EXCERPT_LETTERS, end)]

@@ -17,7 +17,9 @@ SECONDS_PER_REQUEST = 0.6
 
 _BLOCK_BYTES = 2**20
 _LOWER_CASE = 0x20  # the bit that tells an ASCII letter's cases apart
-_NEVER_ESCAPED = re.compile(r"[\w.-]+( [\w.-]+)*", re.ASCII)
+_NEVER_ESCAPED = re.compile(r"[\w.-]+(\s+[\w.-]+)*", re.ASCII)
+# White space in folded JSON, where a backslash has become `|`, and a raw tab or return a sign from ) to -.
+_SPACE = rb"(?:[ )-\-\x80-\xff]|\|+[nrtf]|\|+u[0-9a-f]{4})+"
 
 
 class _Offer(msgspec.Struct, frozen=True):
@@ -33,78 +35,79 @@ _decode_offers = msgspec.json.Decoder(_Offers).decode
 
 
 def pattern_of(text: str) -> re.Pattern[str]:
-    return re.compile(re.escape(text), re.IGNORECASE)
+    """Match the text in either case, with any white space between its words. Space at an end ends a word."""
+    words = r"\s+".join(map(re.escape, text.split()))
+    before = r"(?<!\w)" if re.match(r"\s+\w", text, re.ASCII) else ""
+    after = r"(?!\w)" if re.search(r"\w\s+$", text, re.ASCII) else ""
+    return re.compile(before + (words or r"\s+") + after, re.IGNORECASE)
 
 
 def texts_of(entry: Entry) -> Iterator[str]:
-    """What is searched: not the role, which every rollout has."""
+    """Yield what is searched: what is shown, apart from the role, and then what it was made from."""
     if entry.kind == "call":
         yield entry.name
     yield from (value for kind, value in (*entry.parts, *(entry.output or ())) if kind != "image")
+    yield from entry.written
 
 
 class Search:
-    """Bytes are sifted first, since parsing a row costs thirty times as much.
-
-    Attributes:
-        covered: How many rollouts have been searched.
-    """
+    """Bytes are sifted first, since parsing a row costs thirty times as much."""
 
     def __init__(self, index: Index, text: str) -> None:
-        self.covered = 0
-        self._index, self._pattern, self._clues = index, pattern_of(text), _clues(text)
+        self._covered = 0
+        self._index, self._pattern, self._clue = index, pattern_of(text), _clue(text)
         self._found = array("q")
         self._rows_per_block = 16
         self._lock = threading.Lock()
 
-    def advance(self, rollouts: int) -> Indices:
-        """Search on for a moment among the first `rollouts`, and return all that match so far."""
+    def advance(self, rollouts: int) -> tuple[int, Indices]:
+        """Search on for a moment among the first `rollouts`. Return how many are covered, and the matches."""
         deadline = time.monotonic() + SECONDS_PER_REQUEST
         with self._lock:
-            while self.covered < rollouts and time.monotonic() < deadline:
-                numbers, size = range(self.covered, min(self.covered + self._rows_per_block, rollouts)), 1
+            while self._covered < rollouts and time.monotonic() < deadline:
+                numbers, size = range(self._covered, min(self._covered + self._rows_per_block, rollouts)), 1
                 found: list[int] = []
                 for block, starts in self._index.rows.blocks(numbers):
                     size += len(block)
                     found += self._matches(block, starts)
                 self._found.extend(found)
-                self.covered = numbers.stop
+                self._covered = numbers.stop
                 self._rows_per_block = min(max(len(numbers) * _BLOCK_BYTES // size, 1), 1000)
-            return np.array(self._found, np.intp)
+            return self._covered, np.array(self._found, np.intp)
 
     def _matches(self, block: bytes, starts: dict[int, int]) -> Iterator[int]:
         folded = _folded(block)
-        if not any(clue in folded for clue in self._clues):
-            return
         for rollout, start in starts.items():
             end = block.find(b"\n", start) + 1 or len(block)
-            hits = sum(folded.count(clue, start, end) for clue in self._clues)
+            hits = len(self._clue.findall(folded, start, end))
             if hits and hits > self._hits_in_tools(block[start:end]):
                 entries = self._index.conversation(rollout, block[start:end]).entries
                 if any(self._pattern.search(text) for entry in entries for text in texts_of(entry)):
                     yield rollout
 
     def _hits_in_tools(self, line: bytes) -> int:
-        """Every row offers every tool, so a tool's name alone does not make a row worth parsing."""
+        """Count the hits in the tools on offer. Every row has those, so they make none worth parsing."""
         try:
             row = _decode_offers(line)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return 0
         offers = [_folded(bytes(part.tools)) for part in (row, row.responses_create_params, row.response)]
-        return sum(offer.count(clue) for offer in offers for clue in self._clues)
+        return sum(len(self._clue.findall(offer)) for offer in offers)
 
 
-def _clues(text: str) -> set[bytes]:
-    """A line that matches has one of these, however its JSON escapes the text."""
+def _clue(text: str) -> re.Pattern[bytes]:
+    """Make a pattern that every matching line has once it is folded, however its JSON escapes the text."""
     plain = max((run[0] for run in _NEVER_ESCAPED.finditer(text)), key=len, default="")
-    letter = max(text)
+    letter = max("".join(text.split()), default=" ")
     if len(plain) >= 3 or letter.isascii():
-        return {_folded(plain.encode())}
+        return re.compile(_SPACE.join(re.escape(_folded(word.encode())) for word in plain.split()) or b"{")
     cases = {letter, letter.lower()[0], letter.upper()[0]}
     escapes = {f"u{case.encode('utf-16-be', 'replace')[-2:].hex()}" for case in cases}
-    return {_folded(form.encode(errors="replace")) for form in cases | escapes}
+    return re.compile(
+        b"|".join(re.escape(_folded(form.encode(errors="replace"))) for form in cases | escapes)
+    )
 
 
 def _folded(data: bytes) -> bytes:
-    """Several times as quick as `lower`. That it also merges some signs only lets more lines through."""
+    """Fold case several times as fast as `lower`. That some signs merge too only lets more lines through."""
     return (np.frombuffer(data, np.uint8) | _LOWER_CASE).tobytes()

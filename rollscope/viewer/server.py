@@ -19,6 +19,7 @@ from rollscope.core.errors import InputError
 from rollscope.datasets.profile.schema import ProfileConfig
 from rollscope.datasets.read.files import StrPath
 from rollscope.viewer.catalog import Catalog
+from rollscope.viewer.listing import Listing
 from rollscope.viewer.pages import Pages
 
 FIRST_PORT = 7860
@@ -37,8 +38,10 @@ _HEADERS = [
 ]
 
 
-def serve(paths: Iterable[StrPath], config: ProfileConfig, *, host: str, port: int | None) -> None:
-    """Print the address, and serve until interrupted."""
+def serve(
+    paths: Iterable[StrPath], config: ProfileConfig, *, host: str, port: int | None, task: str | None = None
+) -> None:
+    """Print the address, of the task's page if one is given, and serve until interrupted."""
     with _listen(host, port) as listener:
         catalog = Catalog(paths, config)
         catalog.wait_briefly()
@@ -48,7 +51,8 @@ def serve(paths: Iterable[StrPath], config: ProfileConfig, *, host: str, port: i
         if not ipaddress.ip_address(address).is_loopback:
             allowed_hosts = ["*"]
             print(f"Warning: anyone who can reach {host} can read these files.", file=sys.stderr)
-        print(f"Reading rollouts at http://{_in_url(host)}:{port} (Ctrl-C stops)", flush=True)
+        page = "" if task is None else f"/compare{Listing().task_query(task)}"
+        print(f"Reading rollouts at http://{_in_url(host)}:{port}{page} (Ctrl-C stops)", flush=True)
         settings = uvicorn.Config(
             make_app(catalog, allowed_hosts),
             headers=_HEADERS,
@@ -60,13 +64,13 @@ def serve(paths: Iterable[StrPath], config: ProfileConfig, *, host: str, port: i
 
 
 def make_app(catalog: Catalog, allowed_hosts: list[str]) -> Starlette:
-    """Checking the Host header keeps out a web page whose own name has been pointed at this machine."""
+    """Route the pages. The Host check keeps out a site whose name has been pointed at this machine."""
     pages = Pages(catalog)
     return Starlette(
         routes=[
             Route("/", pages.home),
             Route("/version", pages.version),
-            Route("/rollouts/{number:int}", pages.rollout),
+            Route("/rollouts/{address}", pages.rollout),
             Route("/compare", pages.task),
             Route("/diff", pages.pair),
             Mount("/static", StaticFiles(packages=[("rollscope.viewer", "static")])),

@@ -9,7 +9,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from tests.datasets.files import EXAMPLE_ROLLOUTS, jsonl, rollout, write
+from tests.datasets.files import EXAMPLE_ROLLOUTS, jsonl, rollout, verl_rollout, write
 from tests.viewer.serving import viewing
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -188,7 +188,88 @@ def test_the_page_opens_before_the_input_ends_and_then_catches_up(page):
     ):
         page.goto(url)
         expect(page.get_by_role("status")).to_contain_text("Read 0 MB so far")
+        early = page.context.new_page()
+        early.goto(f"{url}/rollouts/2")
+        expect(early.locator("#error")).to_contain_text("still being read")
         pipe.write(jsonl([rollout(0, 1), rollout(0, 0)]))
         pipe.close()
         expect(page.locator(".list .reward")).to_have_text(["1", "0"], timeout=20_000)
         expect(page.get_by_role("status")).to_have_count(0)
+        expect(early.locator(".arrows span")).to_have_text("2 of 2", timeout=20_000)
+
+
+def click(page, link):
+    with page.expect_navigation():
+        link.click()
+
+
+def said(index, text):
+    return rollout(index, 1, prompt="q", completion=text)
+
+
+@pytest.mark.heavy
+def test_the_place_the_ticks_and_the_filters_are_kept(page, example):
+    page.goto(example)
+    first = page.locator("a.open").first.inner_text()
+    page.get_by_role("checkbox").first.check()
+    press(page, "ArrowRight")
+    second = page.locator("a.open").first.inner_text()
+    page.get_by_role("checkbox").first.check()
+    click(page, page.locator(".task a").first)
+    press(page, "ArrowRight")
+    press(page, "Escape")
+    expect(page.locator(".arrows")).to_contain_text("2 of 3")
+    expect(page.get_by_role("checkbox").first).to_be_checked()
+    click(page, page.get_by_role("button", name="Compare two"))
+    expect(page.locator("h1")).to_have_text(f"Rollouts {first} and {second}")
+    press(page, "Escape")
+    expect(page.locator(".arrows")).to_contain_text("2 of 3")
+    page.get_by_role("button", name="Untick 2").click()
+    expect(page.get_by_role("checkbox").first).not_to_be_checked()
+
+    page.goto(f"{example}/?search=shop&outcome=pass")
+    click(page, page.locator(".share.mixed"))
+    for name, value in ("search", "shop"), ("outcome", "pass"), ("verdict", "mixed"):
+        expect(page.locator(f".filters [name={name}]")).to_have_value(value)
+
+
+@pytest.mark.heavy
+def test_rollouts_show_on_the_first_screen_of_a_laptop(page, tmp_path):
+    rows = [verl_rollout(f"q{n % 5}", "4", n / 7, n % 9, acc=n % 2) for n in range(90)]
+    with viewing(write(tmp_path / "r", [*rows, "oops"]), "--port", 0) as address:
+        page.set_viewport_size({"width": 1280, "height": 800})
+        page.goto(address)
+        expect(page.locator("a.open").nth(3)).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.heavy
+def test_a_tick_and_an_open_page_stay_with_their_rollout_through_rewrites(browser, tmp_path):
+    a, b, c = (said(0, f"answer {letter}") for letter in "abc")
+    with (
+        viewing(write(path := tmp_path / "r", [a, b]), "--port", 0) as address,
+        browser.new_context() as tabs,
+    ):
+        listing, reading = tabs.new_page(), tabs.new_page()
+        listing.goto(address)
+        listing.get_by_role("checkbox").nth(1).check()
+        reading.goto(f"{address}/rollouts/2")
+        write(path, [c, a, b])
+        expect(listing.get_by_role("checkbox").nth(2)).to_be_checked(timeout=20_000)
+        expect(listing.locator("[form=pair]:checked")).to_have_count(1)
+        expect(reading.locator("h1")).to_have_text("Rollout #3", timeout=20_000)
+        expect(reading.locator(".conversation")).to_contain_text("answer b")
+        path.unlink()
+        expect(reading.locator("#error")).to_contain_text("is gone", timeout=20_000)
+        expect(listing.locator("a.open")).to_have_count(0, timeout=20_000)
+
+
+@pytest.mark.heavy
+def test_a_search_is_typed_as_the_model_wrote_it(page, tmp_path):
+    call = {"type": "function_call", "name": "run", "arguments": json.dumps({"code": r'print("\frac")'})}
+    rows = [said(0, [call]), said(0, "<think>one\ntwo</think>done")]
+    with viewing(write(tmp_path / "r", rows), "--port", 0) as address:
+        page.goto(address)
+        for text, number in (r'print("\frac")', "#1"), ("one two</think>done ", "#2"):
+            page.fill("[name=search][type=search]", text)
+            press(page, "Enter")
+            expect(page.locator("a.open")).to_have_text([number])

@@ -58,7 +58,7 @@ def test_sorting_and_filtering(query, numbers, client):
 def test_a_rollout_knows_its_line_and_its_neighbours_in_the_list(client):
     page = client.get("/rollouts/3?verdict=mixed").text
     assert "/a:4<" in page
-    assert 'rel="prev" href="/rollouts/1?verdict=mixed"' in page
+    assert re.search(r'rel="prev" href="/rollouts/1-\w+\?verdict=mixed"', page)
     assert 'rel="next"' not in page
     assert "/b:1<" in client.get("/rollouts/4?verdict=mixed").text
     assert "/a:3: not a JSON object" in client.get("/").text
@@ -271,3 +271,110 @@ def test_every_sample_displays(sample):
         last = last[-1] if isinstance(last, list) else last
         assert (last["content"][0]["text"].strip()[-20:] if "role" in last else "output") in page
         assert 'class="entry unknown' not in page
+
+
+def called(arguments, output="done"):
+    call = {"type": "function_call", "name": "run", "arguments": arguments}
+    return answered(0, 1, [call, {"type": "function_call_output", "output": output}])
+
+
+def with_choices(*texts):
+    choices = [{"message": {"role": "assistant", "content": text}} for text in texts]
+    return {"messages": [{"role": "user", "content": "q"}], "choices": choices, "reward": 1}
+
+
+def branches(*texts):
+    return episode(
+        0, trace({"r": (1, 1)}, nodes=[{"message": {"role": "assistant", "content": t}} for t in texts])
+    )
+
+
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        (called(json.dumps({"code": 'print("hi")'})), 'print("hi")'),
+        (called(json.dumps({"code": 'print("hi")'})), '{"code": "print(\\"hi'),
+        (called(json.dumps({"answer": r"\frac{1}{2}"})), r"\frac{1}"),
+        (called({"price": 1}, json.dumps({"body": json.dumps({"say": 'a "b"'})})), 'a "b"'),
+        (called('{"price":19.90}'), "19.90"),
+        (answered(0, 1, "<think>so</think>\n\nYes"), "</think>"),
+        (answered(0, 1, "<think>so</think>\n\nYes"), "so</think> Yes"),
+        (answered(0, 1, "The end"), "the end "),
+        (answered(0, 1, "first line\r\n\tsecond\u00a0line"), "line second line"),
+        (called(json.dumps({"code": "import os\nos.exit()"})), "import os os.exit"),
+        (answered(0, 1, [{"type": "web_search_call", "query": 'the "best" one'}]), 'the "best"'),
+        (with_choices("one", "two"), "two"),
+        (branches("abandoned", "kept"), "abandoned"),
+    ],
+)
+def test_search_finds_what_the_model_wrote(row, text, ensure_ascii, tmp_path):
+    lines = [json.dumps(each, ensure_ascii=ensure_ascii) for each in (row, answered(0, 0, "The endless"))]
+    page = client_of(write(tmp_path / "r", lines)).get("/", params={"search": text})
+    assert (listed(page), "<mark>" in page.text) == ([1], True)
+
+
+@pytest.mark.parametrize(
+    "arguments", ['"{\\"price\\": 19.90, \\"n\\": [1e3]}"', '{"price": 19.90, "n": [1e3]}']
+)
+def test_numbers_are_shown_as_written_and_json_inside_json_without_escapes(arguments, tmp_path):
+    row = called("ARGUMENTS", json.dumps({"status": 200, "body": json.dumps({"name": "Ann"})}))
+    client = client_of(write(tmp_path / "r", [json.dumps(row).replace('"ARGUMENTS"', arguments)]))
+    page = html.unescape(client.get("/rollouts/1").text)
+    assert ('"price": 19.90,' in page, "1e3\n" in page, '"name": "Ann"' in page, "\\" in page) == (
+        True,
+        True,
+        True,
+        False,
+    )
+
+
+def addresses(client):
+    return re.findall(r'class="open" href="/rollouts/([\w.-]+)', client.get("/?sort=rollout").text)
+
+
+def test_an_address_stays_with_its_rollout(tmp_path):
+    a, b, c = (answered(0, 1, f"answer {letter}") for letter in "abc")
+    write(tmp_path / "1.jsonl", [a])
+    write(tmp_path / "2.jsonl", [b])
+    of_a, of_b = addresses(client_of(tmp_path))
+    write(tmp_path / "1.jsonl", [a, c])
+    restarted = client_of(tmp_path)
+    assert shown(restarted, of_b) == ("1", "answer b")
+    assert "answer c" not in restarted.get(f"/diff?rollout={of_a}&rollout={of_b}").text
+    write(tmp_path / "1.jsonl", [c])
+    for page in restarted.get(f"/rollouts/{of_a}"), restarted.get(f"/diff?rollout={of_a}&rollout={of_b}"):
+        assert (page.status_code, "#1 is gone" in page.text) == (404, True)
+
+
+def test_a_deleted_file_takes_its_rows_along_until_it_is_back(tmp_path):
+    paths = [write(tmp_path / name, [answered(0, 1, f"answer {name}")]) for name in "ab"]
+    client = client_of(*paths)
+    for path, numbers in zip(paths, ([1], []), strict=True):
+        os.remove(path)  # noqa: PTH107
+        page = client.get("/")
+        assert (listed(page), f"{path} is gone" in page.text, "read again" in page.text) == (
+            numbers,
+            True,
+            False,
+        )
+    write(tmp_path / "b", [answered(0, 0, "answer c")])
+    assert shown(client, 1) == ("0", "answer c")
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_one_reward_changed_in_place_in_a_large_file_shows(grows, tmp_path):
+    rows = [answered(n, 1, "x" * 30_000) for n in range(100)]
+    client = client_of(write(tmp_path / "r", rows))
+    rows[70]["reward"] = 0
+    write(tmp_path / "r", rows + rows[:grows])
+    assert listed(client.get("/?outcome=fail")) == [71]
+
+
+def test_a_rollouts_page_says_that_a_search_goes_on_and_catches_up(tmp_path, monkeypatch):
+    client = client_of(write(tmp_path / "r", [answered(n, 1, f"word{n % 20}.") for n in range(40)]))
+    late = f"/rollouts/{addresses(client)[23]}"
+    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=itertools.count(step=0.4).__next__))
+    assert "still searching" in client.get(f"{late}?search=word3.").text
+    assert ">2 of 2<" in client.get(f"{late}?search=word3.").text
+    assert ">1 of 1 so far<" in client.get(f"/rollouts/{addresses(client)[4]}?search=word4.").text

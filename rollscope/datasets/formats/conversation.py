@@ -1,13 +1,10 @@
 """A rollout of any producer as one list of entries, numbered by turn and step."""
 
-import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from pydantic_core import from_json
-
+from rollscope.datasets.formats.payloads import Part, content_parts, decoded, json_parts, payload_parts
 from rollscope.datasets.formats.prompts import role_of
 from rollscope.datasets.formats.verifiers import as_chat_row, is_episode
 from rollscope.datasets.read.rows import Json, Row, dig
@@ -21,26 +18,15 @@ _MESSAGE_FIELDS = (
     "finish_reason",
     "prompt_token_ids", "generation_token_ids", "generation_log_probs",  # for the trainer, and thousands long
 )  # fmt: skip
-_BELOW = "(see below)"
 _ROLES = ("user", "assistant", "system", "developer")
-_INLINE_IMAGE = re.compile(r"data:image/(png|jpe?g|gif|webp|avif|bmp);base64,[A-Za-z0-9+/=\s]*")
-
-
-class Part(NamedTuple):
-    """An `image` is a `data:` URL of a bitmap. Anything that would have to be fetched stays `json`.
-
-    `code` is a string of several lines from within JSON, and the `label` before it is its key.
-    """
-
-    kind: Literal["text", "json", "image", "label", "code"]
-    value: str
 
 
 @dataclass
 class Entry:
     """A message, a piece of reasoning, a tool call with its output, or an item of an unknown kind.
 
-    A user message starts a turn, and a tool call adds a step.
+    A user message starts a turn, and a tool call adds a step. `written` has the strings that the parts were
+    taken out of, such as an answer with its `</think>`.
     """
 
     kind: Literal["message", "reasoning", "call", "output", "unknown"]
@@ -48,6 +34,7 @@ class Entry:
     parts: list[Part]
     call_id: str | None = field(default=None, compare=False)
     output: list[Part] | None = None
+    written: list[str] = field(default_factory=list, compare=False)
     turn: int = 0
     step: int = 0
 
@@ -87,7 +74,7 @@ def conversation_of(row: Row, trace: int = 0) -> Conversation:
         *_items(_take(request, "input", "messages") or _take(other, "prompt", "input", "messages"), "user"),
     ]
     output = _take(response, "output") or _take(other, "completion", "output", "response")
-    output = output or _first_choice(response) or _first_choice(other)
+    output = output or _choices(response) or _choices(other)
     entries = [entry for item in [*asked, *_items(output, "assistant")] for entry in _entries(item)]
     tools = _take(request, "tools") or _take(response, "tools") or _take(other, "tools", "tool_defs")
     sampling: dict[str, Json] = {
@@ -112,10 +99,6 @@ def question_in(prompt: Json) -> str:
     return " ".join(part.value for entry in asked for part in entry.parts if part.kind == "text")
 
 
-def as_json(value: Json) -> str:
-    return json.dumps(value, indent=2, ensure_ascii=False)
-
-
 def _take_object(row: Row, name: str) -> Row:
     return dict(row.pop(name)) if isinstance(row.get(name), dict) else {}
 
@@ -125,12 +108,19 @@ def _take(row: Row, *names: str) -> Json:
     return next((row.pop(name) for name in names if row.get(name)), None)
 
 
-def _first_choice(completion: Row) -> Json:
-    """A chat completion's answer. Other choices stay behind, to be shown as a field."""
-    answer = dig(completion, "choices.0.message") or dig(completion, "choices.0.text")
-    if answer and len(completion["choices"]) == 1:
-        completion["finish_reason"] = dig(completion.pop("choices"), "0.finish_reason")
-    return answer
+def _choices(completion: Row) -> list[Json]:
+    """Take the answers out of a chat completion. Where there are several, each role has its number."""
+    choices = completion["choices"] if isinstance(completion.get("choices"), list) else []
+    answers = _items([dig(choice, "message") or dig(choice, "text") for choice in choices], "assistant")
+    if answers:
+        reasons = [dig(choice, "finish_reason") for choice in completion.pop("choices")]
+        completion["finish_reason"] = reasons if len(reasons) > 1 else reasons[0]
+    return [
+        answer | {"role": f"assistant, choice {at}"}
+        if len(answers) > 1 and isinstance(answer, dict)
+        else answer
+        for at, answer in enumerate(answers, 1)
+    ]
 
 
 def _items(value: Json, role: str) -> list[Json]:
@@ -149,105 +139,62 @@ def _items(value: Json, role: str) -> list[Json]:
 
 def _entries(item: Json) -> Iterator[Entry]:
     if not isinstance(item, dict):
-        yield Entry("unknown", "item", [Part("json", as_json(item))])
+        yield Entry("unknown", "item", json_parts(item))
         return
     role = role_of(item)
     match item:
         case {"type": "function_call" | "custom_tool_call"}:
             yield _call(item)
         case {"type": "mcp_call"}:
-            call = _call(item)
-            call.output = _payload(item.get("error") or item.get("output"))
+            call, output = _call(item), _output(item.get("error") or item.get("output"), None)
+            call.output, call.written = output.parts, call.written + output.written
             yield call
         case {"type": "function_call_output" | "custom_tool_call_output"}:
-            yield Entry("output", "tool output", _payload(item.get("output")), _text(item.get("call_id")))
+            yield _output(item.get("output"), item.get("call_id"))
         case {"type": "reasoning"}:
-            yield Entry("reasoning", "reasoning", _parts(item.get("summary")) + _parts(item.get("content")))
+            yield Entry("reasoning", "reasoning", content_parts([item.get("summary"), item.get("content")]))
         case _ if role == "tool":
-            yield Entry(
-                "output", "tool output", _payload(item.get("content")), _text(item.get("tool_call_id"))
-            )
+            yield _output(item.get("content"), item.get("tool_call_id"))
         case _ if role is not None and item.get("type") in (None, "message"):
             yield from _message(role if role in _ROLES else str(item["role"]), item)
         case _:
-            yield Entry("unknown", _text(item.get("type")) or "item", [Part("json", as_json(item))])
+            yield Entry("unknown", _text(item.get("type")) or "item", json_parts(item))
 
 
 def _message(role: str, item: Row) -> Iterator[Entry]:
-    thoughts = _parts(item.get("reasoning_content") or item.get("reasoning"))
-    parts = _parts(item.get("content")) + _parts(item.get("refusal"))
-    if role == "assistant" and parts and parts[0].kind == "text" and "</think>" in parts[0].value:
+    thoughts = content_parts(item.get("reasoning_content") or item.get("reasoning"))
+    parts = content_parts(item.get("content")) + content_parts(item.get("refusal"))
+    written = [part.value for part in parts[:1] if part.kind == "text" and "</think>" in part.value]
+    if role.startswith("assistant") and written:
         thought, _, answer = parts[0].value.partition("</think>")
-        thoughts += _parts(thought.strip().removeprefix("<think>").strip())
-        parts[:1] = _parts(answer.strip())
+        thoughts += content_parts(thought.strip().removeprefix("<think>").strip())
+        parts[:1] = content_parts(answer.strip())
     if rest := {key: value for key, value in item.items() if value and key not in _MESSAGE_FIELDS}:
-        parts.append(Part("json", as_json(rest)))
+        parts += json_parts(rest)
     calls = item.get("tool_calls") or []
     if thoughts:
-        yield Entry("reasoning", "reasoning", thoughts)
+        yield Entry("reasoning", "reasoning", thoughts, written=written)
     if parts or not calls:
-        yield Entry("message", role, parts)
+        yield Entry("message", role, parts, written=written)
     for call in calls if isinstance(calls, list) else [calls]:
-        call = _decoded(call)
-        yield _call(call) if isinstance(call, dict) else Entry("call", "tool call", _payload(call))
+        call = decoded(call)
+        yield _call(call) if isinstance(call, dict) else Entry("call", "tool call", payload_parts(call))
 
 
 def _call(call: Row) -> Entry:
     function = call["function"] if isinstance(call.get("function"), dict) else call
     arguments = function.get("arguments", function.get("input"))
     name = _text(function.get("name")) or "tool call"
-    return Entry("call", name, _payload(arguments), _text(call.get("call_id") or call.get("id")))
+    call_id, written = (
+        _text(call.get("call_id") or call.get("id")),
+        [arguments] if isinstance(arguments, str) else [],
+    )
+    return Entry("call", name, payload_parts(arguments), call_id, written=written)
 
 
-def _parts(content: Json) -> list[Part]:
-    match content:
-        case None | "":
-            return []
-        case list():
-            return [part for item in content for part in _parts(item)]
-        case str(text) | {"text": str(text)} | {"refusal": str(text)}:
-            return [Part("text", text)]
-        case {"image_url": str(url) | {"url": str(url)}} if _INLINE_IMAGE.fullmatch(url):
-            return [Part("image", url)]
-        case _:
-            return [Part("json", as_json(content))]
-
-
-def _payload(value: Json) -> list[Part]:
-    """A tool's arguments or output, which are usually JSON inside a string."""
-    value = _decoded(value)
-    is_content = isinstance(value, list) and value and all(_is_content_part(item) for item in value)
-    if is_content or not isinstance(value, dict | list):
-        return _parts(value)
-    code: list[Part] = []
-    rest = _without_code(value, "", code)
-    is_all_code = isinstance(rest, dict) and code and all(item == _BELOW for item in rest.values())
-    return code if is_all_code else [Part("json", as_json(rest)), *code]
-
-
-def _without_code(value: Json, path: str, code: list[Part]) -> Json:
-    """Move the strings that have several lines to `code`. JSON would show each as one line of escapes."""
-    if isinstance(value, dict):
-        return {key: _without_code(item, f"{path}.{key}", code) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_code(item, f"{path}.{at}", code) for at, item in enumerate(value)]
-    if isinstance(value, str) and "\n" in value.strip():
-        code += [Part("label", path[1:]), Part("code", value)]
-        return _BELOW
-    return value
-
-
-def _is_content_part(item: Json) -> bool:
-    return dig(item, "type") in ("text", "input_text", "output_text", "input_image", "image_url")
-
-
-def _decoded(value: Json) -> Json:
-    if isinstance(value, str) and value.startswith(("{", "[")):
-        try:
-            return from_json(value)
-        except (ValueError, TypeError):
-            pass
-    return value
+def _output(output: Json, call_id: Json) -> Entry:
+    written = [output] if isinstance(output, str) else []
+    return Entry("output", "tool output", payload_parts(output), _text(call_id), written=written)
 
 
 def _text(value: Json) -> str | None:
@@ -260,7 +207,8 @@ def _with_outputs(entries: list[Entry]) -> list[Entry]:
     waiting: dict[str | None, list[Entry]] = {}
     for entry in entries:
         if entry.kind == "output" and waiting.get(entry.call_id):
-            waiting[entry.call_id].pop(0).output = entry.parts
+            call = waiting[entry.call_id].pop(0)
+            call.output, call.written = entry.parts, call.written + entry.written
             continue
         if entry.kind == "call" and entry.output is None:
             waiting.setdefault(entry.call_id, []).append(entry)

@@ -90,16 +90,20 @@ def _failure(episode: Row, trace: int) -> Json:
 
 
 def as_chat_row(episode: Row, trace: int) -> Row:
-    """Turn the episode into a row with the `messages` of one trace's last branch."""
+    """Turn the episode into a row with the `messages` of one trace: its last branch, and then the rest."""
     own = dict(next(iter(_objects(episode["traces"])[trace:]), {}))
-    nodes, messages = _objects(own.pop("nodes", None)), list[Json]()
+    nodes, branch = _objects(own.pop("nodes", None)), list[int]()
     at = len(nodes) - 1
     while at >= 0:
-        messages.append(nodes[at].get("message"))
+        branch.insert(0, at)
         parent = nodes[at].get("parent")
         at = parent if type(parent) is int and parent < at else -1
+    messages = [nodes[at].get("message") for at in branch]
+    for at in sorted(set(range(len(nodes))) - set(branch)):
+        if isinstance(message := nodes[at].get("message"), dict):
+            messages.append(message | {"role": f"{message.get('role')}, on another branch"})
     rest = {name: value for name, value in episode.items() if name != "traces"}
-    return rest | own | {"messages": messages[::-1] or prompt_of(episode)}
+    return rest | own | {"messages": messages or prompt_of(episode)}
 
 
 def _objects(value: Json) -> list[Row]:

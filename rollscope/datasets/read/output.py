@@ -40,7 +40,7 @@ def check_output(output: StrPath, inputs: Iterable[StrPath]) -> None:
 
 @contextmanager
 def drafting(output: StrPath) -> Iterator[Path]:
-    """The path of a draft, which becomes `output` only if the block ends well."""
+    """Give the path of a draft, which becomes `output` only if the block ends well."""
     target = Path(output).resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

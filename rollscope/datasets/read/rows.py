@@ -4,7 +4,7 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,6 +21,7 @@ MAX_CONTAINERS = 500_000
 
 Json: TypeAlias = bool | int | float | str | list["Json"] | dict[str, "Json"] | None
 Row = dict[str, Any]
+ParseFloat = Callable[[str], float] | None
 
 _EXAMPLES_KEPT = 20
 _PADDING = b" \t\r\n\x0c\x1a\x1e"  # with DOS's end-of-file mark and the record separator of `jq --seq`
@@ -86,24 +87,24 @@ def strip_line(line: bytes) -> bytes:
     return line.removeprefix(codecs.BOM_UTF8).strip(_PADDING)
 
 
-def parse_row(line: bytes | RowError) -> Row | None:
+def parse_row(line: bytes | RowError, parse_float: ParseFloat = None) -> Row | None:
     """Return the object on a line, or None for a blank line. Raises `RowError`."""
     if isinstance(line, RowError):
         raise line
     if not (line := strip_line(line).removesuffix(b",")):
         return None
-    row = parse_json(line)
+    row = parse_json(line, parse_float)
     if not isinstance(row, dict):
         kind = "an array" if isinstance(row, list) else "a string" if isinstance(row, str) else "a bare value"
         raise RowError(f"expected a JSON object, found {kind}")
     return row
 
 
-def parse_json(text: bytes) -> Json:
+def parse_json(text: bytes, parse_float: ParseFloat = None) -> Json:
     """Parse any JSON that is within the limits. Raises `RowError`."""
     containers = count_containers(text)
     try:
-        value = msgspec.json.decode(text)
+        value = _parse_leniently(text, parse_float) if parse_float else msgspec.json.decode(text)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         value = _parse_leniently(text)
     level = [value] if containers > MAX_DEPTH else []
@@ -120,10 +121,10 @@ def count_containers(text: bytes, limit: int = MAX_CONTAINERS) -> int:
     return containers
 
 
-def _parse_leniently(line: bytes) -> Json:
+def _parse_leniently(line: bytes, parse_float: ParseFloat = None) -> Json:
     """Take what Python writes and strict JSON lacks, such as NaN or half an emoji, and explain the rest."""
     try:
-        return json.loads(line.decode(), strict=False)
+        return json.loads(line.decode(), strict=False, parse_float=parse_float)
     except UnicodeDecodeError as error:
         raise RowError(f"not UTF-8 (byte {line[error.start]:#04x}): save the file as UTF-8") from None
     except json.JSONDecodeError as error:

@@ -13,7 +13,7 @@ from typing import IO
 from rollscope.core.errors import InputError
 from rollscope.datasets.read.files import FileChangedError, Stamp
 from rollscope.datasets.read.lines import MAX_LINE_BYTES, RowError
-from rollscope.datasets.read.rows import Row, parse_row, strip_line
+from rollscope.datasets.read.rows import ParseFloat, Row, parse_row, strip_line
 
 _SPOOLED = -1
 
@@ -53,7 +53,7 @@ class RowStore:
         return full_row(self.line(number))
 
     def blocks(self, numbers: range) -> Iterator[tuple[bytes, dict[int, int]]]:
-        """Rows in few reads: a stretch of each of their files, and where in it each row starts."""
+        """Yield rows in few reads: a stretch of each of their files, and where in it each row starts."""
         for file, run in groupby(numbers, self._file_of.__getitem__):
             offsets = {number: self._offset_of[number] for number in run}
             first, last = min(offsets.values()), max(offsets.values())
@@ -93,7 +93,7 @@ class RowStore:
 
 
 def line_at(path: str, place: int | bytes) -> bytes:
-    """The line of a rollout that has just been scanned."""
+    """Read the line of a rollout that has just been scanned."""
     if isinstance(place, bytes):
         return place
     with Path(path).open("rb") as stream:
@@ -101,9 +101,9 @@ def line_at(path: str, place: int | bytes) -> bytes:
         return stream.readline(MAX_LINE_BYTES)
 
 
-def full_row(line: bytes) -> Row:
-    """A flaw in a part that the scan stepped over gives `{"unreadable": reason}`."""
+def full_row(line: bytes, parse_float: ParseFloat = None) -> Row:
+    """Parse a line. A flaw in a part that the scan stepped over gives `{"unreadable": reason}`."""
     try:
-        return parse_row(line.decode(errors="replace").encode()) or {}
+        return parse_row(line.decode(errors="replace").encode(), parse_float) or {}
     except RowError as error:
         return {"unreadable": str(error)}
