@@ -69,7 +69,7 @@ def test_every_reader_takes_every_way_of_saving(form, tmp_path):
     catalog = Catalog([path], ProfileConfig(strict=True))
     assert catalog.finished.wait(20)
     assert (catalog.problem, catalog.notices()) == (None, [])
-    assert Search(catalog.index, "CAFÉ ☕").advance(3).tolist() == [0, 1]
+    assert Search(catalog.index, "CAFÉ ☕").advance(3)[1].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(

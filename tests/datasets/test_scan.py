@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rollscope.datasets import profile_rewards
 from rollscope.datasets.formats import scan
 from rollscope.datasets.profile.tally import RewardCounts, Tally
-from rollscope.datasets.read.lines import lines_in_span
+from rollscope.datasets.read.lines import chunks_in_span
 from tests.datasets.files import jsonl, rollout, write
 
 
@@ -20,7 +20,8 @@ from tests.datasets.files import jsonl, rollout, write
 def test_spans_hold_each_line_once(tmp_path_factory, text, size):
     path = tmp_path_factory.getbasetemp() / "spans"
     path.write_bytes(data := text.encode())
-    lines = [line for at in range(0, len(data), size) for line in lines_in_span(str(path), at, at + size)]
+    chunks = [chunk for at in range(0, len(data), size) for chunk in chunks_in_span(str(path), at, at + size)]
+    lines = [line for chunk in chunks for line in zip(*chunk, strict=True)]
     assert [line for _, _, line in lines] == data.splitlines(keepends=True)
     assert all(data.startswith(line, offset) for _, offset, line in lines)
 

@@ -1,9 +1,8 @@
 """Rollouts as columns, which are cheap to pass between processes and to tally."""
 
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from math import nan
 from typing import Any, NamedTuple, Self
 
@@ -104,23 +103,22 @@ class Batch:
         bad: The number of each bad line, and the reason.
     """
 
-    contexts: list[Context]
-    tasks: list[TaskId | None]
+    contexts: Sequence[Context]
+    tasks: Sequence[TaskId | None]
     values: NDArray[np.float64]
     attempts: NDArray[np.int64]
     prompt_checksums: NDArray[np.int64]
     line_checksums: NDArray[np.int64]
     lines: NDArray[np.int64]
-    extras: list[Extra | None]
-    places: list[int | bytes]
+    extras: Sequence[Extra | None]
+    places: Sequence[int | bytes]
     bad: list[tuple[int, str]] = field(default_factory=list)
     last_line: int = 0
 
     @classmethod
-    def of(cls, cells: list[Any]) -> Self:
-        """Take the fields of one `Sample` after another, which spares the collector an object a row."""
-        width = len(Sample._fields)
-        contexts, tasks, *numbers, extras, places = (cells[n::width] for n in range(width))
+    def of(cls, columns: Sequence[Sequence[Any]]) -> Self:
+        """Take a column for each field of `Sample`."""
+        contexts, tasks, *numbers, extras, places = columns
         values = np.array([_as_array(column, "d") for column in numbers[:4]]).T
         values[np.abs(values) > LARGEST_FIGURE] = np.nan
         attempts, of_prompts, of_lines, lines = (_as_array(column, "q") for column in numbers[4:])
@@ -129,7 +127,7 @@ class Batch:
 
     @classmethod
     def of_samples(cls, samples: Iterable[Sample]) -> Self:
-        return cls.of(list(chain.from_iterable(samples)))
+        return cls.of(list(zip(*samples, strict=True)) or [()] * len(Sample._fields))
 
     def samples(self) -> Iterator[Sample]:
         numbers = (*self.values.T, self.attempts, self.prompt_checksums, self.line_checksums, self.lines)
@@ -141,6 +139,6 @@ def evaluation_step(step: TaskId | None) -> str:
     return EVALUATION if step is None else f"{EVALUATION}-{step}"
 
 
-def _as_array(numbers: list[Any], code: str) -> NDArray[Any]:
+def _as_array(numbers: Sequence[Any], code: str) -> NDArray[Any]:
     """Convert a list in less than half the time that NumPy takes."""
     return np.frombuffer(bytearray(struct.pack(f"{len(numbers)}{code}", *numbers)), code)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from hashlib import blake2b
 from math import fsum, nan
 from typing import Any, NamedTuple
@@ -12,11 +13,18 @@ from google_crc32c import value as checksum
 from msgspec import UNSET
 
 from rollscope.datasets.formats import chat, nemo_gym, trl, verifiers, verl
-from rollscope.datasets.formats.batch import MOST_ATTEMPTS, UNNUMBERED, Batch, Context, Extra, evaluation_step
+from rollscope.datasets.formats.batch import (
+    MOST_ATTEMPTS,
+    UNNUMBERED,
+    Batch,
+    Context,
+    Extra,
+    Sample,
+    evaluation_step,
+)
 from rollscope.datasets.formats.fields import Fields, Reading, Response
 from rollscope.datasets.formats.prompts import prompt_id
 from rollscope.datasets.formats.values import (
-    NG_INDEX,
     PROMPT,
     SPARE_IDS,
     as_answer,
@@ -25,7 +33,7 @@ from rollscope.datasets.formats.values import (
     as_label,
     as_reward,
 )
-from rollscope.datasets.read.lines import Line, RowError
+from rollscope.datasets.read.lines import Chunk, RowError
 from rollscope.datasets.read.rows import (
     MAX_CONTAINERS,
     Row,
@@ -44,7 +52,6 @@ _MESSAGE_ID = re.compile(rb'"\w*id": ?"[^"]*"')  # a server gives every answer n
 _MOST_CONTAINERS = 4 * MAX_CONTAINERS  # more, as few are parsed, and log-probabilities take many
 _NO_EXTRA = Extra()
 _decode = msgspec.json.Decoder(Fields).decode
-_decode_ordinary = msgspec.json.Decoder(nemo_gym.OrdinaryFields).decode
 
 
 class Keys(NamedTuple):
@@ -74,76 +81,50 @@ class RolloutReader:
         chosen = msgspec.defstruct("Chosen", [(name, Any, None) for name in names], rename=names)
         self._decode_chosen = msgspec.json.Decoder(chosen).decode
 
-    def read(self, lines: Iterable[Line], *, by_offset: bool) -> Batch:
-        keys, cells, bad, number = self._keys, list[object](), [], 0
-        pick = self._pick if self._roots or keys.weights or keys.with_completions else self._pick_ordinary
-        with_checksums, self._contexts = keys.with_checksums, {}
-        line: Any  # a `RowError` in its place makes the decoder raise `TypeError`
-        for number, offset, line in lines:
-            place = offset if by_offset else line
-            check = line_checksum(line) if with_checksums and type(line) is bytes else 0
-            try:
-                try:
-                    cells += pick(line, check, number, place)
-                except msgspec.ValidationError:
-                    pick = self._pick  # where one row is unusual, most are
-                    cells += pick(line, check, number, place)
-            except (msgspec.DecodeError, RowError, UnicodeDecodeError, RecursionError, TypeError):
-                try:
-                    if (row := parse_row(line)) is not None:
-                        cells += self._pick(_standard_json(row), check, number, place)
-                except (RowError, msgspec.DecodeError) as error:
-                    bad.append((number, str(error)))
-        batch = Batch.of(cells)
-        batch.bad, batch.last_line = bad, number
+    def read(self, chunks: Iterable[Chunk], *, by_offset: bool) -> Batch:
+        keys, bad, last_line = self._keys, list[tuple[int, str]](), 0
+        columns: list[list[object]] = [[] for _ in Sample._fields]
+        may_be_ordinary, self._contexts = not (self._roots or keys.weights or keys.with_completions), {}
+        for numbers, offsets, lines in chunks:
+            places, last_line = offsets if by_offset else lines, numbers[-1]
+            checks = list(map(line_checksum, lines)) if keys.with_checksums else [0] * len(lines)
+            if may_be_ordinary and (ordinary := nemo_gym.read_ordinary(lines, keys.with_answers)):
+                picked: Iterable[Sequence[object]] = (*ordinary[:-1], checks, numbers, ordinary[-1], places)
+            else:
+                rows = zip(lines, checks, numbers, places, strict=True)
+                picked = zip(*(sample for row in rows for sample in self._samples(*row, bad)), strict=True)
+            for column, values in zip(columns, picked, strict=False):
+                column += values
+        batch = Batch.of(columns)
+        batch.bad, batch.last_line = bad, last_line
         return batch
 
-    def _pick_ordinary(self, line: bytes, check: int, number: int, place: int | bytes) -> Iterable[object]:
-        """Read an ordinary Gym row without the general lookup."""
-        row: Any = _decode_ordinary(line)
-        request, response, agent = row.responses_create_params, row.response, row.agent_ref.name
-        read = written = cut_off = nan
-        if response:
-            details, usage = response.incomplete_details, response.usage
-            cut_off = 0.0 if details is None else nemo_gym.hit_the_limit(details)
-            if usage:
-                read, written = usage.input_tokens, usage.output_tokens
-        votes = row.extracted_answer is not UNSET and self._keys.with_answers
-        return (
-            self._contexts.get(agent)
-            or self._contexts.setdefault(agent, Context(NG_INDEX, None, agent, agent)),
-            row.index,
-            nan if row.mask_sample else row.reward,
-            read,
-            written,
-            cut_off,
-            row.attempt,
-            checksum(request.input) if request else 0,
-            check,
-            number,
-            Extra(answer=as_answer(row.extracted_answer)) if votes else None,
-            place,
-        )
+    def _samples(
+        self, line: bytes | RowError, check: int, number: int, place: object, bad: list[tuple[int, str]]
+    ) -> list[tuple[object, ...]]:
+        """List the fields of a `Sample` for each rollout on the line, or add the line to `bad`."""
+        if isinstance(line, bytes):
+            with suppress(msgspec.DecodeError, RowError, UnicodeDecodeError, RecursionError):
+                return self._pick(line, check, number, place)
+        try:
+            row = parse_row(line)
+            return [] if row is None else self._pick(_standard_json(row), check, number, place)
+        except (RowError, msgspec.DecodeError) as error:
+            bad.append((number, str(error)))
+            return []
 
-    def _pick(self, line: bytes, check: int, number: int, place: int | bytes) -> Iterable[object]:
-        """List the fields of a `Sample` for each rollout on the line."""
+    def _pick(self, line: bytes, check: int, number: int, place: object) -> list[tuple[object, ...]]:
         if len(line) > _MOST_CONTAINERS:
             count_containers(line, _MOST_CONTAINERS)
-        row, chosen, cells = _decode(line), self._chosen(line), list[object]()
+        row, chosen, samples = _decode(line), self._chosen(line), list[tuple[object, ...]]()
         for reading in _readings(row, line):
             attempt, own_id = self._attempt(reading), self._name_task(reading, row, chosen)
             context, reward = self._context(reading, chosen), self._reward(reading, chosen)
+            figures = reward, reading.input_tokens, reading.output_tokens, reading.cut_off
             asked = 0 if reading.field == PROMPT else checksum(reading.prompt)
-            cells += (
-                context,
-                reading.task,
-                reward,
-                reading.input_tokens,
-                reading.output_tokens,
-                reading.cut_off,
-            )
-            cells += attempt, asked, check, number, self._extra(reading, row, chosen, own_id), place
-        return cells
+            extra = self._extra(reading, row, chosen, own_id)
+            samples.append((context, reading.task, *figures, attempt, asked, check, number, extra, place))
+        return samples
 
     def _chosen(self, line: bytes) -> Row:
         """Parse the top-level fields that the user's paths lead into."""
@@ -238,9 +219,9 @@ class RolloutReader:
         return self._prompt_ids[digest]
 
 
-def line_checksum(line: bytes) -> int:
+def line_checksum(line: bytes | RowError) -> int:
     """Combine a line's length and its CRC, which together tell apart the rows of even a large file."""
-    line = strip_line(line)
+    line = strip_line(line) if isinstance(line, bytes) else b""
     return len(line) << 32 | checksum(line)
 
 

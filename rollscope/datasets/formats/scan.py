@@ -21,7 +21,7 @@ from rollscope.datasets.formats.batch import Batch
 from rollscope.datasets.formats.identity import Identities
 from rollscope.datasets.formats.reader import Keys, RolloutReader
 from rollscope.datasets.read.files import FileChangedError, total_bytes
-from rollscope.datasets.read.lines import Line, Progress, is_plain, lines_in, lines_in_span
+from rollscope.datasets.read.lines import Chunk, Line, Progress, chunks_in_span, is_plain, lines_in
 from rollscope.datasets.read.rows import BadLines
 
 SPAN_BYTES = 8 * 2**20
@@ -133,7 +133,7 @@ class Scanner:
         if (workers := min(workers, size // (SPAN_BYTES * _SPANS_PER_WORKER))) > 1 and self._by_offset:
             batches = _in_processes(spans, self._keys, workers)
         else:
-            batches = (self._reader.read(lines_in_span(*span), by_offset=self._by_offset) for span in spans)
+            batches = (self._reader.read(chunks_in_span(*span), by_offset=self._by_offset) for span in spans)
         for span, batch in zip(spans, batches, strict=True):
             if progress:
                 progress(span.end - span.start)
@@ -156,13 +156,13 @@ def _read_stream(path: str, reader: RolloutReader, progress: Progress | None) ->
             if size >= SPAN_BYTES:
                 return
 
-    while (batch := reader.read(one_span(), by_offset=False)).last_line:
-        yield path, batch
+    while span := list(one_span()):
+        yield path, reader.read([Chunk(*zip(*span, strict=True))], by_offset=False)
 
 
 def _spans_of(path: str, cursor: Cursor) -> list[_Span]:
     size, sample = cursor.end, SPAN_BYTES // 32
-    rows = sum(1 for _ in lines_in_span(path, 0, sample))
+    rows = sum(len(chunk.lines) for chunk in chunks_in_span(path, 0, sample))
     length = min(SPAN_BYTES, _SPAN_ROWS * sample // max(rows, 1))
     return [_Span(path, start, min(start + length, size)) for start in range(cursor.start, size, length)]
 
@@ -205,4 +205,4 @@ def _exit_with_parent() -> None:
 
 
 def _read_in_worker(span: _Span) -> Batch:
-    return _worker_reader.read(lines_in_span(*span), by_offset=True)
+    return _worker_reader.read(chunks_in_span(*span), by_offset=True)

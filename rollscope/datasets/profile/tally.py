@@ -41,8 +41,8 @@ class Tally:
     Reward components and votes get their columns when they are first met.
     """
 
-    def __init__(self, size: int = 0) -> None:
-        self._columns: dict[str, NDArray[Any]] = {name: _blank(name, size) for name in _EMPTY}
+    def __init__(self, size: int = 0, columns: dict[str, NDArray[Any]] | None = None) -> None:
+        self._columns = columns or {name: _blank(name, size) for name in _EMPTY}
 
     def __len__(self) -> int:
         return len(self["rollouts"])
@@ -83,8 +83,7 @@ class Tally:
             measures[_COMPONENT + name] = scores, graded & ~np.isnan(scores)
         for name, (measure, known) in measures.items():
             columns |= {name: np.where(known, measure, 0), f"with_{name}": known}
-        tally = cls()
-        tally._columns = {name: np.asarray(column, np.float64) for name, column in columns.items()}
+        tally = cls(columns={name: np.asarray(column, np.float64) for name, column in columns.items()})
         if voters := [
             (at, e.answer) for at, e in enumerate(extras) if e and e.answer is not None and scored[at]
         ]:
@@ -151,9 +150,7 @@ class Tally:
         return {name: column.item(group) for name, column in self._columns.items()}
 
     def take(self, groups: Indices | slice) -> "Tally":
-        taken = Tally()
-        taken._columns = {name: column[groups] for name, column in self._columns.items()}
-        return taken
+        return Tally(columns={name: column[groups] for name, column in self._columns.items()})
 
     def merged(self, groups: Indices, size: int) -> "Tally":
         """Make a tally of `size` groups, in which this one's i-th entry is part of `groups[i]`."""

@@ -6,10 +6,10 @@ import json
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from itertools import count
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, count
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from rollscope.core.errors import InputError
 from rollscope.datasets.read import parquet
@@ -27,6 +27,15 @@ class RowError(ValueError):
 
 Line = tuple[int, int, bytes | RowError]
 """The line's number, its byte offset (meaningful in a plain file), and its text or the reason it has none."""
+
+
+class Chunk(NamedTuple):
+    """Some lines as columns, so that a reader need not take them one by one."""
+
+    numbers: Sequence[int]
+    offsets: Sequence[int]
+    lines: Sequence[bytes | RowError]
+
 
 _TOO_LONG = f"longer than the limit of {MAX_LINE_BYTES // 2**20} MiB"
 _BUFFER_BYTES = 2**18  # stays in the processor's cache between reading and parsing
@@ -63,33 +72,34 @@ def is_parquet(path: str) -> bool:
         return file.read(len(parquet.MAGIC)) == parquet.MAGIC
 
 
-def lines_in_span(path: str, start: int, end: int) -> Iterator[Line]:
+def chunks_in_span(path: str, start: int, end: int) -> Iterator[Chunk]:
     """Yield the lines of a plain file that begin in `[start, end)`, numbered from 1."""
-    with _open(path) as file:
-        if offset := start:  # a line that began earlier belongs to the span before
-            file.seek(offset - 1)
-            offset += len(file.readline(end - offset + 1)) - 1
-        number, readline, limit = 0, file.readline, MAX_LINE_BYTES + 1
-        while offset < end and (line := readline(limit)):
-            number += 1
-            size = len(line)
-            if size < limit:
-                yield number, offset, line
-            else:
-                while line and not line.endswith(b"\n"):
-                    size += len(line := readline(_BUFFER_BYTES))
-                yield number, offset, RowError(_TOO_LONG)
-            offset += size
+    with _open(path, io.DEFAULT_BUFFER_SIZE) as file:
+        if start:  # a line that began earlier belongs to the span before
+            file.seek(start - 1)
+            file.readline(end - start + 1)
+        number = 1
+        while (offset := file.tell()) < end and (block := file.read(min(_BUFFER_BYTES, end - offset))):
+            lines = io.BytesIO(block).readlines()
+            offsets = list(accumulate(map(len, lines[:-1]), initial=offset))
+            rest = b"" if block.endswith(b"\n") else file.readline(MAX_LINE_BYTES)
+            last = _within_limit(lines.pop() + rest)
+            while rest and not rest.endswith(b"\n") and isinstance(last, RowError):
+                rest = file.readline(_BUFFER_BYTES)
+            yield Chunk(range(number, number := number + len(offsets)), offsets, [*lines, last])
 
 
 def lines_in(path: str, progress: Progress | None = None) -> Iterator[Line]:
     """Yield every line of a file, object of a JSON array or row of a Parquet file, as UTF-8."""
-    done = 0
-    for number, position, line in lines_in_span(path, 0, sys.maxsize) if is_plain(path) else _converted(path):
+    done, plain = (
+        0,
+        (line for chunk in chunks_in_span(path, 0, sys.maxsize) for line in zip(*chunk, strict=True)),
+    )
+    for number, position, line in plain if is_plain(path) else _converted(path):
         if progress and position > done:
             progress(position - done)
             done = position
-        yield number, position, RowError(_TOO_LONG) if _is_too_long(line) else line
+        yield number, position, _within_limit(line)
     if progress and is_regular(path):
         progress(Path(path).stat().st_size - done)
 
@@ -168,15 +178,15 @@ def _objects(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
         number += buffer.count("\n", start, at)
 
 
-def _is_too_long(line: bytes | RowError) -> bool:
-    return isinstance(line, bytes) and len(line) > MAX_LINE_BYTES
+def _within_limit(line: bytes | RowError) -> bytes | RowError:
+    return RowError(_TOO_LONG) if isinstance(line, bytes) and len(line) > MAX_LINE_BYTES else line
 
 
-def _open(path: str) -> io.BufferedReader:
+def _open(path: str, buffer_bytes: int = _BUFFER_BYTES) -> io.BufferedReader:
     if path == STDIN:
         return io.BufferedReader(sys.stdin.buffer, _BUFFER_BYTES)  # type: ignore[arg-type,type-var]
     try:
-        return Path(path).open("rb", buffering=_BUFFER_BYTES)  # type: ignore[return-value]
+        return Path(path).open("rb", buffering=buffer_bytes)  # type: ignore[return-value]
     except IsADirectoryError:
         raise InputError(f"{path} is a folder. Name a JSONL or Parquet file.") from None
     except OSError as error:
