@@ -113,6 +113,22 @@ class CheckState:
     detail: str = ""
 
 
+Status = Literal["matches", "departs", "not judged"]
+
+
+@dataclass(frozen=True)
+class StageState:
+    """How one stage of the update compares with the right formulas for it.
+
+    Attributes:
+        detail: The formula that matches, a worked example of the departure, or what a verdict would need.
+    """
+
+    stage: str
+    status: Status
+    detail: str = ""
+
+
 @dataclass
 class Record:
     """One report of one run.
@@ -125,6 +141,7 @@ class Record:
         group: In a sweep, the settings that vary, such as `lr=0.001`. A group's runs differ only in the seed.
         seed: In a group of several runs that `Reporter(runs=...)` describes, this one's seed.
         settings: The run's own hyperparameters, which override the shared ones.
+        stages: In a few of a run's records, the state of each stage of the update. The latest of each stands.
     """
 
     step: int
@@ -139,6 +156,7 @@ class Record:
     group: str = ""
     seed: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    stages: list[StageState] = field(default_factory=list)
 
     def add(self, values: Mapping[str, object]) -> Self:
         """File each value by its type. Nested mappings become `name/child`, and None is left out."""
@@ -156,6 +174,8 @@ class Record:
                     self.alarms.append(value)
                 case CheckState():
                     self.checks.append(value)
+                case StageState():
+                    self.stages.append(value)
                 case Table():
                     self.tables[key] = value
                 case Video() | str():

@@ -4,31 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-AlarmName = Literal[
-    "nonfinite",
-    "first_ratio_error",
-    "kl_spike",
-    "entropy_collapse",
-    "critic_explains_nothing",
-    "exploding_gradients",
-    "vanishing_gradients",
-    "dormant_units",
-    "advantage_mismatch",
-    "time_limit_as_terminal",
-    "value_target_mismatch",
-    "actor_loss_mismatch",
-    "entropy_sign",
-    "critic_loss_mismatch",
-    "random_key_reused",
-    "log_prob_mismatch",
-    "env_never_resets",
-    "action_ignored",
-    "observation_constant",
-    "observation_scale",
-    "reward_constant",
-    "params_not_updated",
-    "learning_rate",
-]
+from rollscope.diagnosis.alarms import AlarmName
 
 
 class HealthConfig(BaseModel):

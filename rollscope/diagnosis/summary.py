@@ -8,21 +8,17 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from rollscope.core.records import CheckState
+from rollscope.diagnosis.alarms import SYMPTOMS
 from rollscope.diagnosis.findings import causes, outcomes
 from rollscope.diagnosis.findings.course import CannotTell, Course, Seen
 from rollscope.diagnosis.findings.history import Histories, History
 
 Answer = TypeVar("Answer")
 
-# These alarms name no bug in the loop. Any other does, and would make a setting look guilty.
-_SYMPTOMS = {
-    *("nonfinite", "kl_spike", "entropy_collapse", "critic_explains_nothing", "reward_constant"),
-    *("exploding_gradients", "vanishing_gradients", "dormant_units", "time_limit_as_terminal"),
-}
 # The first of these suffice for a poor return. The others are usual in good runs, and explain a failed one.
 _SURE_CAUSES = (causes.learning_rate_too_low, causes.learning_rate_too_high, causes.exploration_ended)
 _LIKELY_CAUSES = (causes.critic_swamps_actor, causes.every_step_clipped, causes.actions_at_bounds)
-_RANKS = {rule.__name__: 1 for rule in (*_SURE_CAUSES, *_LIKELY_CAUSES)} | dict.fromkeys(_SYMPTOMS, 2)
+_RANKS = {rule.__name__: 1 for rule in (*_SURE_CAUSES, *_LIKELY_CAUSES)} | dict.fromkeys(SYMPTOMS, 2)
 _CHECKS_OF_PPO = ("kl_spike", "critic_explains_nothing")  # no other algorithm's records list them
 _RULES_OF_PPO = {rule.__name__ for rule in (*_SURE_CAUSES, causes.critic_swamps_actor)}
 _WORST_FIRST = ("failed", "not run", "undecided", "passed")
@@ -116,7 +112,7 @@ class _Judge:
 
         alarms = run.seed.alarms
         yield from (Finding(name, "alarm", each.step, (seed,), each.message) for name, each in alarms.items())
-        bugs = [name for name in alarms if name not in _SYMPTOMS]
+        bugs = [name for name in alarms if name not in SYMPTOMS]
         blamed = [] if bugs else found(*_SURE_CAUSES)
         failures = found(outcomes.never_learnt, has_cause=bool(blamed)) + found(outcomes.collapsed)
         if not (bugs or blamed):

@@ -96,6 +96,7 @@ def _line_of(record: Record) -> dict[str, object]:
         },
         "alarms": record.alarms,
         "checks": record.checks,
+        "stages": record.stages,
         "group": record.group,
         "settings": plain(record.settings),
     }

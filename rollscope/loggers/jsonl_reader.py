@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from rollscope.core.errors import InputError
-from rollscope.core.records import Alarm, CheckState, Histogram, Record, Table, Video
+from rollscope.core.records import Alarm, CheckState, Histogram, Record, StageState, Table, Video
 
 FORMAT = 1
 _LINE_OPENING = '{"format":'
@@ -76,6 +76,7 @@ def record_of(line: dict[str, Any]) -> Record:
         },
         alarms=msgspec.convert(line.get("alarms", []), list[Alarm]),
         checks=msgspec.convert(line.get("checks", []), list[CheckState]),
+        stages=msgspec.convert(line.get("stages", []), list[StageState]),
         group=msgspec.convert(line.get("group", ""), str),
         seed=msgspec.convert(line.get("seed"), int | None),
         settings=msgspec.convert(line.get("settings", {}), dict[str, Any]),

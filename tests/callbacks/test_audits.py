@@ -8,8 +8,7 @@ from flax import serialization
 from rollscope import MetricsCallback, Minibatch, Monitor, Reporter, Rollout
 from rollscope.callbacks import AlarmError, HealthConfig
 from rollscope.callbacks.health.audits.products import Products
-from rollscope.callbacks.health.catalogue import AUDITS, CHECKS, CONSEQUENCES
-from rollscope.diagnosis.config import AlarmName
+from rollscope.diagnosis.alarms import CONSEQUENCES, AlarmName
 from tests.helpers import reports
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not logged")
@@ -48,8 +47,8 @@ def states(records):
     return {state.alarm: (state.status, state.detail) for record in records for state in record.checks}
 
 
-def test_every_alarm_has_a_check_and_a_place_among_the_causes():
-    assert {each.alarm for each in (*CHECKS, *AUDITS)} == set(CONSEQUENCES) == set(AlarmName.__args__)
+def test_every_alarm_has_a_place_among_the_causes():
+    assert set(CONSEQUENCES) == set(AlarmName.__args__)
     order = list(CONSEQUENCES)
     assert all(order.index(cause) < order.index(each) for cause in order for each in CONSEQUENCES[cause])
 

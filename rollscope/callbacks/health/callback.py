@@ -12,11 +12,9 @@ from rollscope.callbacks.health.audits.ledger import Showing, blank_ledger, book
 from rollscope.callbacks.health.catalogue import (
     AUDITS,
     CHECKS,
-    CONSEQUENCES,
     FIRST_MEMORIES,
     GENERAL_CHECKS,
     NOTES,
-    REMARKS,
 )
 from rollscope.callbacks.health.evidence import Evidence, Outlook
 from rollscope.callbacks.health.latch import SLOTS, has_fired, latched, open_latch
@@ -27,6 +25,7 @@ from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Alarm, CheckState, Record
 from rollscope.core.signals.algorithms import TELLING_PATHS
 from rollscope.core.traced.state import Growing
+from rollscope.diagnosis.alarms import CONSEQUENCES, REMARKS
 from rollscope.diagnosis.config import AlarmError, HealthConfig
 from rollscope.reducers.kernels import placed
 from rollscope.reducers.reducer import Reducer

@@ -4,7 +4,6 @@ from rollscope.callbacks.health import network, observations, optimizer, policy,
 from rollscope.callbacks.health.audits import advantages, effects, episodes, losses, sampling, scale, targets
 from rollscope.callbacks.health.check import Note
 from rollscope.callbacks.health.nonfinite import NONFINITE
-from rollscope.diagnosis.config import AlarmName
 
 GENERAL_CHECKS = (
     NONFINITE,
@@ -59,38 +58,3 @@ AUDITS = (
     losses.ENTROPY_SIGN,
 )
 """For bugs in a loop's structure."""
-
-REMARKS = ("time_limit_as_terminal", "observation_scale", "reward_constant")
-"""Alarms that a sound run may raise, and which so never end one."""
-
-_POLICY: tuple[AlarmName, ...] = ("kl_spike", "entropy_collapse")
-_CRITIC: tuple[AlarmName, ...] = ("critic_explains_nothing",)
-_NETWORK: tuple[AlarmName, ...] = ("exploding_gradients", "dormant_units", "vanishing_gradients")
-_SYMPTOMS = (*_POLICY, *_CRITIC, *_NETWORK)
-
-CONSEQUENCES: dict[AlarmName, tuple[AlarmName, ...]] = {
-    "nonfinite": (),
-    "learning_rate": ("params_not_updated", "actor_loss_mismatch", *_SYMPTOMS),
-    "params_not_updated": ("actor_loss_mismatch", *_SYMPTOMS),
-    "env_never_resets": ("observation_constant", "action_ignored", "reward_constant", *_SYMPTOMS),
-    "observation_constant": ("action_ignored", *_SYMPTOMS),
-    "action_ignored": ("reward_constant", *_POLICY, *_CRITIC),
-    "reward_constant": _SYMPTOMS,
-    "observation_scale": _SYMPTOMS,
-    "log_prob_mismatch": ("first_ratio_error", "random_key_reused", "actor_loss_mismatch", *_SYMPTOMS),
-    "first_ratio_error": ("random_key_reused", "actor_loss_mismatch", *_POLICY),
-    "random_key_reused": _POLICY,
-    "advantage_mismatch": ("value_target_mismatch", *_POLICY, *_CRITIC),
-    "time_limit_as_terminal": (),
-    "value_target_mismatch": ("actor_loss_mismatch", *_CRITIC),
-    "actor_loss_mismatch": _SYMPTOMS,
-    "critic_loss_mismatch": (*_CRITIC, "dormant_units"),
-    "entropy_sign": _POLICY,
-    "kl_spike": ("entropy_collapse", *_CRITIC, "dormant_units", "vanishing_gradients"),
-    "entropy_collapse": ("vanishing_gradients",),
-    "exploding_gradients": ("dormant_units", *_CRITIC),
-    "dormant_units": ("vanishing_gradients", *_CRITIC),
-    "vanishing_gradients": _CRITIC,
-    "critic_explains_nothing": (),
-}
-"""Each alarm with those that may follow from it. Causes come first, here and in a record."""

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from rollscope.core.callback import Signals
-from rollscope.diagnosis.config import AlarmName, HealthConfig
+from rollscope.diagnosis.alarms import AlarmName
+from rollscope.diagnosis.config import HealthConfig
 
 Memory = Mapping[str, jax.Array]
 """What the checks keep from one signal to the next. They share it, so that one can heed another."""

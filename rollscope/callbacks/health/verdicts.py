@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterator, Mapping
 
 from rollscope.callbacks.health.audits.audit import Verdict, undecided
 from rollscope.callbacks.health.audits.ledger import Showing, verdict_of
-from rollscope.callbacks.health.catalogue import AUDITS, CHECKS, CONSEQUENCES
+from rollscope.callbacks.health.catalogue import AUDITS, CHECKS
 from rollscope.callbacks.health.evidence import Evidence, Outlook
 from rollscope.core.callback import PLACES
 from rollscope.core.records import Alarm, CheckState
 from rollscope.core.signals.algorithms import could_give
-from rollscope.diagnosis.config import AlarmName, HealthConfig
+from rollscope.diagnosis.alarms import AlarmName, causes_first
+from rollscope.diagnosis.config import HealthConfig
 
 
 def alarms_and_states(
@@ -36,7 +37,7 @@ def alarms_and_states(
     standing = {
         check.alarm for each in flags for check, stands in zip(CHECKS, each[1:], strict=True) if stands
     }
-    alarms = _causes_first(messages, standing | failures.keys() | messages.keys())
+    alarms = causes_first(messages, standing | failures.keys())
     return [*alarms, *(_states(verdicts, given, config) if is_due else ())]
 
 
@@ -60,15 +61,6 @@ def _verdicts(
         for audit in AUDITS
         if audit.alarm not in config.ignore and given.issuperset(audit.needs)
     }
-
-
-def _causes_first(messages: Mapping[AlarmName, str], standing: set[AlarmName]) -> Iterator[Alarm]:
-    for alarm in filter(messages.__contains__, CONSEQUENCES):
-        cause = next(
-            (name for name in CONSEQUENCES if name in standing and alarm in CONSEQUENCES[name]), None
-        )
-        pointer = f" This probably follows from {cause}, so mend that first." if cause else ""
-        yield Alarm(alarm, messages[alarm] + pointer)
 
 
 def _states(

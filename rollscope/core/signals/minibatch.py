@@ -25,6 +25,8 @@ class Minibatch(struct.PyTreeNode):
         updates: What the optimiser adds to the parameters.
         advantage: For each sample, as the loss used it.
         metrics: Any other arrays by name, such as Q-values and TD errors. `valid` masks their leading axes.
+        log_prob: The present log-probability of each sample, from which the ratio can be replayed.
+        old_value: The rollout's value of each sample, from which a clipped value loss can be replayed.
     """
 
     losses: Tree = None
@@ -39,6 +41,8 @@ class Minibatch(struct.PyTreeNode):
     learning_rate: Tree = None
     advantage: Tree = None
     metrics: Tree = None
+    log_prob: Tree = None
+    old_value: Tree = None
 
 
 def any_valid(minibatch: Minibatch) -> Tree:

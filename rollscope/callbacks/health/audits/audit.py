@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from rollscope.core.callback import Signals
-from rollscope.diagnosis.config import AlarmName
+from rollscope.diagnosis.alarms import AlarmName
 from rollscope.reducers.tree import Tree
 
 Sums = Mapping[str, Any]

@@ -1,0 +1,190 @@
+"""The stage `optimiser`: updates follow from the gradients, with state that carries on, and are applied."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from rollscope.diagnosis.stages.fits import precision, rms
+from rollscope.diagnosis.stages.update import Update
+from rollscope.diagnosis.stages.verdicts import (
+    Verdicts,
+    against_config,
+    configured,
+    departs,
+    matches,
+    not_judged,
+)
+
+Direction = Callable[[np.ndarray], np.ndarray]
+"""It turns `[..., step, coordinate]` gradients into steps at a rate of 1, from a fresh state."""
+
+_STEPS = 16
+_LIMITS = (np.inf, 0.1, 0.25, 0.5, 1, 2, 5, 10, 40)
+_EXACT, _CLOSE = 1e-3, 0.03
+
+
+def judge(update: Update) -> Verdicts:
+    yield from _rule(update)
+    yield from _applied(update)
+
+
+def _average(values: np.ndarray, decay: float) -> np.ndarray:
+    """Take the exponential moving average over steps, starting from 0."""
+    lags = np.subtract.outer(*[np.arange(values.shape[-2])] * 2)
+    return np.where(lags >= 0, (1 - decay) * decay ** abs(lags), 0) @ values
+
+
+def _adam(grads: np.ndarray, first: float, second: float, epsilon: float) -> np.ndarray:
+    steps = np.arange(1, grads.shape[-2] + 1)[:, None]
+    mean, square = (
+        _average(grads, first) / (1 - first**steps),
+        _average(grads**2, second) / (1 - second**steps),
+    )
+    return mean / (np.sqrt(square) + epsilon)
+
+
+def _rmsprop(grads: np.ndarray, decay: float, inside: float, outside: float) -> np.ndarray:
+    return grads / (np.sqrt(_average(grads**2, decay) + inside) + outside)
+
+
+def _optimisers() -> Iterator[tuple[str, Direction]]:
+    for first, second in ((0.9, 0.999), (0.9, 0.99), (0.9, 0.95), (0.95, 0.999), (0.99, 0.99), (0.9, 0.9)):
+        for epsilon in (1e-8, 1e-7, 1e-6, 1e-5, 1e-4):
+            adam = partial(_adam, first=first, second=second, epsilon=epsilon)
+            yield f"Adam, β = ({first}, {second}), ε = {epsilon:g}", adam
+    for decay in (0.9, 0.99):
+        for inside, outside in ((1e-8, 0), (1e-5, 0), (0, 1e-8), (0, 1e-5)):
+            yield f"RMSProp, decay {decay}", partial(_rmsprop, decay=decay, inside=inside, outside=outside)
+    yield "SGD", lambda grads: grads
+    yield "SGD, momentum 0.9", lambda grads: 10 * _average(grads, 0.9)
+
+
+def _rule(update: Update) -> Verdicts:
+    """Replay from a fresh state, which must fit in the run's first update, and in no other."""
+    arrays = update.sample.optimiser
+    if not {"grad", "update"} <= arrays.keys():
+        yield not_judged("its rule, which needs Minibatch.grads and updates, or `optimizer=`")
+        return
+    moves = arrays["update"][:_STEPS].any(axis=0) & arrays["grad"][:_STEPS].any(axis=0)  # or it is frozen
+    grads, updates = (arrays[name][:_STEPS, moves] for name in ("grad", "update"))
+    if len(grads) < 3 or moves.sum() < 4 or not np.isfinite([grads, updates]).all():
+        return
+    is_fresh = (np.sign(updates[0]) == -np.sign(grads[0])).mean() > 0.95
+    if update.index and not is_fresh:
+        return
+    error, words, limit, rate = _best_rule(update, grads, updates)
+    is_clipped = bool((arrays["grad_norm"][:_STEPS] > 1.1 * limit).any())
+    if update.index:
+        if error < _EXACT and words.startswith("Adam"):
+            yield departs(
+                f"In update {update.index + 1}, the steps are those of a new {words}, to within "
+                f"{error:.1g}, so the optimiser's state starts afresh. Make it once, and carry the state "
+                "that each step returns.",
+                "optimiser_mismatch",
+            )
+    elif error < _CLOSE and rate < 0:
+        yield departs(f"The updates are those of {words}, at a rate of {rate:.3g}, so they climb the loss.")
+    elif error < _CLOSE:
+        clipping = f", gradients clipped to a norm of {limit:g}" * is_clipped
+        yield matches(f"{words}{clipping}" if error < _EXACT else f"close to {words.partition(',')[0]}")
+        wanted = min(configured(update, "the gradient's limit").values(), default=np.inf)
+        if error < _EXACT and wanted > 0 and (arrays["grad_norm"][:_STEPS] > 1.5 * min(wanted, limit)).any():
+            yield from against_config(update, "the gradient's limit", limit, 0.01 * wanted)
+    elif (abs(updates) > 0.9 * abs(updates).max(axis=1, keepdims=True)).mean() > 0.8:
+        yield departs("Every coordinate moves by the same amount at each step, as with a new Adam each time.")
+    elif is_fresh:
+        step, column = np.unravel_index(abs(updates).argmax(), updates.shape)
+        yield departs(
+            f"No usual optimiser gives these updates: the nearest, {words}, is off by {error:.0%}. One "
+            f"parameter had the gradients {_listed(grads[: step + 2, column])} and the updates "
+            f"{_listed(updates[: step + 2, column])}."
+        )
+    else:
+        yield not_judged("its rule, since it began with a state, or mixes coordinates")
+
+
+def _listed(values: np.ndarray) -> str:
+    return ", ".join(f"{value:.3g}" for value in values[:4])
+
+
+def _best_rule(update: Update, grads: np.ndarray, updates: np.ndarray) -> tuple[float, str, float, float]:
+    """Find the rule and the clipping that come nearest: the relative error, its name, the limit and the rate.
+
+    Each step may have its own rate, for a schedule, and so may each coordinate, for layers with their own.
+    """
+    limits = np.array([*(x for x in configured(update, "the gradient's limit").values() if x > 0), *_LIMITS])
+    norms = update.sample.optimiser["grad_norm"][: len(grads)]
+    clipped = grads * np.minimum(1, limits[:, None] / norms)[..., None]
+    sizes = np.linalg.norm(updates, axis=0)
+    best = np.inf, "", np.inf, 0.0
+    for words, direction in _optimisers():
+        steps = -direction(clipped)
+        steps *= sizes / np.linalg.norm(steps, axis=1, keepdims=True)
+        fitted = steps
+        for axis in (2, 1, 2):
+            fitted = fitted * _along(updates / sizes, fitted / sizes, axis)
+        errors = np.nan_to_num(
+            np.median(np.linalg.norm(updates - fitted, axis=1) / sizes, axis=1), nan=np.inf
+        )
+        index = int(np.argmax(errors <= 1.5 * errors.min() + 1e-6))
+        if errors[index] < best[0] - 1e-6:
+            rate = np.nanmedian(updates / -direction(clipped[index]))
+            best = float(errors[index]), words, float(limits[index]), float(rate)
+    return best
+
+
+def _along(target: np.ndarray, source: np.ndarray, axis: int) -> np.ndarray:
+    """Fit a weight for each line along the axis."""
+    return np.nan_to_num(
+        (target * source).sum(axis, keepdims=True) / np.square(source).sum(axis, keepdims=True)
+    )
+
+
+def _applied(update: Update) -> Verdicts:
+    params, arrays, earlier = update.sample.params, update.sample.optimiser, update.earlier
+    if not params:
+        yield not_judged("whether updates reach the parameters, which needs `params=`", "applied")
+        return
+    change = params["after"] - params["before"]
+    if not np.isfinite(change).all():
+        return
+    if "update_sum" not in arrays:
+        is_pushed = "grad" in arrays and arrays["grad"].any() and "log_prob" in update.rollout
+        if is_pushed and earlier and np.array_equal(params["after"], earlier.sample.params["before"]):
+            yield departs(_unchanged("gradients", arrays["grad"]), "params_not_updated")
+        return
+    total = arrays["update_sum"]
+    rounding = precision(params["after"]) * rms(params["after"]) * np.sqrt(max(update.sample.num_steps, 1))
+    if not rms(total) > 10 * rounding:
+        return
+
+    def is_near(expected: np.ndarray) -> bool:
+        return rms(change - expected) <= 0.01 * rms(total) + rounding
+
+    before = earlier.sample.optimiser["update_sum"] if earlier and earlier.index + 1 == update.index else None
+    seen = f"A few parameters changed by {rms(change):.3g}, {rms(change - total):.3g} off their updates' sum."
+    if is_near(total) or (before is not None and is_near(before)):  # it may give the parameters that acted
+        yield matches("updates reach the parameters", "applied")
+    elif not change.any():
+        yield departs(_unchanged("updates", total), "params_not_updated")
+    elif is_near(-total):
+        fault = "are subtracted from the parameters, which so climb the loss. Optax's updates are to be added"
+        yield departs(f"{seen} The updates {fault}.", "params_not_updated")
+    elif before is not None and is_near(total - before):
+        fault = "are not kept: each update starts from the same parameters. Carry the new ones into the next"
+        yield departs(f"{seen} The updates {fault}.", "params_not_updated")
+    elif "update" in arrays and is_near(arrays["update"][-1]):
+        fault = (
+            "are lost but for the last minibatch's. Carry the new parameters from one minibatch to the next"
+        )
+        yield departs(f"{seen} The updates {fault}.", "params_not_updated")
+    elif before is not None:
+        yield departs(f"{seen} Something other than the optimiser changes them, or only some are applied.")
+
+
+def _unchanged(name: str, pushes: np.ndarray) -> str:
+    return (
+        f"The parameters have not changed, although their {name} have a size of {rms(pushes):.3g}. Keep what "
+        "apply_updates returns, and carry it into the next update."
+    )
