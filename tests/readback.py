@@ -44,7 +44,6 @@ class TensorBoardRun(Run):
     layout: object = None
     overview: dict = field(default_factory=_series)  # the copies on the first screen
     descriptions: dict = field(default_factory=dict)
-    session_group: str = ""
 
 
 @dataclass
@@ -69,6 +68,8 @@ def read_tensorboard(folder):
     from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
     from tensorboard.util.tensor_util import make_ndarray
 
+    from rollscope.loggers.tensorboard_overview import SECTIONS
+
     events = EventAccumulator(str(folder), size_guidance={"tensors": 0})
     events.Reload()
     run = TensorBoardRun()
@@ -76,14 +77,14 @@ def read_tensorboard(folder):
         plugin = events.SummaryMetadata(tag).plugin_data
         if plugin.plugin_name == "hparams":
             session = parse_session_start_info_plugin_data(plugin.content)
-            hparams, run.session_group = session.hparams, session.group_name
+            hparams = session.hparams
             run.config = {key: getattr(value, value.WhichOneof("kind")) for key, value in hparams.items()}
             continue
         run.descriptions[tag] = events.SummaryMetadata(tag).summary_description
         for event in events.Tensors(tag):
             array = make_ndarray(event.tensor_proto)
             match plugin.plugin_name:
-                case _ if tag.startswith("0 overview/"):
+                case _ if tag.startswith(SECTIONS):
                     run.overview[tag].append((event.step, array.ravel()[-1]))
                 case "scalars":
                     run.scalars[tag].append((event.step, array.item()))

@@ -110,13 +110,8 @@ def _train(
     except AlarmError:
         print(f"Stopped by the alarm above.\n{how_to_open(logdir)}")
         return 1
-    outcome = f"Trained for {result.step:,} steps"
-    if _RETURN in result.scalars:
-        outcome += f", to a mean return of {result.scalars[_RETURN]:.1f}"
-    print(outcome + (f"; stopped because {result.stop_reason}." if result.stop_reason else "."))
-    for key, value in result.scalars.items():
-        if (group := key.partition("/")[0]) and key == f"{group}/{_RETURN}" and "=" in group:
-            print(f"  {group}: a mean return of {value:.1f}")
+    stopped = f"; stopped because {result.stop_reason}" if result.stop_reason else ""
+    print(f"Trained for {result.step:,} steps{stopped}.")
     losses = {
         "its metrics are lost, as they were deleted": not (logdir / "metrics.jsonl").exists(),
         "its last checkpoint could not be saved": checkpoints.failed,

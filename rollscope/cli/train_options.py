@@ -66,8 +66,8 @@ class TrainOptions(PPOConfig):
     sweep: Annotated[tuple[str, ...], BeforeValidator(_as_flags), Parameter(negative=())] = ()
     """setting=values to train side by side, such as learning_rate=1e-4,1e-3. Repeat it for a grid.
     With env=a,b the envs train in turn, each in a folder of its own."""
-    intervals: Literal["all", "overview"] = "all"
-    """With several seeds, the keys whose interval bounds go to TensorBoard, where each is a chart."""
+    intervals: Literal["all", "overview"] = "overview"
+    """With several seeds, the keys whose intervals go to TensorBoard. With all, each bound is a chart."""
     level: Annotated[str, BeforeValidator(lambda level: ",".join(_listed(level)))] = "all"
     """What to log: all, basic, none, or flags such as losses,weights or all,~layers."""
     percentiles: Annotated[

@@ -12,7 +12,7 @@ from rollscope.loggers.wandb import WandbLogger
 
 
 def loggers_in(
-    logdir: str | os.PathLike[str], *, project: str = "rollscope", intervals: Intervals = "all"
+    logdir: str | os.PathLike[str], *, project: str = "rollscope", intervals: Intervals = "overview"
 ) -> list[Logger]:
     """Loggers that write `tensorboard/`, `metrics.jsonl` and `wandb/` under `logdir`."""
     folder = local_path(logdir)

@@ -15,6 +15,10 @@ _STATISTICS = {
     "nonfinite": "the count of values that are not finite",
 }
 BOUNDS = ("/ci_low", "/ci_high")
+FINAL_SCORE = (
+    "A seed's final score is its mean return over the last tenth of the steps. "
+    "A setting's is the interquartile mean (IQM) of its seeds' scores."
+)
 
 
 @dataclass(frozen=True)
@@ -47,17 +51,18 @@ ENTRIES = {
     "ACTOR_EXTRA": (
         Entry("loglikelihood…", "The log-probability of the actions taken", "It rises as the policy commits"),
         Entry("losses/clipping_fraction…", "The share of samples with abs(r − 1) > ε",
-              "Above 0.3, steps are too large"),
+              "From 0.01 to 0.3 is usual. At zero the policy is stuck, and above 0.3 steps are too large"),
         Entry("policy/entropy…", "The policy's mean entropy in each minibatch", "It should fall slowly"),
         Entry("policy/approx_kl…", "How far the policy has moved, as mean(r − 1 − log r) of each minibatch",
-              "It is never negative, and mostly under 0.02"),
+              "From 0.0005 to 0.02 is usual. Far below, the policy is stuck. Above 0.1 it leaps"),
         Entry("policy/first_ratio_error", "The largest abs(r − 1) on an update's first minibatch",
               "It is zero up to rounding, or the loop has a bug"),
     ),
     "CRITIC_EXTRA": (
         Entry("losses/predicted_value…", "V during the rollout"),
         Entry("losses/advantages…", "The advantages before normalising"),
-        Entry("losses/critic_R^2…", "1 − mean((G − V)²) / Var(G) of each minibatch", "1 is perfect"),
+        Entry("losses/critic_R^2…", "1 − mean((G − V)²) / Var(G) of each minibatch",
+              "1 is perfect, and 0 is no better than a constant"),
         Entry("critic/explained_variance", "1 − Var(G − V) / Var(G) over the rollout",
               "0 is no better than a constant. It is noise once a solved task makes G nearly constant"),
         Entry("critic/bias", "mean(V − G)", "It is the offset to which explained variance is blind"),
@@ -85,7 +90,8 @@ ENTRIES = {
         Entry("layers/<array>/weight_norm", "The norm of one array of parameters"),
         Entry("layers/<array>/grad_norm", "The mean norm of one array's gradient"),
         Entry("layers/<array>/update_norm", "The mean norm of what the optimiser adds to one array"),
-        Entry("layers/<array>/update_ratio", "The update's norm ÷ the array's", "About 0.001 is usual"),
+        Entry("layers/<array>/update_ratio", "The update's norm ÷ the array's",
+              "From 0.0002 to 0.01 is usual"),
         Entry("layers/<layer>/dormant_share",
               "The share of units whose mean absolute activation is at most 0.025 of the layer's",
               "Growth means lost capacity"),
@@ -140,7 +146,7 @@ _RARELY_READ = ("layers/", "rollout_batch/", "weights", "loglikelihood", "critic
 
 
 def description_of(key: str) -> str:
-    """Empty for a key of the user's own. It quotes nothing of the key, so it is safe as Markdown."""
+    """Describe one of our keys. The text quotes nothing of the key, so it is safe as Markdown."""
     entry, statistic = _looked_up(key)
     if not entry:
         return ""
@@ -150,14 +156,14 @@ def description_of(key: str) -> str:
         entry.meaning,
         statistic and f"This is {_STATISTICS.get(statistic, f'percentile {statistic[1:]}')} in each report",
         "It bounds a 95% interval of the interquartile mean over seeds" * key.endswith(BOUNDS),
-        entry.reading,
+        entry.reading * (statistic in ("", "mean") and not key.endswith(BOUNDS)),  # it is false of a spread
         *symbols,
     ]
     return " ".join(f"{sentence}." for sentence in sentences if sentence)
 
 
 def is_detail(key: str) -> bool:
-    """Whether it is one of our keys that people look at only when they search for a cause."""
+    """Tell whether it is one of our keys that people look at only when they search for a cause."""
     entry, statistic = _looked_up(key)
     is_minor = statistic not in ("", "mean", "nonfinite") or key.startswith(_RARELY_READ)
     return key.endswith(BOUNDS) or (entry is not None and is_minor)

@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -47,6 +48,7 @@ class JsonlLogger(Logger):
         if self._file is None:
             raise RuntimeError("JsonlLogger.write needs start first.")
         line = _line_of(record)
+        line["time"] = round(time.time(), 3)
         if self._start is not None:
             line["start"] = self._start
         self._file.append(self._line_break + _encode(line) + b"\n")

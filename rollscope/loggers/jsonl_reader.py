@@ -1,10 +1,12 @@
-"""Reads what `JsonlLogger` wrote. docs/loggers.md specifies the format."""
+"""Read what `JsonlLogger` wrote. docs/loggers.md specifies the format."""
 
+import io
 import json
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
@@ -13,6 +15,8 @@ from rollscope.core.records import Alarm, CheckState, Histogram, Record, StageSt
 
 FORMAT = 1
 _LINE_OPENING = '{"format":'
+
+Opener = Callable[[Path], io.BufferedReader]
 
 
 class _AtAStep(Protocol):
@@ -23,41 +27,72 @@ class _AtAStep(Protocol):
 Line = TypeVar("Line", bound=_AtAStep)
 
 
+class Start(msgspec.Struct):
+    """What a logger stores of its `RunInfo`."""
+
+    config: dict[str, Any] = {}
+    total_steps: float | None = None
+    id: str | int = ""
+    resume_step: int | None = None
+
+
+@dataclass
+class StoredRun(Generic[Line]):
+    """The lines of one run, with its first start in the file and its latest."""
+
+    first: Start
+    latest: Start
+    lines: list[Line] = field(default_factory=list)
+
+
 def read_jsonl(path: str | os.PathLike[str]) -> list[Record]:
-    """The records that `JsonlLogger` wrote, without those that a resume made void.
+    """Return the records that `JsonlLogger` wrote, without those that a resume made void.
 
     A line that a crash cut off is skipped. Any other damage is an error that names the line.
     """
-    return read_with_config(Path(path).expanduser(), record_of)[0]
+    return [record for run in read_runs(Path(path).expanduser(), record_of) for record in run.lines]
 
 
-def read_with_config(
-    path: Path, convert: Callable[[dict[str, Any]], Line], shape: Any = Any
-) -> tuple[list[Line], dict[str, Any]]:
-    """As `read_jsonl`, with the hyperparameters of the latest start.
+def read_runs(
+    path: Path,
+    convert: Callable[[dict[str, Any]], Line],
+    shape: Any = Any,
+    opener: Opener = lambda path: path.open("rb"),
+) -> list[StoredRun[Line]]:
+    """Return the runs in a file. It has several if files were joined.
 
     Args:
         convert: Makes what is kept of each parsed line.
         shape: The type of a line for msgspec, which skips the fields that it lacks.
     """
-    records: list[Line] = []
-    config: dict[str, Any] = {}
-    for number, line in _whole_lines(path, shape):
+    runs: list[StoredRun[Line]] = []
+    for number, line in _whole_lines(path, shape, opener):
         version = line.get("format") if isinstance(line, dict) else None
         if type(version) is not int:
             raise InputError(f"{path}, line {number}: not a rollscope record, as it has no format number.")
         if version > FORMAT:
             raise InputError(f"{path}, line {number}: format {version} needs a newer rollscope.")
         try:
-            start = line.get("start", {})
-            config = start["config"] if isinstance(start.get("config"), dict) else config
-            if (resume_step := start.get("resume_step")) is not None:
-                records = [record for record in records if record.step <= resume_step]
-            records.append(convert(line))
+            if "start" in line or not runs:
+                run = _started(msgspec.convert(line.get("start", {}), Start, strict=False), runs)
+            run.lines.append(convert(line))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             reason = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(f"{path}, line {number}: not a valid record: {reason}.") from None
-    return records, config
+    return runs
+
+
+def _started(start: Start, runs: list[StoredRun[Line]]) -> StoredRun[Line]:
+    """Return the run that a start continues, without the lines that it voids, or else add a new run."""
+    run = next((run for run in reversed(runs) if run.latest.id == start.id), None)
+    # A loop may resume without giving the id, and a job without a checkpoint starts afresh under a new one.
+    if run is None and runs and (start.resume_step or start.config == runs[-1].latest.config):
+        run = runs[-1]
+    if run is None or start.resume_step is None:
+        runs.append(StoredRun(start, start))
+        return runs[-1]
+    run.latest, run.lines = start, [line for line in run.lines if line.step <= start.resume_step]
+    return run
 
 
 def record_of(line: dict[str, Any]) -> Record:
@@ -91,11 +126,11 @@ def _table_of(table: dict[str, Any]) -> Table:
     return Table(tuple(table["columns"]), tuple(rows), table["note"])
 
 
-def _whole_lines(path: Path, shape: Any) -> Iterator[tuple[int, Any]]:
-    """Numbered, parsed lines. A crash can cut off only the last line, or the last before a resume."""
+def _whole_lines(path: Path, shape: Any, opener: Opener) -> Iterator[tuple[int, Any]]:
+    """Yield numbered, parsed lines. A crash can cut off only the last line, or the last before a resume."""
     cut_off: InputError | None = None
     decoder = msgspec.json.Decoder(shape, strict=False)
-    for number, text in enumerate(_text_lines(path), start=1):
+    for number, text in enumerate(_text_lines(path, opener), start=1):
         if not (text := text.strip("\ufeff\0\x1a \t\r\n")):
             continue
         try:
@@ -120,7 +155,7 @@ def _decoded(text: str, decoder: msgspec.json.Decoder) -> Any:
 
 
 def _is_cut_off(text: str, error: Exception) -> bool:
-    """Whether the text begins as our lines do, and only its end is missing."""
+    """Tell whether the text begins as our lines do, and only its end is missing."""
     if not isinstance(error, json.JSONDecodeError) or not text.startswith(_LINE_OPENING[: len(text)]):
         return False
     return error.msg.startswith("Unterminated") or (
@@ -128,11 +163,10 @@ def _is_cut_off(text: str, error: Exception) -> bool:
     )
 
 
-def _text_lines(path: Path) -> Iterator[str]:
+def _text_lines(path: Path, opener: Opener) -> Iterator[str]:
     try:
-        with path.open("rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-        with path.open(encoding=encoding, errors="replace") as lines:  # a cut can split a character
-            yield from lines
+        with opener(path) as file:
+            encoding = json.detect_encoding(file.peek(4)[:4])
+            yield from io.TextIOWrapper(file, encoding, errors="replace")  # a cut can split a character
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None

@@ -9,12 +9,12 @@ _REFERENCES = {ord(char): f"&#{ord(char)};" for char in "\\`*_[]()<>#+-.!|&~="} 
 
 
 def escaped(text: str) -> str:
-    """Running text, which wraps."""
+    """Write running text, which wraps."""
     return "\n".join(text.strip().splitlines()).translate(_REFERENCES)
 
 
 def verbatim(text: str) -> str:
-    """A block that keeps its spaces and line breaks."""
+    """Write a block that keeps its spaces and line breaks."""
     longest_run = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * max(3, longest_run + 1)
     return f"{fence}\n{text}\n{fence}"

@@ -22,6 +22,14 @@ HEADLINES = {
 """The keys on a run's first screen, with their short labels."""
 
 SUMMARY_NAME = "summary"
+BOUND_NAMES = ("ci_low", "ci_high")
+RANKING_NAME = "ranking"
+SUMMARY_MEMBERS = (SUMMARY_NAME, *BOUND_NAMES, RANKING_NAME)
+"""The folders in TensorBoard that are no seeds."""
+
+OWN_EVENTS = ".rollscope"
+"""How the names of our event files end."""
+
 DIAGNOSIS_KEY = "diagnosis"
 SCORE_KEY = "final_score"
 
@@ -43,13 +51,13 @@ class RunName(NamedTuple):
 
 
 def main_run(runs: Mapping[RunName, Run], group: str) -> Run | None:
-    """The one that stands for a group: the summary of its seeds, or else the first."""
+    """Return the run that stands for a group: the summary of its seeds, or else the first."""
     own = (run for name, run in runs.items() if name.group == group)
     return runs.get(RunName(group, SUMMARY_NAME)) or next(own, None)
 
 
 def digest(text: str) -> str:
-    """Eight safe characters that stand for any text."""
+    """Return eight safe characters that stand for any text."""
     return hashlib.sha256(encodable(text).encode()).hexdigest()[:8]
 
 
@@ -58,7 +66,7 @@ def shortened(text: str, most: int) -> str:
 
 
 def alarm_texts(record: Record) -> dict[str, str]:
-    """The record's alarms as text under `alarms/<name>`, since a series holds one value a step."""
+    """Return the record's alarms as text under `alarms/<name>`, since a series holds one value a step."""
     texts: dict[str, str] = {}
     for alarm in record.alarms:
         key = f"alarms/{alarm.name}"

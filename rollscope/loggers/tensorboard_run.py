@@ -6,52 +6,63 @@ after `flush`, merges tags that differ in punctuation, and computes checksums in
 
 import json
 import re
-import struct
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 from google.protobuf.message import Message
 from tensorboardX import summary as summaries
-from tensorboardX.proto import event_pb2, plugin_hparams_pb2
 
-from rollscope.core.logger import RunInfo
+from rollscope.atomic import replacing
+from rollscope.core.logger import Outcome, RunInfo
 from rollscope.core.records import Histogram, Record, Video
 from rollscope.core.settings import flattened, plain
 from rollscope.core.wording import encodable
 from rollscope.loggers import markdown
+from rollscope.loggers import tensorboard_overview as overview
+from rollscope.loggers.event_files import Event, framed
 from rollscope.loggers.files import AppendFile
-from rollscope.loggers.glossary import description_of
-from rollscope.loggers.names import DIAGNOSIS_KEY, SUMMARY_NAME, RunName, RunNames, alarm_texts
-from rollscope.loggers.tensorboard_overview import COPIES, VERDICT_TAG, layout, verdict_picture
+from rollscope.loggers.glossary import FINAL_SCORE, description_of
+from rollscope.loggers.names import (
+    BOUND_NAMES,
+    DIAGNOSIS_KEY,
+    OWN_EVENTS,
+    RANKING_NAME,
+    SUMMARY_NAME,
+    RunName,
+    RunNames,
+    alarm_texts,
+)
 
 _RESERVED_TAGS = ("custom_scalars__config__", "_hparams_/experiment", "_hparams_/session_start_info")
 # The fast loader drops a number's metadata unless its `data_class` is set, a field that tensorboardX lacks.
 _DATA_CLASS_SCALAR = b"\x20\x01"
-_ORIGINALS = {tag: key for key, tag in COPIES.items()}
-
-Event: Any = event_pb2.Event  # type: ignore[attr-defined]
-HParams: Any = plugin_hparams_pb2.HParamsPluginData  # type: ignore[attr-defined]
+_FILE_VERSION = "brain.Event:2"
 
 
 class TensorBoardRun:
     def __init__(self, folder: Path, info: RunInfo, name: RunName) -> None:
-        self._preamble = b"".join(map(_framed, _opening_events(info, name)))
-        self._tags = RunNames((*_RESERVED_TAGS, *COPIES.values(), VERDICT_TAG))
-        self._described: set[str] = set()
+        self._preamble = b"".join(map(framed, _opening_events(info, name)))
+        self._tags = RunNames((*_RESERVED_TAGS, *overview.TAGS))
+        self._member = name.member
+        self._seen: set[str] = set()
         folder.mkdir(parents=True, exist_ok=True)
+        # HParams gets a row for each setting. Given the seeds, it would show their mean for the IQM.
+        if info.config and name.member in ("", SUMMARY_NAME):
+            _replace_hyperparameters(folder, info.config)
         self._file = AppendFile(_next_file(folder))
 
     def write(self, record: Record) -> None:
         event = Event(wall_time=time.time(), step=record.step)
-        add, tags = event.summary.value.add, self._tags
-        for key, value in record.scalars.items():
-            add(tag=tags.scalars[key], simple_value=value)
-        for key, tag in COPIES.items():
-            if key in record.scalars:
-                add(tag=tag, simple_value=record.scalars[key])
+        add, tags, new = event.summary.value.add, self._tags, record.scalars.keys() - self._seen
+        originals = (
+            () if self._member in BOUND_NAMES else ((tags.scalars[key], key) for key in record.scalars)
+        )
+        for tag, key in (*originals, *overview.copies(record.scalars, self._member)):
+            value = add(tag=tag, simple_value=record.scalars[key])
+            if key in new:
+                _describe(value.metadata, description_of(key))
         for key, histogram in record.histograms.items():
             _fill_histogram(add(tag=tags.histograms[key]).histo, histogram)
         for key, table in record.tables.items():
@@ -63,24 +74,39 @@ class TensorBoardRun:
                 add(tag=tags.videos[key], image=_image(media))
         for key, text in alarm_texts(record).items():
             _fill_text(add(), tags.alarms[key], markdown.escaped(text))
-        new = record.scalars.keys() - self._described
-        for value in event.summary.value if new else ():
-            if (key := _ORIGINALS.get(value.tag, value.tag)) in new and value.HasField("simple_value"):
-                _describe(value.metadata, key)
+        if any(overview.copies(new, self._member)):  # a chart in the layout that has no values would be empty
+            event.summary.MergeFrom(summaries.custom_scalars(overview.layout(self._seen | new, self._member)))
         self._append(event)
-        self._described |= new
+        self._seen |= new
 
     def write_diagnosis(self, text: str, step: int) -> None:
         event = Event(wall_time=time.time(), step=step)
         _fill_text(event.summary.value.add(), self._tags.summaries[DIAGNOSIS_KEY], markdown.verbatim(text))
-        event.summary.value.add(tag=VERDICT_TAG, image=_image(verdict_picture(text)))
         self._append(event)
+
+    def write_outcome(self, outcome: Outcome) -> None:
+        event = Event(wall_time=time.time(), step=outcome.step)
+        if outcome.score is not None:
+            score = event.summary.value.add(tag=overview.SCORE_TAG, simple_value=outcome.score)
+            _describe(score.metadata, FINAL_SCORE)
+        event.summary.value.add(tag=overview.OUTCOME_TAG, image=_image(overview.outcome_card(outcome)))
+        self._append(event)
+
+    def write_ranking(self, outcomes: Sequence[Outcome]) -> None:
+        event = Event(wall_time=time.time(), step=outcomes[0].step)
+        event.summary.value.add(tag=overview.RANKING_TAG, image=_image(overview.ranking_card(outcomes)))
+        table = markdown.table(overview.ranking_table(outcomes))
+        _fill_text(event.summary.value.add(), self._tags.summaries[RANKING_NAME], table)
+        self._append(event)
+
+    def flush(self) -> None:
+        self._file.sync()
 
     def close(self) -> None:
         self._file.close()
 
     def _append(self, event: Message) -> None:
-        self._file.append(self._preamble + _framed(event))
+        self._file.append(self._preamble + framed(event))
         self._preamble = b""
 
 
@@ -88,29 +114,27 @@ def _next_file(folder: Path) -> Path:
     """TensorBoard reads files in the order of their names, so this one sorts last whatever the clock says."""
     found = (re.search(r"tfevents\.(\d+)", file.name) for file in folder.iterdir())
     stamp = max([int(time.time()), *(int(match[1]) + 1 for match in found if match)])
-    return folder / f"events.out.tfevents.{stamp}.rollscope"
+    return folder / f"events.out.tfevents.{stamp}{OWN_EVENTS}"
 
 
 def _opening_events(info: RunInfo, name: RunName) -> Iterator[Message]:
-    now = time.time()
-    yield Event(wall_time=now, file_version="brain.Event:2")
+    yield Event(wall_time=time.time(), file_version=_FILE_VERSION)
     # The Python loader voids all points from a START's step on, but only from the second START in a run.
     first_step = 0 if info.resume_step is None else info.resume_step + 1
-    yield Event(wall_time=now, step=first_step, session_log={"status": "START"})
-    yield Event(wall_time=now, summary=summaries.custom_scalars(layout(has_seeds=bool(name.member))))
-    if info.config and name.member != SUMMARY_NAME:  # HParams averages a group's seeds by itself
-        yield Event(wall_time=now, summary=_session(info, name))
+    about = json.dumps(plain({**vars(info), "group": name.group}))  # for `load_runs`
+    yield Event(wall_time=time.time(), step=first_step, session_log={"status": "START", "msg": about})
 
 
-def _session(info: RunInfo, name: RunName) -> Message:
-    """It has no `experiment`, which would hide other runs' columns. TensorBoard then infers them."""
-    _, session, _ = summaries.hparams(dict(_hyperparameters(info.config)), {})
-    if name.member:
-        plugin = session.value[0].metadata.plugin_data
-        content = HParams.FromString(plugin.content)
-        content.session_start_info.group_name = encodable(f"{name.group} {info.id}".strip())
-        plugin.content = content.SerializeToString()
-    return session
+def _replace_hyperparameters(folder: Path, config: Mapping[str, object]) -> None:
+    """Rewrite them in a file that sorts first, since TensorBoard keeps the first that it reads of a run."""
+    # An `experiment` would hide other runs' columns. Without one, TensorBoard infers them.
+    _, session, _ = summaries.hparams(dict(_hyperparameters(config)), {})
+    events = (
+        Event(wall_time=time.time(), **part)
+        for part in ({"file_version": _FILE_VERSION}, {"summary": session})
+    )
+    with replacing(folder / f"events.out.tfevents.0{OWN_EVENTS}", is_only_writer=True) as draft:
+        draft.write_bytes(b"".join(map(framed, events)))
 
 
 def _hyperparameters(config: Mapping[str, object]) -> Iterator[tuple[str, str | float]]:
@@ -120,8 +144,8 @@ def _hyperparameters(config: Mapping[str, object]) -> Iterator[tuple[str, str | 
         yield key, value if fits else json.dumps(value, ensure_ascii=False)
 
 
-def _describe(metadata: Any, key: str) -> None:
-    if description := description_of(key):
+def _describe(metadata: Any, description: str) -> None:
+    if description:
         metadata.plugin_data.plugin_name, metadata.summary_description = "scalars", description
         metadata.MergeFromString(_DATA_CLASS_SCALAR)
 
@@ -149,15 +173,3 @@ def _fill_text(value: Any, tag: str, text: str) -> None:
     value.tensor.dtype = "DT_STRING"
     value.tensor.tensor_shape.SetInParent()
     value.tensor.string_val.append(encodable(text).encode())
-
-
-def _framed(event: Message) -> bytes:
-    """The event in TFRecord framing."""
-    data = event.SerializeToString()
-    length = struct.pack("<Q", len(data))
-    return b"".join((length, _checksum(length), data, _checksum(data)))
-
-
-def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,101 +1,196 @@
-"""A ranking as a figure for a paper: the curves, over a table that is also their legend."""
+"""A ranking as a figure for a paper: the curves of each env, and across envs the performance profiles."""
 
+import math
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from rollscope.atomic import replacing
+import numpy as np
+
 from rollscope.core.errors import InputError, require
+from rollscope.core.host.scores import DIVERGED
+from rollscope.core.host.seeds import interquartile_mean, interval
 from rollscope.core.wording import printable
-from rollscope.runs.ranking import Ranking
-from rollscope.runs.ranking_text import COLUMNS, caption_of, rows_of
+from rollscope.runs.ranking import Ranking, Standing
+from rollscope.runs.run import Curve
+from rollscope.runs.scoring import Scored
+from rollscope.runs.table import cells_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_FORMATS = (".pdf", ".svg", ".png")
+FORMATS = (".pdf", ".svg", ".png")
 _STYLE = {
-    "font.size": 9,
+    "font.size": 7,
+    "axes.titlesize": 7,
     "text.parse_math": False,  # a name with two dollar signs is still text
     "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "svg.fonttype": "none",
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "grid.linewidth": 0.5,
+    "lines.linewidth": 1.1,
+    "lines.markersize": 3,
 }
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
+# Okabe and Ito's colours, which colour-blind readers can tell apart. In grey, the dashes and markers do that.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
+_MARKERS = "os^Dv*xP<+"
+_MOST_BANDS, _POINTS = 6, 100
 _AXIS_NAMES = {"episode/return/mean": "Episode return", "eval/episode/return/mean": "Evaluation return"}
-_WIDTH, _CURVES_HEIGHT, _LINE_HEIGHT = 6.4, 3.4, 0.2
-_RIGHT_EDGES = (0.47, 0.58, 0.8, 1.0)
-_NAME_COLUMNS, _NOTE_COLUMNS = 28, 115
+_LEAST_PANEL_WIDTH, _LINE_HEIGHT, _LETTERS_AN_INCH = 1.6, 0.15, 15
 
 
-def check_output(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise InputError(f"The name of {path} must end in one of {', '.join(_FORMATS)}.")
-
-
-def draw(ranking: Ranking, path: Path) -> None:
+def draw(ranking: Ranking, path: Path, suffix: str, width: float, *, by_time: bool) -> None:
+    """Write the figure, `width` inches wide. Beyond ten settings, the worse ones are thin and grey."""
     style = require("matplotlib.style", extra="plot")
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
-    rows = [(_wrapped(name), *cells) for name, *cells in rows_of(ranking)]
-    notes = [caption_of(ranking), *map(printable, ranking.notes)]
-    footer = [line for note in notes for line in textwrap.wrap(note, _NOTE_COLUMNS)]
-    lines = 1.5 + sum(row[0].count("\n") + 1 for row in rows) + len(footer)
-    with style.context(["default", _STYLE]):
-        figure = Figure((_WIDTH, _CURVES_HEIGHT + lines * _LINE_HEIGHT), layout="constrained")
-        curves, table = figure.subplots(2, height_ratios=(_CURVES_HEIGHT, lines * _LINE_HEIGHT * 1.2))
-        _draw_curves(curves, ranking)
-        _draw_table(table, rows, footer, lines)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as draft:
-                figure.savefig(draft, format=path.suffix[1:].lower(), dpi=200)
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    envs, has_profiles = list(ranking.last_steps), len(ranking.last_steps) > 1
+    y_name = _AXIS_NAMES.get(ranking.key, printable(ranking.key))
+    fonts, (y_name, *texts) = _with_fonts([y_name, *map(printable, envs), *_legend(ranking)])
+    legend = [textwrap.fill(text, int(_LETTERS_AN_INCH * (width - 0.5))) for text in texts[len(envs) :]]
+    panels = len(envs) + has_profiles
+    columns = min(panels, max(int(width // _LEAST_PANEL_WIDTH), 1))
+    rows = math.ceil(panels / columns)
+    height = rows * (0.45 + 0.6 * width / columns) + _LINE_HEIGHT * (
+        sum(text.count("\n") + 1 for text in legend) + 1
+    )
+    with style.context(["default", _STYLE, {"font.family": fonts}]):
+        figure = Figure((width, height), layout="constrained")
+        for place, (env, title) in enumerate(zip(envs, texts, strict=False)):
+            axes = figure.add_subplot(rows, columns, place + 1, title=title * has_profiles)
+            _draw_curves(axes, ranking, env, y_name * (place % columns == 0), by_time)
+        if has_profiles:
+            _draw_profiles(figure.add_subplot(rows, columns, panels), ranking.standings)
+        samples = [Line2D([], [], **_pen(place)) for place in range(len(legend) - 1)]
+        box = figure.legend(
+            samples,
+            ["."] * len(samples),
+            title=legend[0],
+            loc="outside lower left",
+            alignment="left",
+            frameon=False,
+            handlelength=3,
+        )
+        for label, text in zip(box.get_texts(), legend[1:], strict=True):
+            label.set_text(text)  # given at once, a name that begins with _ would be skipped
+        figure.savefig(path, format=suffix[1:], dpi=300)
 
 
-def _draw_curves(axes: "Axes", ranking: Ranking) -> None:
+def _legend(ranking: Ranking) -> list[str]:
+    """Return its title, and a line for each setting that has a pen of its own."""
+    heading, *rows = cells_of(ranking)
+    lines = [
+        f"{row[0].replace(',', ', ')}: {row[2] or 'lacks an env'}" + f" [{row[3]}]" * bool(row[3])
+        for row in rows
+    ]
+    if len(lines) > len(_MARKERS):
+        lines[len(_MARKERS) :] = [f"{len(lines) - len(_MARKERS)} more"]
+    return [f"{heading[2]} of the final scores [{heading[3]}]", *lines]
+
+
+def _pen(place: int, *, is_short: bool = False) -> dict[str, Any]:
+    if place >= len(_MARKERS):
+        return {"color": "0.7", "linewidth": 0.5, "zorder": 1.5}
+    return {
+        "color": _COLOURS[place % len(_COLOURS)],
+        "linestyle": _DASHES[place % len(_DASHES)],
+        "marker": _MARKERS[place],
+        "markevery": None if is_short else (0.04 * place, 0.25),
+        "zorder": 3 - place / len(_MARKERS),  # so that the best is on top
+    }
+
+
+def _draw_curves(axes: "Axes", ranking: Ranking, env: str, y_name: str, by_time: bool) -> None:
     from matplotlib.ticker import EngFormatter
 
-    for place, standing in reversed(list(enumerate(ranking.standings))):  # so that the best is on top
-        colour, dashes = _pen(place)
-        steps, values = standing.curve
-        axes.plot(steps, values, color=colour, linestyle=dashes, marker="o" if len(steps) == 1 else "")
-        if standing.band is not None:
-            axes.fill_between(
-                steps, standing.band[0], standing.band[1], color=colour, alpha=0.18, linewidth=0
-            )
-    axes.set(xlabel="Environment steps", ylabel=_AXIS_NAMES.get(ranking.key, printable(ranking.key)))
+    lined_up = {
+        place: _lined_up([_thinned(seed, by_time) for seed in standing.by_env[env]])
+        for place, standing in enumerate(ranking.standings)
+        if env in standing.by_env
+    }
+    # Matplotlib's margins overflow near the largest float.
+    is_huge = any((abs(values[values > DIVERGED]) > 1e300).any() for _, values in lined_up.values())
+    unit = ranking.sign * (1e300 if is_huge else 1)
+    for place, (x, values) in lined_up.items():
+        middle = interquartile_mean(values) / unit
+        axes.plot(x, middle, **_pen(place, is_short=bool(np.isfinite(middle).sum() < 2)))
+    axes.margins(x=0.02, y=0.12)
+    axes.set_ylim(axes.get_ylim())  # the interval of two seeds would flatten the curves
+    for place, (x, values) in lined_up.items():
+        is_sound = (values > DIVERGED).all(axis=0)
+        if place < _MOST_BANDS and len(values) > 1 and is_sound.any():
+            low, high = interval(values[:, is_sound] / unit)
+            axes.fill_between(x[is_sound], low, high, color=_pen(place)["color"], alpha=0.15, linewidth=0)
+    axes.set(
+        xlabel="Seconds of training" if by_time else "Environment steps", ylabel=y_name + " ÷ 1e300" * is_huge
+    )
     axes.set_xlim(left=0)
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.grid(alpha=0.25, linewidth=0.5)
+    axes.xaxis.set_major_formatter(EngFormatter(sep="") if axes.get_xlim()[1] > 1000 else "{x:g}")
 
 
-def _draw_table(axes: "Axes", rows: list[tuple[str, ...]], footer: list[str], lines: float) -> None:
-    axes.set(xlim=(0, 1), ylim=(lines, 0))
-    axes.set_axis_off()
-    top = 0.0
-    for place, (name, *cells) in enumerate([COLUMNS, *rows], -1):
-        axes.text(0.06, top + 0.15, name, va="top", size=8)
-        for edge, cell in zip(_RIGHT_EDGES, cells, strict=True):
-            axes.text(edge, top + 0.15, cell, ha="right", va="top", size=8)
-        if place >= 0:
-            colour, dashes = _pen(place)
-            axes.plot([0, 0.045], [top + 0.45] * 2, color=colour, linestyle=dashes)
-        top += name.count("\n") + 1
-        if place in (-1, len(rows) - 1):
-            axes.axhline(top, color="black", linewidth=0.5)
-            top += 0.2
-    axes.text(0, top + 0.1, "\n".join(footer), va="top", size=6.5, color="0.3", linespacing=1.5)
+def _thinned(seed: Scored, by_time: bool) -> Curve:
+    """Average neighbours, as picking some would keep their noise, and hold the last value to the end."""
+    steps, values = seed.curve.where(is_finite := seed.curve.values > DIVERGED)
+    if len(steps) > 2 * _POINTS:
+        steps, values = (
+            np.array([(part / len(part)).sum() for part in np.array_split(each, _POINTS)])
+            for each in (steps, values)
+        )
+    end, last = (seed.run.last_step, values[-1]) if is_finite.all() else (seed.curve.steps[-1], DIVERGED)
+    steps, values = np.append(steps, end), np.append(values, last)
+    if not by_time:
+        return Curve(steps, values)
+    if np.isnan(seed.run.clock.values).any():
+        raise InputError(f"{printable(seed.run.name)} has no wall times in its files. Plot it by steps.")
+    return Curve(np.interp(steps, *seed.run.clock), values)
 
 
-def _pen(place: int) -> tuple[str, str]:
-    turn, colour = divmod(place, len(_COLOURS))
-    return _COLOURS[colour], _DASHES[turn % len(_DASHES)]
+def _lined_up(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray]:
+    """Return places that all seeds cover, and `[seed, place]`. A seed that left would bend the curve."""
+    end = min((x[-1] for x, values in curves if values[-1] > DIVERGED), default=max(x[-1] for x, _ in curves))
+    start = min(max(x[0] for x, _ in curves), end)
+    grid = np.unique(np.clip(np.concatenate([x for x, _ in curves]), start, end))
+    if len(grid) > 2 * _POINTS:
+        grid = np.linspace(start, end, 2 * _POINTS)
+    rows = np.full((len(curves), len(grid)), DIVERGED)
+    for row, (x, values) in zip(rows, curves, strict=True):
+        if (is_finite := values > DIVERGED).any():
+            is_before = grid < x[~is_finite].min(initial=grid[-1] + 1)
+            row[is_before] = 4 * np.interp(grid[is_before], x[is_finite], values[is_finite] / 4)
+    return grid, rows
 
 
-def _wrapped(name: str) -> str:
-    return "\n".join(textwrap.wrap(name.replace(",", ", "), _NAME_COLUMNS, break_on_hyphens=False))
+def _draw_profiles(axes: "Axes", standings: Sequence[Standing]) -> None:
+    scores = np.concatenate([own for standing in standings for own in standing.scores.values()])
+    ends = [0, 1, *scores[scores > DIVERGED]]
+    thresholds = np.linspace(min(ends), max(ends), 2 * _POINTS)
+    for place, standing in enumerate(standings):
+        if standing.score is not None:
+            axes.plot(thresholds, standing.shares_above(thresholds), **_pen(place))
+    axes.set(
+        title="Performance profile",
+        xlabel="Normalised score",
+        ylabel="Share of runs above it",
+        ylim=(-0.04, 1.04),
+    )
+
+
+def _with_fonts(texts: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Choose installed fonts that have the texts' letters, and spell out the letters that none has."""
+    from matplotlib import font_manager
+
+    families, missing = [], {letter for text in texts for letter in text} | {"a"}
+    for family in dict.fromkeys(["DejaVu Sans", *sorted(font_manager.get_font_names())]):
+        if missing and "Last Resort" not in family:
+            font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))
+            if found := {letter for letter in missing if font.get_char_index(ord(letter))}:
+                families.append(family)
+                missing -= found
+    spelt = {ord(letter): f"[U+{ord(letter):04X}]" for letter in missing}
+    return families, [text.translate(spelt) for text in texts]

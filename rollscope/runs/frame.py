@@ -8,8 +8,8 @@ import numpy as np
 
 from rollscope.core.errors import require, warn_user
 from rollscope.core.wording import encodable
-from rollscope.runs.groups import groups_of, varying_settings
-from rollscope.runs.tables import read_tables
+from rollscope.runs.groups import Seed, grouped, varying
+from rollscope.runs.loading import check_keys, load
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,40 +17,60 @@ if TYPE_CHECKING:
 _OWN_COLUMNS = ("run", "group", "seed", "step")
 
 
-def load_runs(*paths: str | os.PathLike[str], keys: str | Iterable[str] | None = None) -> "pd.DataFrame":
-    """A row for each run and step, and a column for each key and each setting that varies.
+def load_runs(
+    *paths: str | os.PathLike[str], keys: str | Iterable[str] | None = None, wall_time: bool = False
+) -> "pd.DataFrame":
+    """Return a row for each run and step, and a column for each key and each setting that varies.
 
     The first columns are `run`, `group`, `seed` and `step`. A setting with one of those names becomes
     `setting/<name>`, and a key whose name is taken, as by a swept `learning_rate`, becomes `logged/<key>`.
 
     Args:
-        *paths: Run folders, `metrics.jsonl` files, or folders with runs at any depth.
+        *paths: Run folders, `metrics.jsonl` files, event files, or folders with runs at any depth.
         keys: Load only these, which is faster. They may be glob patterns.
+        wall_time: Add the column `seconds`, which counts from each run's first report.
     """
     pandas = require("pandas", extra="plot")
-    tables = read_tables(paths, [keys] if isinstance(keys, str) else None if keys is None else list(keys))
-    groups, notes = groups_of(tables)
-    for note in notes:
+    wanted = [keys] if isinstance(keys, str) else None if keys is None else list(keys)
+    runs, notes = load(paths, wanted, needs_times=wall_time)
+    check_keys(runs, wanted or (), paths)
+    grouping = grouped(runs)
+    for note in [*notes, *grouping.doubts]:
         warn_user(note)
+    seeds, numbers = grouping.seeds, list(map(_number_of, grouping.seeds))
     by_run = {
-        "run": [encodable(table.name) for table in tables],
-        "group": list(map(encodable, groups)),
-        "seed": pandas.array([table.seed for table in tables], "Int64"),
+        "run": [encodable(run.name) for run in runs],
+        "group": [encodable(seed.group) for seed in seeds],
+        "seed": pandas.array(numbers, "Int64" if all(abs(each or 0) < 2**63 for each in numbers) else object),
     }
-    for name in varying_settings(tables):
-        column = _free(encodable(name), "setting/", [*_OWN_COLUMNS, *by_run])
-        by_run[column] = [_cell(table.settings.get(name)) for table in tables]
-    owners = np.repeat(np.arange(len(tables)), [len(table.steps) for table in tables])
-    labels = pandas.DataFrame(by_run).take(owners).reset_index(drop=True)
-    labels.insert(3, "step", np.concatenate([table.steps for table in tables]))
+    for seed in seeds:
+        if seed.env:
+            seed.settings["env"] = seed.env
+    for name in varying(seeds):
+        column = _free(encodable(name), "setting/", [*_OWN_COLUMNS, *["seconds"] * wall_time, *by_run])
+        by_run[column] = [_cell(seed.settings.get(name)) for seed in seeds]
+    sizes = [len(run.clock.steps) for run in runs]
+    labels = pandas.DataFrame(by_run).take(np.repeat(np.arange(len(runs)), sizes)).reset_index(drop=True)
+    labels.insert(3, "step", np.concatenate([run.clock.steps for run in runs]))
+    if wall_time:
+        labels.insert(4, "seconds", np.concatenate([run.clock.values for run in runs]))
 
-    parts = [
-        pandas.DataFrame(table.values, columns=[*map(encodable, table.keys)], copy=False) for table in tables
-    ]
-    numbers = pandas.concat(parts, ignore_index=True)
-    taken = [*labels, *numbers]
-    numbers.columns = [_free(key, "logged/", taken) if key in labels else key for key in numbers]
-    return pandas.concat([labels, numbers], axis=1)
+    columns = {
+        key: np.full(len(labels), np.nan) for key in dict.fromkeys(key for run in runs for key in run.curves)
+    }
+    for run, first, size in zip(runs, np.cumsum([0, *sizes]), sizes, strict=False):
+        for key, (steps, values) in run.curves.items():
+            rows = slice(None) if len(steps) == size else np.searchsorted(run.clock.steps, steps)
+            columns[key][first : first + size][rows] = values
+    taken = [*labels, *columns]
+    named = {
+        _free(key, "logged/", taken) if key in labels else encodable(key): columns[key] for key in columns
+    }
+    return pandas.concat([labels, pandas.DataFrame(named, labels.index, copy=False)], axis=1)
+
+
+def _number_of(seed: Seed) -> int | None:
+    return seed.run.member if seed.run.member is not None else seed.seed if type(seed.seed) is int else None
 
 
 def _free(name: str, prefix: str, taken: list[str]) -> str:
@@ -58,7 +78,7 @@ def _free(name: str, prefix: str, taken: list[str]) -> str:
 
 
 def _cell(value: object) -> object:
-    """Hashable, so that `groupby` takes a setting such as the layers' sizes."""
+    """Make a setting hashable, so that `groupby` takes one such as the layers' sizes."""
     if isinstance(value, list):
         return tuple(map(_cell, value))
     return encodable(str(value)) if isinstance(value, dict | str) else value

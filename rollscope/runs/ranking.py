@@ -1,144 +1,145 @@
-"""Learning curves by group, and the groups in order. The estimates are those of rliable."""
+"""The settings in order, within one env or across several."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rollscope.core.errors import InputError
-from rollscope.core.host.seeds import interquartile_mean
-from rollscope.core.host.seeds import interval as interval_of
-from rollscope.diagnosis.findings.history import Curve
-from rollscope.runs.groups import groups_of
-from rollscope.runs.tables import RunTable
-
-_POINTS, _SCORED_SHARE = 100, 0.1
+from rollscope.core.host.scores import DIVERGED, estimate, merit
+from rollscope.runs.envs import Scale, reference_of
+from rollscope.runs.groups import grouped, listed
+from rollscope.runs.run import Run
+from rollscope.runs.scoring import Scored, scored
 
 
 @dataclass(frozen=True)
 class Standing:
-    """One group. With a single seed it has no `interval` and no `band`.
+    """One setting.
 
     Attributes:
-        scores: Of each seed.
-        score: Their interquartile mean.
-        band: `[low or high, step]`.
+        by_env: Its seeds in each env that it has.
+        scores: Theirs, normalised if the ranking is, and turned so that higher is better.
+        score: Their IQM, in the key's own units unless it is normalised. It is infinite if too many seeds
+            diverged, and None if the setting lacks an env.
+        interval: Its 95% interval, which takes two seeds in each env.
     """
 
     name: str
-    scores: np.ndarray
-    score: float
+    by_env: dict[str, list[Scored]]
+    scores: dict[str, np.ndarray]
+    score: float | None
     interval: tuple[float, float] | None
-    curve: Curve
-    band: np.ndarray | None
+
+    @property
+    def seeds(self) -> int:
+        """Count the seeds in the env that has fewest."""
+        return min(map(len, self.by_env.values()))
+
+    def shares_above(self, thresholds: np.ndarray) -> np.ndarray:
+        """Return the performance profile: the share of seeds above each threshold. Envs weigh the same."""
+        return np.mean(
+            [np.greater.outer(own, thresholds).mean(axis=0) for own in self.scores.values()], axis=0
+        )
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """`standings` begin with the best. A seed's score is its mean after `first_step`, up to `last_step`."""
+    """The settings, best first.
+
+    Attributes:
+        sign: -1 if lower is better, and otherwise 1.
+        last_steps: For each env, the step at which it is scored.
+        scales: For each env, the scores that count as 0 and 1. It is empty if scores are not normalised.
+        has_reference: Whether the user gave those.
+    """
 
     key: str
-    lower_is_better: bool
-    first_step: int
-    last_step: int
+    sign: int
+    last_steps: dict[str, int]
+    scales: dict[str, Scale]
+    has_reference: bool
     standings: list[Standing]
     notes: list[str]
 
-    def chance_that_the_best_beats(self, other: Standing) -> float:
-        """For a seed drawn from each, where a tie counts half."""
-        lead = np.sign(np.subtract.outer(self.standings[0].scores, other.scores)).mean()
-        return float(1 - lead if self.lower_is_better else 1 + lead) / 2
+    def chance_that_the_best_beats(self, other: Standing) -> float | None:
+        """Return the probability of improvement, for any env and a seed of each. A tie counts half."""
+        best = self.standings[0]
+        if other is best or other.score is None:
+            return None
+        pairs = [np.meshgrid(best.scores[env], other.scores[env]) for env in self.last_steps]
+        return float(
+            np.mean([(ours > theirs).mean() + (ours == theirs).mean() / 2 for ours, theirs in pairs])
+        )
 
 
 def ranking_of(
-    tables: Sequence[RunTable],
+    runs: Sequence[Run],
     key: str,
     *,
     by: Sequence[str] | None = None,
     at: int | None = None,
     lower_is_better: bool = False,
+    reference: Mapping[str, Scale] | None = None,
 ) -> Ranking:
-    """Scores are taken at the step `at`, or else at the last that every run has reached."""
-    tables, curves, notes = _finite_curves(tables, key)
-    ends = [int(curve.steps[-1]) for curve in curves]
-    last = min(ends) if at is None else at
-    first = int(last * (1 - _SCORED_SHARE))
-    if at is None and last < max(ends) * (1 - _SCORED_SHARE):
-        notes.append(
-            f"{tables[ends.index(last)].name} ends at step {last:,}, and the longest run at {max(ends):,}. "
-            "All are scored where the shortest ends. Choose another step with --at."
-        )
-    names, unclear = groups_of(tables, by)
-    groups, unscored = defaultdict(list), []
-    for table, name, curve in zip(tables, names, curves, strict=True):
-        if (curve.steps[0] <= last and first < curve.steps[-1]) or curve.steps[-1] == last:
-            groups[name].append(curve)
-        else:
-            unscored.append(table.name)
+    """Rank the settings by their final score in `key`, taken at the step `at` if that is given."""
+    sign, grouping = -1 if lower_is_better else 1, grouped(runs, by)
+    notes, envs = [*grouping.doubts], defaultdict(list)
+    for seed in grouping.seeds:
+        envs[seed.env].append(seed)
+    if len(envs) > 1 and "" in envs:
+        unknown = listed(seed.run.source for seed in envs.pop(""))
+        notes.append(f"Left out, as neither their settings nor their folders name an env: {unknown}.")
+
+    groups: defaultdict[str, dict[str, list[Scored]]] = defaultdict(dict)
+    last_steps = {}
+    for env in sorted(envs):
+        seeds, last_step = scored(envs[env], key, sign, at, notes)
+        for each in seeds:
+            groups[each.group].setdefault(env, []).append(each)
+            last_steps[env] = last_step
     if not groups:
-        raise InputError(f"No run has {key!r} near step {last:,}. The longest ends at step {max(ends):,}.")
-    if unscored:
-        notes.append(f"Left out, for want of values near step {last:,}: {_listed(unscored)}.")
-    if len({repr(table.settings.get("env")) for table in tables}) > 1:
-        notes.append("The runs are of different envs, whose scores may not be comparable.")
+        raise InputError(f"No run can be ranked by {key!r}. Name one key, and no pattern. {notes[-1]}")
+    whole = {name: by_env for name, by_env in groups.items() if len(by_env) == len(last_steps)}
+    for name in (name for name in groups if name not in whole):
+        lacked = listed(env for env in last_steps if env not in groups[name])
+        notes.append(f"{name} has no run of {lacked}, so it has no score across the envs.")
 
-    standings = [_standing(name, own, first, last) for name, own in groups.items()]
-    standings.sort(key=lambda standing: standing.score, reverse=not lower_is_better)
-    return Ranking(key, lower_is_better, first, last, standings, [*unclear, *notes])
-
-
-def _finite_curves(tables: Sequence[RunTable], key: str) -> tuple[list[RunTable], list[Curve], list[str]]:
-    kept, curves, lacking = [], [], []
-    for table in tables:
-        values = table.values[:, table.keys.index(key)] if key in table.keys else table.steps * np.nan
-        if (finite := np.isfinite(values)).any():
-            kept.append(table)
-            curves.append(Curve(table.steps[finite], values[finite]))
-        else:
-            lacking.append(table.name)
-    if not kept:
-        raise InputError(f"No run has a finite value of {key!r}. Name one key, and no pattern.")
-    return kept, curves, [f"Left out, for want of a finite {key}: {_listed(lacking)}."] * bool(lacking)
+    scales = {}
+    for env in last_steps if len(last_steps) > 1 or reference is not None else ():
+        seeds = [seed for by_env in (whole or groups).values() for seed in by_env.get(env, ())]
+        scales[env] = _own_scale(seeds, sign) if reference is None else reference_of(env, reference, sign)
+    standings = [_standing(name, by_env, scales, sign, name in whole) for name, by_env in groups.items()]
+    standings.sort(key=lambda each: (len(each.by_env), merit(*_pooled(each.scores))), reverse=True)
+    notes = list(dict.fromkeys([*notes, *grouping.assumptions]))
+    return Ranking(key, sign, last_steps, scales, reference is not None, standings, notes)
 
 
-def _standing(name: str, curves: Sequence[Curve], first: int, last: int) -> Standing:
-    scores = np.array([_score(curve, first, last) for curve in curves])
-    steps, values = _lined_up(curves)
-    interval, band = None, None
-    if len(curves) > 1:
-        low, high = interval_of(scores).tolist()
-        interval, band = (low, high), interval_of(values)
-    middle = Curve(steps, interquartile_mean(values))
-    return Standing(name, scores, float(interquartile_mean(scores)), interval, middle, band)
+def _own_scale(seeds: Sequence[Scored], sign: int) -> Scale:
+    """Span the runs' start to the best score. From the worst score, noise among solved runs would count."""
+    if not (sound := [seed for seed in seeds if seed.score > DIVERGED]):
+        return 0, sign
+    scores, starts = [seed.score for seed in sound], sorted(float(seed.curve.values[0]) for seed in sound)
+    return sign * min(*scores, starts[len(starts) // 2]), sign * max(scores)
 
 
-def _score(curve: Curve, first: int, last: int) -> float:
-    """The mean under the curve between two steps, which does not depend on how often it was reported."""
-    start, end = np.clip([first, last], curve.steps[0], curve.steps[-1])
-    steps = np.unique([start, *curve.steps[(start < curve.steps) & (curve.steps < end)], end])
-    values = np.interp(steps, *curve)
-    return float(np.trapezoid(values, steps) / (end - start) if end > start else values[0])
+def _standing(
+    name: str, by_env: dict[str, list[Scored]], scales: Mapping[str, Scale], sign: int, is_whole: bool
+) -> Standing:
+    scores = {env: np.array([seed.score for seed in seeds]) for env, seeds in by_env.items()}
+    for env in scores.keys() & scales.keys():
+        poor, good = (sign * end / 2 for end in scales[env])  # halves, so that no difference overflows
+        scores[env] = (scores[env] / 2 - poor) / (good - poor or 1)
+    if not is_whole:
+        return Standing(name, by_env, scores, None, None)
+    score, interval = estimate(*_pooled(scores))
+    if sign < 0 and not scales:
+        score, interval = -score, interval and (-interval[1], -interval[0])
+    return Standing(name, by_env, scores, score, interval)
 
 
-def _lined_up(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray]:
-    """Steps that all seeds cover, and `[seed, step]`. A seed that dropped out would bend the curve."""
-    thinned = [_thinned(curve) for curve in curves]
-    end = min(curve.steps[-1] for curve in thinned)
-    start = min(max(curve.steps[0] for curve in thinned), end)
-    steps = np.unique(np.clip(np.concatenate([curve.steps for curve in thinned]), start, end))
-    if len(steps) > 2 * _POINTS:
-        steps = np.linspace(start, end, 2 * _POINTS)
-    return steps, np.array([np.interp(steps, *curve) for curve in thinned])
-
-
-def _thinned(curve: Curve) -> Curve:
-    """Neighbours are averaged, since picking some would keep all their noise."""
-    if len(curve.steps) <= 2 * _POINTS:
-        return curve
-    steps, values = ([part.mean() for part in np.array_split(each, _POINTS)] for each in curve)
-    return Curve(np.array(steps), np.array(values))
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+def _pooled(scores: Mapping[str, np.ndarray]) -> tuple[list[float], list[int] | None]:
+    """Return all the scores and, if there are several envs, the index of each one's env."""
+    envs = [index for index, own in enumerate(scores.values()) for _ in own]
+    return np.concatenate([*scores.values()]).tolist(), envs if len(scores) > 1 else None

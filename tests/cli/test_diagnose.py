@@ -47,8 +47,8 @@ def test_it_imports_no_jax():
     ("files", "run", "cause"),
     [
         ({}, "absent\n", "absent\\n: No such file"),
-        ({}, ".", "has no metrics.jsonl"),
-        ({"a/metrics.jsonl": ""}, ".", "Name one run, such as"),
+        ({}, ".", "no metrics.jsonl and no event file"),
+        ({"a/metrics.jsonl": "", "b/metrics.jsonl": ""}, ".", "Name one run, such as"),
         ({"metrics.jsonl": ""}, ".", "holds no whole record"),
         ({"metrics.jsonl": '{"format":1,"step":'}, ".", "holds no whole record"),
         ({"metrics.jsonl": "step,return\n1,2\n"}, ".", "line 1: not one record of JSON"),

@@ -73,9 +73,9 @@ def test_every_logger_has_each_run_under_its_name_with_its_settings(tmp_path, ca
     )
 
     board = read_tensorboard(tmp_path / "tb/lr=0.001/seed_6")
-    assert (board.values(KEY)[-1], board.config) == (101, {"lr": 0.001, "env": "same"})
+    assert board.values(KEY)[-1] == 101
     summary = read_tensorboard(tmp_path / "tb/lr=0.0001/summary")
-    assert summary.values(KEY)[-1] == 0.5
+    assert (summary.values(KEY)[-1], summary.config) == (0.5, {"lr": 0.0001, "env": "same"})
     assert "Diagnosis of 2 seeds of lr=0.0001" in summary.texts["diagnosis"][0][1]
 
     uploaded = {run.name: run for run in read_wandb_runs(tmp_path).values()}
@@ -100,7 +100,7 @@ def test_a_setting_that_is_any_text_stays_inside_the_folder(tmp_path):
     texts = ["../../up", "a/b", "a%2Fb", "<b>:#?\0", "long " * 99, "long " * 99 + "er"]
     loggers = [TensorBoardLogger(tmp_path / "tb"), WandbLogger(dir=tmp_path)]
     sweep(loggers, jnp.arange(6.0), runs=[{"note": text} for text in texts])
-    boards = map(read_tensorboard, (tmp_path / "tb").iterdir())
+    boards = map(read_tensorboard, (tmp_path / "tb").glob("note=*"))
     for runs in (boards, read_wandb_runs(tmp_path).values()):
         assert {run.config["note"]: run.values(KEY)[-1] for run in runs} == dict(
             zip(texts, range(6), strict=True)

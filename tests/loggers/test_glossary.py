@@ -35,6 +35,8 @@ def test_the_manual_has_the_glossarys_table():
         ("episode/count", "ended in this report", False),
         ("episode/coins/mean", "An env metric", False),
         ("losses/critic_R^2/mean", "1 is perfect", False),
+        ("losses/critic_R^2/std", r"deviation in each report\. V is", True),
+        ("policy/approx_kl/mean", r"From 0.0005 to 0.02 is usual\. Far below", False),
         ("layers/actor/0/kernel/grad_norm", "one array's gradient", True),
         ("rollout_batch/obs/arm/std", "The observations.*standard deviation", True),
         ("env/<img src=x>/nonfinite", r"^What the env reports at each step\. This is the count", False),

@@ -187,12 +187,11 @@ def test_two_runs_cannot_share_a_folder(kind, tmp_path):
         Destination(kind, tmp_path).log()
 
 
-def test_tensorboard_has_hyperparameters_a_layout_and_true_bin_edges(tmp_path):
+def test_tensorboard_has_hyperparameters_and_true_bin_edges(tmp_path):
     destination = Destination("tensorboard", tmp_path)
     destination.log(Record(1, histograms={"h": Histogram((0.0, 1.0, 2.0, 3.0), (0, 5, 0))}))
     run = destination.read()
     assert run.config == {"lr": 0.5, "net/sizes": "[64, 64]"}
-    assert run.layout.category[0].chart[0].multiline.tag == ["^episode/return/mean$"]
     assert run.histograms["h"] == [(1, Histogram((1.0, 2.0), (5,)))]
 
 

@@ -1,6 +1,7 @@
 """What a newcomer sees first in each tracker, and what it says of the run's settings and end."""
 
 import io
+import re
 import sys
 from argparse import Namespace
 from contextlib import suppress
@@ -9,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from omegaconf import OmegaConf
-from PIL import Image, ImageSequence
+from PIL import Image, ImageDraw, ImageSequence
 
 from rollscope import InputError, MetricsCallback, Monitor, Reporter
 from rollscope.callbacks import AlarmError, CheckpointCallback, HealthConfig
 from rollscope.cli import main
 from rollscope.core.host.delivery import Delivery
-from rollscope.core.records import Record
+from rollscope.core.records import Alarm, Record
 from rollscope.core.settings import plain
 from rollscope.loggers import ConsoleLogger, Logger, RunInfo, TensorBoardLogger, Video, WandbLogger
 from tests.helpers import one_env
@@ -24,26 +25,73 @@ from tests.readback import read_tensorboard, read_wandb
 RETURN = "episode/return/mean"
 
 
-def log_three_seeds(*loggers):
-    with Reporter(Monitor([]), loggers, config={"lr": 0.5}) as reporter:
-        reporter.log([{"critic/bias": 1, RETURN: score} for score in (1, 2, 6)], 8)
-        reporter.delivery.send_diagnosis("Diagnosis\nThe return went from 1 to 2.", 8, "", 0)
+def log_a_sweep(*loggers):
+    runs = [{"lr": lr, "seed": seed} for lr in (1, 2) for seed in range(3)]
+    with Reporter(Monitor([]), loggers, config={"gamma": 0.5}, runs=runs) as reporter:
+        for step, gain in [(80, 0), (100, 8)]:
+            reporter.log([{"critic/bias": 1, RETURN: gain + score} for score in (1, 2, 6, 4, 5, 9)], step)
 
 
-@pytest.mark.parametrize(("intervals", "charts"), [("all", 6), ("overview", 4)])
-def test_tensorboard_opens_on_the_return_with_a_band(tmp_path, intervals, charts):
-    log_three_seeds(TensorBoardLogger(tmp_path, intervals=intervals))
-    summary, *seeds = (read_tensorboard(tmp_path / name) for name in ("summary", "seed_0", "seed_2"))
-    assert min([*summary.overview, *summary.scalars]) == "0 overview/1 return"
-    assert summary.overview["0 overview/1 return"] == summary.scalars[RETURN] == [(8, 3)]
-    assert summary.overview["0 overview/3 diagnosis"][0][1].startswith(b"GIF")
-    assert summary.descriptions["0 overview/1 return"].startswith("Each episode's return")
-    assert len(summary.scalars) == charts
-    band = seeds[0].layout.category[0].chart[0].margin.series[0]
-    assert [summary.values(key) for key in (band.lower, band.value, band.upper)] == [
-        [pytest.approx(3 + side * 6.57, abs=0.1)] for side in (-1, 0, 1)
-    ]
-    assert seeds[0].session_group == seeds[1].session_group != summary.session_group == ""
+@pytest.fixture
+def cards(monkeypatch):
+    """The lines that are drawn on TensorBoard's cards."""
+    lines, draw = [], ImageDraw.ImageDraw.text
+
+    def text(pen, place, line, *arguments, **options):
+        lines.append(line)
+        draw(pen, place, line, *arguments, **options)
+
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", text)
+    return lines
+
+
+def test_a_sweeps_page_opens_on_the_best_setting_with_the_score_that_plot_gives(tmp_path, cards, capsys):
+    log_a_sweep(TensorBoardLogger(tmp_path), ConsoleLogger())
+    root, summary = read_tensorboard(tmp_path / "ranking"), read_tensorboard(tmp_path / "lr=2/summary")
+    assert min([*root.overview, *summary.overview, *summary.scalars]) == "0 overview/0 best setting"
+    assert "Best: lr=2" in cards
+    assert summary.overview["0 overview/0 final score"] == [(100, 12)]
+    assert summary.overview["0 overview/1 return"] == summary.scalars[RETURN] == [(80, 6), (100, 14)]
+    assert (summary.config["lr"], root.config, read_tensorboard(tmp_path / "lr=2/seed_0").config) == (
+        2,
+        {},
+        {},
+    )
+    score = re.search(r"lr=2: (12.00) \[(\S+), (\S+)\]", capsys.readouterr().err)
+    assert f"1. {score[0]}" in cards
+    assert root.tables["ranking"][0][1].rows[0][::2] == tuple(score[0].split(": "))
+    main(["plot", str(tmp_path), "--output", str(tmp_path / "a.md")])
+    assert "| lr=2 | 3 | {} | {} to {} |".format(*score.groups()) in (tmp_path / "a.md").read_text()
+
+
+@pytest.mark.parametrize("intervals", ["overview", "all"])
+def test_no_chart_is_empty_or_in_error_and_by_default_none_is_a_lone_bound(tmp_path, intervals):
+    log_a_sweep(TensorBoardLogger(tmp_path, intervals=intervals))
+    runs = {folder.name: read_tensorboard(folder) for folder in (tmp_path / "lr=1").iterdir()}
+    tags = [{*run.scalars, *run.overview} for run in runs.values()]
+    assert any(tag.endswith("ci_low") for own in tags for tag in own) == (intervals == "all")
+    charts = [chart for run in runs.values() for part in run.layout.category for chart in part.chart]
+    assert {chart.title for chart in charts} == {"return"}
+    for chart in charts:
+        for band in chart.margin.series:  # a run with some of a band's tags shows "Missing Tags"
+            assert {len({band.lower, band.value, band.upper} & own) for own in tags} == {0, 3}
+        for pattern in chart.multiline.tag:
+            assert any(re.match(pattern, tag) for own in tags for tag in own)
+    if intervals == "overview":
+        (tag,) = runs["ci_low"].overview
+        ends = [runs[name].overview[tag][0][1] for name in ("ci_low", "summary", "ci_high")]
+        assert ends == pytest.approx([-3.57, 3, 9.57], abs=0.1)
+
+
+def test_a_card_names_its_setting_and_every_seed_of_an_alarm(tmp_path, cards):
+    runs = [{"lr": 0.5, "gamma": gamma, "seed": seed} for gamma in (0.9, 1) for seed in range(3)]
+    with Reporter(Monitor([MetricsCallback("health")]), TensorBoardLogger(tmp_path), runs=runs) as reporter:
+        for step in range(4608, 55_297, 4608):
+            alarm = Alarm("kl_spike", "A, b.") if step == 55_296 else None
+            reporter.log([{RETURN: step / 100, "alarm": alarm}] * 6, step)
+    text = " ".join(cards)
+    assert "gamma=0.9 Final score, the IQM of 3 seeds: 525.3 [525.3, 525.3] It learns" in text
+    assert re.search(r"kl_spike at step 55,296\D+0\D+1\D+2", text)
 
 
 def test_wandb_hides_details_and_keeps_the_best_return(tmp_path):

@@ -1,0 +1,169 @@
+"""Read a folder of TensorBoard event files as a run."""
+
+import html
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+import numpy as np
+from tensorboardX.proto.types_pb2 import DT_DOUBLE, DT_FLOAT  # type: ignore[attr-defined]
+
+from rollscope.core.errors import InputError
+from rollscope.core.settings import flattened
+from rollscope.loggers.event_files import HParams, read_events
+from rollscope.loggers.jsonl_reader import Opener, Start
+from rollscope.loggers.names import OWN_EVENTS
+from rollscope.loggers.tensorboard_overview import SECTIONS
+from rollscope.runs import libraries
+from rollscope.runs.run import Curve, Run, is_wanted, joined, seconds_of_training
+
+_START = 1  # of SessionLog.SessionStatus
+_FLOATS = {DT_FLOAT: "<f4", DT_DOUBLE: "<f8"}
+
+Points = np.ndarray
+"""A row for each point: its step, its value, its wall time and the number of its file."""
+
+
+class _OwnStart(Start):
+    group: str = ""
+
+
+@dataclass
+class _Folder:
+    """What has been read of a folder's files, oldest first."""
+
+    points: dict[str, Points] = field(default_factory=dict)
+    texts: dict[str, tuple[int, str]] = field(default_factory=dict)
+    hparams: dict[str, object] = field(default_factory=dict)
+    starts: list[_OwnStart] = field(default_factory=list)
+    restarted_at: int | None = None
+
+    def read(self, path: Path, number: int, opener: Opener) -> None:
+        numbers: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+        with opener(path) as file:
+            for event in read_events(file):
+                step, time = event.step, event.wall_time
+                if not (values := event.summary.value) and event.session_log.status == _START:
+                    self._void_from(step)
+                    if path.suffix == OWN_EVENTS and event.session_log.msg:
+                        self.starts.append(msgspec.json.decode(event.session_log.msg, type=_OwnStart))
+                for value in values:
+                    if (scalar := value.simple_value) or (scalar := self._take(value, step)) is not None:
+                        numbers[value.tag].extend((step, scalar, time, number))
+        self._add({tag: np.frombuffer(own).reshape(-1, 4) for tag, own in numbers.items()})
+
+    def _take(self, value: Any, step: int) -> float | None:
+        """Return the number that a value holds, or else keep its text or its hyperparameters."""
+        tensor = value.tensor
+        if value.HasField("simple_value"):
+            return value.simple_value
+        if value.tag == "_hparams_/session_start_info":
+            hparams = HParams.FromString(value.metadata.plugin_data.content).session_start_info.hparams
+            self.hparams = {name: getattr(each, each.WhichOneof("kind")) for name, each in hparams.items()}
+        elif tensor.string_val:
+            self.texts.setdefault(value.tag, (step, tensor.string_val[0].decode(errors="replace")))
+        elif tensor.dtype in _FLOATS and not tensor.tensor_shape.dim:  # as TensorFlow 2 writes a scalar
+            packed = np.frombuffer(tensor.tensor_content, _FLOATS[tensor.dtype])
+            return next(iter([*tensor.float_val, *tensor.double_val, *packed]), 0.0)
+        return None
+
+    def _add(self, new: dict[str, Points]) -> None:
+        """A file that repeats the steps of a tag is a restart, and replaces them."""
+        repeated = [tag for tag in new if len(self.points.get(tag, ()))]
+        for tag in repeated:
+            self.points[tag] = self.points[tag][self.points[tag][:, 0] < new[tag][0, 0]]
+        if repeated:
+            self._void_from(step := int(max(new[tag][0, 0] for tag in repeated)))
+            if not any(len(self.points[tag]) for tag in repeated):
+                self.restarted_at = step
+        for tag, points in new.items():
+            self.points[tag] = np.concatenate([self.points.get(tag, points[:0]), points])
+
+    def _void_from(self, step: int) -> None:
+        self.points = {tag: points[points[:, 0] < step] for tag, points in self.points.items()}
+        self.texts = {tag: text for tag, text in self.texts.items() if text[0] < max(step, 1)}
+
+
+def run_in_events(
+    files: Sequence[Path], source: str, wanted: Sequence[str] | None, opener: Opener, notes: list[str]
+) -> Run | None:
+    """Return the run in the event files of one folder, or None if they hold no number."""
+    folder = _Folder()
+    for number, path in enumerate(files):
+        try:
+            folder.read(path, number, opener)
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+    points = {tag: _rewound(own) for tag, own in folder.points.items() if len(own)}
+    is_own = files[-1].suffix == OWN_EVENTS
+    library = None if is_own else libraries.library_of(points)
+    if library:
+        points = libraries.in_env_steps(points, library)
+    else:
+        points = {tag: own for tag, own in points.items() if not tag.startswith(SECTIONS)}
+    if not points:
+        return None
+    if folder.restarted_at is not None:
+        notes.append(f"{source} holds several starts from scratch, of which the last is taken.")
+
+    curves = {tag: joined([_curve(own)]) if is_own else _averaged(_curve(own)) for tag, own in points.items()}
+    settings = {name.replace("/", "."): libraries.parsed(value) for name, value in folder.hparams.items()}
+    # Only a copy has the same values at the same instants.
+    identity = str(min((own[0, 2], own[0, 1], tag) for tag, own in points.items()))
+    if library:
+        settings |= libraries.settings_of(files[0].parent, folder.texts, curves)
+        curves |= libraries.under_our_keys(curves, library)
+        run = Run(source, identity, settings, curves, _clock(points), library=library.name)
+        run.total_steps = total if isinstance(total := settings.get("total_timesteps"), int) else None
+    else:
+        starts = folder.starts or [_OwnStart(settings, id=identity, group=_group_of(files[0].parent))]
+        member = re.fullmatch(r"seed_(-?\d+)", files[0].parent.name)
+        run = Run(
+            source,
+            str(starts[-1].id),
+            dict(flattened(starts[-1].config, ".")),
+            curves,
+            _clock(points),
+            starts[-1].group,
+            int(member[1]) if member else None,
+            resume_step=starts[0].resume_step,
+            total_steps=starts[-1].total_steps,
+        )
+        for tag, (step, text) in folder.texts.items():
+            if tag.startswith("alarms/"):
+                run.alarms[tag.removeprefix("alarms/")] = step, html.unescape(text.replace("<br>", "\n"))
+    run.curves = {key: curve for key, curve in curves.items() if is_wanted(key, wanted)}
+    return run
+
+
+def _group_of(folder: Path) -> str:
+    name = (folder.parent if folder.name.startswith("seed_") else folder).name
+    return unquote(name) if "=" in name else ""
+
+
+def _rewound(points: Points) -> Points:
+    """Drop each point after which the steps went back to before it, as TensorBoard does."""
+    return points[points[:, 0] <= np.minimum.accumulate(points[::-1, 0])[::-1]]
+
+
+def _curve(points: Points) -> Curve:
+    return Curve(points[:, 0].astype(np.int64), points[:, 1])
+
+
+def _averaged(curve: Curve) -> Curve:
+    """Average the values of one step, such as the returns of episodes that end together."""
+    steps, places, counts = np.unique(curve.steps, return_inverse=True, return_counts=True)
+    return Curve(steps, np.bincount(places, curve.values / counts[places]))
+
+
+def _clock(points: dict[str, Points]) -> Curve:
+    densest = max(points.values(), key=len)
+    seconds = seconds_of_training(densest[:, 2], np.diff(densest[:, 3], prepend=0) > 0)
+    steps = np.unique(np.concatenate([own[:, 0] for own in points.values()]))
+    return Curve(steps.astype(np.int64), np.interp(steps, densest[:, 0], seconds))

@@ -1,0 +1,68 @@
+"""One stored run as the records that its diagnosis reads."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rollscope.core.errors import InputError
+from rollscope.core.host.scores import RETURN
+from rollscope.core.records import Alarm, Record
+from rollscope.loggers.jsonl_reader import read_runs, record_of
+from rollscope.runs.libraries import CLEANRL
+from rollscope.runs.loading import load, progress, sources_under
+from rollscope.runs.run import Curve, Run
+
+_REPORTS = 50
+
+
+def records_in(path: Path) -> list[tuple[list[Record], Mapping[str, object]]]:
+    """Return the records and the hyperparameters of the run at a path, or of each in a joined file."""
+    sources = sources_under([path], [])
+    places = sorted({source.place for source in sources})
+    if len(places) > 1 and places[0].resolve() != path.expanduser().resolve():
+        raise InputError(f"{path} holds {len(places)} runs. Name one run, such as {places[0]}.")
+    sources = [source for source in sources if source.place == places[0]]
+    for source in (source for source in sources if not source.is_events):
+        with progress([source]) as opener:
+            stored = read_runs(source.files[0], record_of, opener=opener)
+        if len(stored) > 1:
+            for number, run in enumerate(stored, start=1):
+                run.lines = [replace(each, group=f"#{number} {each.group}".strip()) for each in run.lines]
+        if stored:
+            return [(run.lines, run.latest.config) for run in stored]
+    runs, _ = load(file for source in sources for file in source.files)
+    return [([record for run in runs for record in _records_of(run, runs)], {})]
+
+
+def _records_of(run: Run, runs: Sequence[Run]) -> Iterator[Record]:
+    scalars: defaultdict[int, dict[str, float]] = defaultdict(dict)
+    for key, (steps, values) in (_as_reports(run) if run.library == CLEANRL.name else run.curves).items():
+        for step, value in zip(steps.tolist(), values.tolist(), strict=True):
+            scalars[step][key] = value
+    for step in sorted({*scalars, *(step for step, _ in run.alarms.values())}):
+        yield Record(
+            step,
+            scalars[step],
+            alarms=[Alarm(name, message) for name, (at, message) in run.alarms.items() if at == step],
+            num_runs=1 if run.member is None else len(runs),
+            group=run.group,
+            seed=run.member,
+            settings=run.settings,
+        )
+
+
+def _as_reports(run: Run) -> dict[str, Curve]:
+    """Gather CleanRL's single episodes into reports, which show how much episodes differ."""
+    edges = np.unique(np.linspace(0, run.last_step, _REPORTS + 1)[1:].round().astype(int))
+    curves = {}
+    for key in CLEANRL.tags.keys() & run.curves.keys():
+        reports, firsts = np.unique(np.searchsorted(edges, run.curves[key].steps), return_index=True)
+        parts = np.split(run.curves[key].values, firsts[1:])
+        for statistic in ("mean", "std", "min", "max") if key == RETURN else ("mean",):
+            with np.errstate(all="ignore"):
+                values = np.array([getattr(part, statistic)() for part in parts])
+            curves[key.replace("/mean", f"/{statistic}")] = Curve(edges[reports], values)
+    return curves
