@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollscope.core.settings import plain
 
 MASK = "***"
+_MOST_ENTRIES = 1000
 
 # These patterns read a name as lower-case words joined by `_`, without its digits.
 _CERTAIN_NAME = re.compile(
@@ -40,7 +42,16 @@ _SECRETS_IN_TEXT = (
 def masked(config: object) -> Any:
     """Return the config as loggers get it: plain JSON values, with `***` for each secret."""
     values = plain(config)
-    return Masker(values).tree(values)
+    return _abridged(Masker(values).tree(values))
+
+
+def _abridged(node: object, depth: int = 0) -> object:
+    """Replace data, such as an env's list of levels, with a checksum that still tells two runs apart."""
+    if depth and isinstance(node, list | dict) and len(node) > _MOST_ENTRIES:
+        return f"{len(node):,} entries, CRC {zlib.crc32(json.dumps(node).encode()):08x}"
+    if isinstance(node, dict):
+        return {key: _abridged(value, depth + 1) for key, value in node.items()}
+    return [_abridged(value, depth + 1) for value in node] if isinstance(node, list) else node
 
 
 def is_secret(name: object, value: object) -> bool:

@@ -9,7 +9,7 @@ import math
 import re
 import zlib
 from argparse import Namespace
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -88,6 +88,43 @@ def attributes(value: object) -> dict[str, object]:
         if name in _WRAPPED or (isinstance(each, int | float) if name.startswith("_") else _is_setting(each))
     }
     return {"class": type(value).__name__, **own}
+
+
+def constructor_values(value: object) -> dict[str, object]:
+    """Return the attributes that are named like a parameter of the object's constructors."""
+    constructors = (vars(kind).get("__init__") for kind in type(value).__mro__)
+    names = (
+        name
+        for each in constructors
+        if inspect.isfunction(each)
+        for name in inspect.signature(each).parameters
+    )
+    return {name: vars(value)[name] for name in names if name in vars(value)}
+
+
+def env_settings(env: object) -> dict[str, object]:
+    """Describe an env of pure functions, whose attributes are all settings, and the wrappers around it."""
+    options: dict[str, object] = {}
+    wrappers = []
+    while True:
+        own = getattr(env, "__dict__", {})
+        kept = {name: each for name, each in own.items() if _is_setting(each) or name == "_config"}
+        options = {name.lstrip("_"): each for name, each in kept.items()} | options
+        if (inner := next((own[name] for name in _WRAPPED if name in own), None)) is None:
+            return {"env": type(env).__name__, "env_options": options, "env_wrappers": wrappers}
+        wrappers.append(type(env).__name__)
+        env = inner
+
+
+def layer_settings(layers: Iterable[tuple[tuple[object, ...], object]]) -> dict[str, object]:
+    """Describe a network from `nnx.iter_modules`. Of flax's own layers, only sizes and rates are kept."""
+    described: dict[str, object] = {}
+    for path, layer in layers:
+        own = {name: each for name, each in attributes(layer).items() if not name.startswith("_")}
+        if type(layer).__module__.startswith("flax."):
+            own = {name: each for name, each in own.items() if type(each) in (str, int, float, tuple)}
+        described |= {".".join(map(str, path)): own} if path else own
+    return described
 
 
 def flattened(settings: Mapping[str, Any], separator: str, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from rollscope.callbacks.episodes.live import EpisodeCarry
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.core.errors import InputError
 from rollscope.core.masking import masked
-from rollscope.core.settings import attributes, flattened, plain
+from rollscope.core.settings import flattened, layer_settings, plain
 from rollscope.core.traced.state import Growing, MonitorState
 from rollscope.envs.vector import BaseEnv, options_of
 from rollscope.ppo.algorithm import Network, Optimizer, TrainState
@@ -35,7 +35,9 @@ def parts_of(env: BaseEnv, network: Network | None, optimizer: Optimizer | None)
     return masked(
         {
             "env_options": options_of(env),
-            "network": attributes(network) if isinstance(network, nnx.Module) else network,
+            "network": layer_settings(nnx.iter_modules(network))
+            if isinstance(network, nnx.Module)
+            else network,
             "optimizer": optimizer
             if optimizer is None or callable(optimizer)
             else _hyperparameters(optimizer),

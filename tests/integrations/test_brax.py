@@ -121,6 +121,12 @@ def test_episodes_agree_with_braxs_own_count(run):
         assert mean_over_all_episodes(run.memory, ours) == pytest.approx(last[f"episode/{theirs}"], rel=1e-5)
 
 
+def test_the_config_has_the_env_and_the_network(run):
+    config = run.memory.info.config
+    assert (config["env"], config["env_options"]) == ("Gamble", {"limit": 0.6, "broken_step": -1})
+    assert config["network_factory"]["policy_hidden_layer_sizes"] == [4]
+
+
 def test_the_notice_is_true(run):
     assert_notice_is_true(BRAX, run.memory)
 

@@ -156,6 +156,11 @@ def test_the_last_record_has_the_final_weights(run):
 
 def test_the_loggers_get_the_settings_and_are_closed(run):
     assert (run.memory.info.config["ppo"]["n_envs"], run.memory.info.total_steps) == (ENVS, UPDATES * STEPS)
+    assert (run.memory.info.config["env"], run.memory.info.config["network"]["class"]) == (
+        "Countdown",
+        type(make_networks()).__name__,
+    )
+    assert "'out_features': 4" in str(run.memory.info.config["network"])
     assert run.memory.closed
     assert run.config.ppo.logging_level == LoggingLevel.LOSSES
 

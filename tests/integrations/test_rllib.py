@@ -193,6 +193,7 @@ def test_the_last_record_has_the_last_losses_and_weights(run):
     weights = np.concatenate([np.ravel(array) for array in run.weights.values()])
     assert last["weights/std"] == pytest.approx(weights.std(), rel=1e-5)
     assert (run.memory.info.config["algorithm"], run.memory.closed) == ("PPO", True)
+    assert run.memory.info.config["model_config"]["fcnet_hiddens"] == [4]
 
 
 def test_each_evaluation_is_logged_once_at_its_step(run):
@@ -258,3 +259,10 @@ def test_what_cannot_be_watched_is_named():
         ours.watch({"env": "CartPole-v1"}, [])
     with pytest.raises(InputError, match="needs RLlib's new API stack"):
         ours.watch(old_stack_ppo(), [])
+
+
+def test_the_config_has_the_envs_options_and_schedules():
+    from rollscope.integrations.rllib.callback import settings_of
+
+    settings = settings_of(small_ppo(gravity=1).training(lr=[[0, 1e-3], [100, 0]]))
+    assert (settings["env_options"], settings["lr"]) == ({"gravity": 1}, [[0, 1e-3], [100, 0]])

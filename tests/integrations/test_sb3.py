@@ -15,6 +15,7 @@ import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
@@ -288,3 +289,33 @@ def test_the_monitors_score_is_the_return_with_the_clipped_sum_beside_it():
     watch(model.learn, [memory], "episodes")(STEPS)
     found = [memory.values(f"episode/{key}/mean") for key in ("return", "reward_sum", "is_success")]
     assert found == [[15], [2], [1]]
+
+
+def test_the_config_tells_settings_apart_and_seeds_not():
+    def config(env="Pendulum-v1", g=10, scale=1, seed=0, **settings):
+        def scaled(env):
+            return gym.wrappers.TransformReward(env, lambda reward: scale * reward)
+
+        envs = make_vec_env(env, seed=seed, env_kwargs={"g": g} if g else {}, wrapper_class=scaled)
+        memory = Memory()
+        watch(sb3.PPO("MlpPolicy", envs, seed=seed, **settings).learn, [memory], "losses")(0)
+        return {**memory.info.config, "seed": None}
+
+    configs = [
+        config(),
+        config(g=1),
+        config(scale=2),
+        config("CartPole-v1", g=None),
+        config(clip_range=0.1),
+        config(policy_kwargs={"net_arch": [4]}),
+        config(learning_rate=lambda remaining: 3e-4 * remaining),
+        config(learning_rate=lambda remaining: 3e-4 * remaining**2),
+    ]
+    assert len(set(map(str, configs))) == len(configs)
+    assert config(seed=1) == configs[0]
+    assert (configs[1]["env"], configs[1]["env_options"], configs[4]["clip_range"]) == (
+        "Pendulum-v1",
+        {"g": 1},
+        0.1,
+    )
+    assert configs[-1]["learning_rate"][::2] == [3e-4, 7.5e-5, 0]

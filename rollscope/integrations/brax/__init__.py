@@ -15,6 +15,7 @@ from rollscope.core.host.reporter import Reporter
 from rollscope.core.levels import BASIC, Level
 from rollscope.core.logger import Logger
 from rollscope.core.records import Record
+from rollscope.core.settings import env_settings
 from rollscope.core.signals.parameters import named_parameters
 from rollscope.integrations.brax.env import READS_ROLLOUTS, ObservedEnv, Schedule, observing_unrolls
 from rollscope.integrations.shared.calls import Arguments, Result, check_parameters, resolved
@@ -23,6 +24,7 @@ from rollscope.integrations.shared.relay import READS_PARAMS, Metrics, Relay
 
 __all__ = ["watch"]
 
+_NO_SETTINGS = ("environment", "progress_fn", "policy_params_fn", "save_checkpoint_path")
 _KEYS = {
     "training/policy_loss": "losses/actor/mean",
     "training/v_loss": "losses/critic/mean",
@@ -57,9 +59,8 @@ def watch(
         schedule = Schedule.of(given, relay.metrics.report_every)
         if relay.metrics.report_every == "auto" and relay.wants(READS_ROLLOUTS):
             warn_of_fixed_interval(schedule.report_every)
-        settings = {key: value for key, value in given.items() if isinstance(value, str | int | float)}
         running = relay.running(
-            settings,
+            _settings_of(given),
             total_steps=schedule.total_steps,
             callbacks=[_LengthsInEnvSteps(schedule.action_repeat), _OneLoop()],
             axis_name=schedule.axis_name,
@@ -80,6 +81,16 @@ def watch(
                 ) from error
 
     return watched
+
+
+def _settings_of(given: Mapping[str, Any]) -> dict[str, object]:
+    """Return the arguments that shape the run, with the envs by their settings."""
+    settings = {key: value for key, value in given.items() if key not in _NO_SETTINGS and value is not None}
+    if "restore_params" in settings:
+        settings["restore_params"] = True
+    if "eval_env" in settings:
+        settings["eval_env"] = env_settings(settings["eval_env"])
+    return settings | env_settings(given["environment"])
 
 
 def _with_observed_env(

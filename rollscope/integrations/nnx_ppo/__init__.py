@@ -9,11 +9,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from rollscope.core.errors import InputError, require
 from rollscope.core.levels import BASIC, NONE, Level
 from rollscope.core.logger import Logger
 from rollscope.core.records import Video
+from rollscope.core.settings import env_settings, layer_settings
 from rollscope.core.signals.parameters import named_parameters
 from rollscope.integrations.nnx_ppo.env import TappedEnv
 from rollscope.integrations.shared.calls import Arguments, Result, check_parameters, resolved
@@ -44,7 +46,8 @@ def watch(
         function, given = resolved(train, args, kwargs)
         hooks = _Hooks(relay, given, given["config"] or defaults())
         config = hooks.config
-        settings = dataclasses.asdict(config)
+        network = layer_settings(nnx.iter_modules(given["networks"]))
+        settings = {**dataclasses.asdict(config), **env_settings(given["env"]), "network": network}
         with relay.running(settings, total_steps=config.ppo.total_steps, step=hooks.first_step):
             return function(**given | hooks.arguments())
 

@@ -24,9 +24,14 @@ _LOSSES = {
 
 
 def settings_of(config: Any) -> dict[str, Any]:
-    """The hyperparameters that are plain values."""
-    plain = {key: value for key, value in config.to_dict().items() if isinstance(value, str | int | float)}
-    public = {key: value for key, value in plain.items() if not key.startswith("_")}
+    """Return the hyperparameters, with those of the network and the env."""
+    settings = config.to_dict() | {
+        "model_config": config.model_config,
+        "rl_module_spec": config._rl_module_spec,
+    }
+    settings["env_options"] = settings.pop("env_config")
+    del settings["model"]  # the old API stack's, which is refused
+    public = {key: value for key, value in settings.items() if not (key.startswith("_") or value is None)}
     return {"algorithm": getattr(config.algo_class, "__name__", None), **public}
 
 

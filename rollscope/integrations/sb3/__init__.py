@@ -26,7 +26,8 @@ def watch(
     """
     base = require("stable_baselines3.common.base_class", extra="sb3").BaseAlgorithm
     from rollscope.integrations.sb3.callback import UpdateCallback, with_callback
-    from rollscope.integrations.sb3.model import coverage_of, settings_of
+    from rollscope.integrations.sb3.model import coverage_of
+    from rollscope.integrations.sb3.settings import settings_of
 
     model: Any = getattr(learn, "__self__", None)
     if not isinstance(model, base) or learn != model.learn:

@@ -31,15 +31,6 @@ def coverage_of(model: Any) -> Coverage:
     return SBX_ON_POLICY if _train_states(model) else SB3_ON_POLICY
 
 
-def settings_of(model: Any) -> dict[str, Any]:
-    """The hyperparameters that are plain values."""
-    plain = {key: value for key, value in vars(model).items() if isinstance(value, str | int | float)}
-    public = {key: value for key, value in plain.items() if not key.startswith("_")}
-    for changing in ("num_timesteps", "start_time"):
-        public.pop(changing, None)
-    return {"algorithm": type(model).__name__, **public}
-
-
 def weights_of(model: Any) -> dict[str, Any]:
     """The trained arrays by path. Target networks are copies, and are left out."""
     if states := _train_states(model):
