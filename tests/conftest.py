@@ -16,6 +16,7 @@ os.environ.pop("WANDB_API_KEY", None)
 os.environ.update(
     JAX_PLATFORMS="cpu",
     MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_MODEL_CATALOG_URI="",
     RAY_USAGE_STATS_ENABLED="0",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",

@@ -76,6 +76,8 @@ class BaseEnv:
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         """Note the constructor's arguments, which tell this env from others of its class."""
+        if cls.__init__ is object.__init__ and (args or kwargs):  # which would now let them pass
+            raise TypeError(f"{cls.__name__}() takes no arguments")
         env = super().__new__(cls)
         options: dict[str, object] = {}
         with suppress(TypeError):  # `__init__` names what is wrong, and a copy is made with no arguments

@@ -40,12 +40,9 @@ class Claim:
     """Keeps other runs out of a file or folder. The system lets go of it when the process dies.
 
     The lock is on the path itself, so it leaves no lock file and holds under every name that the path has.
-
-    Args:
-        wait: Wait for another run's claim to end, instead of raising.
     """
 
-    def __init__(self, path: Path, *, wait: bool = False) -> None:
+    def __init__(self, path: Path) -> None:
         self._held = ExitStack()
         if sys.platform == "win32":  # it cannot open a folder, and its locks would block our own writes
             return
@@ -54,7 +51,7 @@ class Claim:
         descriptor = os.open(path, os.O_RDONLY)
         self._held.callback(os.close, descriptor)
         try:
-            is_ours = filelock.lock_descriptor(descriptor, blocking=wait)
+            is_ours = filelock.lock_descriptor(descriptor, blocking=False)
         except OSError:  # some network file systems have no locks
             return
         if not is_ours:

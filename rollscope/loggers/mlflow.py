@@ -1,8 +1,8 @@
 """The MLflow logger: which experiment and which runs it writes to."""
 
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -13,7 +13,6 @@ from rollscope.core.logger import Ending, Logger, Outcome, RunInfo
 from rollscope.core.masking import masked
 from rollscope.core.records import Record
 from rollscope.core.wording import encodable
-from rollscope.loggers.files import Claim
 from rollscope.loggers.names import SCORE_KEY, RunName, digest, main_run
 
 if TYPE_CHECKING:
@@ -47,9 +46,10 @@ class MlflowLogger(Logger):
 
     def start(self, info: RunInfo) -> None:
         try:
-            self._client = self._mlflow.MlflowClient(self._uri)
-            parent = self._parent()
-            experiment = self._chosen_experiment(parent)
+            with _alone_in(self._uri or self._mlflow.get_tracking_uri()):
+                self._client = self._mlflow.MlflowClient(self._uri)
+                parent = self._parent()
+                experiment = self._chosen_experiment(parent)
         except Exception as error:  # each kind of store has errors of its own
             raise InputError(f"MlflowLogger cannot start: {masked(str(error))}") from None
         if experiment.lifecycle_stage != "active":
@@ -116,29 +116,22 @@ class MlflowLogger(Logger):
 
     def _named(self, name: str) -> "Experiment":
         """Find or make an experiment, while other jobs may be doing the same."""
-        with ExitStack() as held:
-            if folder := self._store_folder():  # a file store would let each job make one of that name
-                held.callback(Claim(folder, wait=True).release)
+        if found := self._client.get_experiment_by_name(name):
+            return found
+        try:
+            return self._client.get_experiment(self._client.create_experiment(name))
+        except self._mlflow.MlflowException:
             if found := self._client.get_experiment_by_name(name):
                 return found
-            try:
-                return self._client.get_experiment(self._client.create_experiment(name))
-            except self._mlflow.MlflowException:
-                if found := self._client.get_experiment_by_name(name):
-                    return found
-                raise
-
-    def _store_folder(self) -> Path | None:
-        uri = urlsplit(str(self._client.tracking_uri))
-        folder = Path(url2pathname(uri.path))
-        return folder if uri.scheme in ("", "file") and folder.is_dir() else None
+            raise
 
     def _open(self, name: RunName, settings: dict[str, object]) -> "MlflowRun":
         from rollscope.loggers.mlflow_run import MlflowRun
 
         title = "-".join(filter(None, (encodable(self._name or self._info.id), name.joined("-"))))[:250]
         # A server does not say what it stores runs in, but only a file store makes ids this long.
-        on_files = bool(self._store_folder()) or len(self._experiment_id) >= _FILE_STORE_ID_DIGITS
+        is_folder = urlsplit(str(self._client.tracking_uri)).scheme in ("", "file")
+        on_files = is_folder or len(self._experiment_id) >= _FILE_STORE_ID_DIGITS
         run = MlflowRun(self._client, {**self._info.config, **settings}, self._count_lost, on_files=on_files)
         run.open(
             self._experiment_id,
@@ -150,3 +143,17 @@ class MlflowLogger(Logger):
 
     def _count_lost(self, records: int) -> None:
         self.lost += records
+
+
+@contextmanager
+def _alone_in(uri: str) -> Iterator[None]:
+    """Keep other jobs waiting, since each would set up a new local store, or an experiment in it, anew."""
+    import filelock  # it is slow to import
+
+    scheme, _, path, *_ = urlsplit(str(uri))
+    with ExitStack() as held:
+        if scheme in ("", "file", "sqlite"):
+            store = Path(url2pathname(path.removeprefix("/") if scheme == "sqlite" else path)).absolute()
+            with suppress(OSError, NotImplementedError):  # the folder takes no file, or no lock
+                held.enter_context(filelock.FileLock(f"{store}.lock"))
+        yield

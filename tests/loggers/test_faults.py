@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from rollscope.loggers import read_jsonl
+from rollscope.loggers import WandbLogger, read_jsonl
 from tests.loggers.wandb_server import WandbServer
 from tests.readback import mlflow_uri, read_mlflow_runs, read_tensorboard, read_wandb, read_wandb_runs
 
@@ -88,12 +88,20 @@ def test_wandb_delivers_every_row_after_500_and_429(run_online):
 
 def test_wandb_waits_out_a_rate_limit_at_the_end(launch):
     server = WandbServer(statuses=[429])
-    script = "with Delivery([WandbLogger(project='p', dir='.')], RunInfo()) as delivery: send(range(50))"
+    script = """
+import wandb
+logger, init = WandbLogger(project="p", dir="."), wandb.init
+wandb.init = lambda **arguments: print((run := init(**arguments)).settings.finish_timeout) or run
+with Delivery([logger], RunInfo()) as delivery:
+    send(range(50))
+"""
     try:
-        shown = launch(script, **server.environment).communicate(timeout=150)[1]
+        process = launch(script, WANDB_X_FILE_STREAM_RETRY_WAIT_MAX_SECONDS="2", **server.environment)
+        patience, shown = process.communicate(timeout=150)
     finally:
         server.stop()
     assert (server.statuses, [row["env_step"] for row in server.rows]) == ([], [*range(50)]), shown
+    assert 75 < float(patience) < WandbLogger.patience  # wandb's longest pause, which is shortened here
 
 
 TRIAL = """
