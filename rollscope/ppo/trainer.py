@@ -3,7 +3,7 @@
 import logging
 import statistics
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -138,13 +138,13 @@ class Trainer:
             resuming.check_for_training(checkpoint, self._settings(), allowed)
         self._fitting = True
         try:
-            with self._envs() as envs:
+            with self._envs(checkpoint.meta["updates"] if checkpoint else 0) as envs:
                 return self._fit(envs, checkpoint, allowed, resumes=bool(checkpoint or resume))
         finally:
             self._fitting = False
 
     def load_policy(self, directory: str | PathLike[str], *, best: bool = False) -> Policy:
-        """The policy of the latest checkpoint, or of the best."""
+        """Return the policy of the latest checkpoint, or of the best."""
         checkpoint = checkpoint_store.load(directory, best=best)
         resuming.check_for_acting(checkpoint, self._settings())
         with self._envs() as envs:
@@ -157,7 +157,7 @@ class Trainer:
         return {"env": self.env.name, **self.config.model_dump(mode="json"), "sweep": sweep, **self._parts}
 
     def _stored(self, folder: Path) -> Checkpoint | None:
-        """None for a job that has not reached its first checkpoint. Any other empty folder is a mistake."""
+        """Load the checkpoint. A job's own folder may have none yet; any other empty one is a mistake."""
         own = (each.directory.resolve() for each in self._callbacks if isinstance(each, CheckpointCallback))
         if checkpoint_store.saved_steps(folder) or folder.resolve() not in own:
             return checkpoint_store.load(folder)
@@ -167,12 +167,13 @@ class Trainer:
         return None
 
     @contextmanager
-    def _envs(self) -> Iterator[VectorEnv]:
-        """Outside any mesh that the user has set, since the program has one of its own."""
+    def _envs(self, updates: int = 0) -> Iterator[VectorEnv]:
+        """Make the envs, outside any mesh that the user has set, since the program has one of its own."""
+        seed = self.config.seed + (updates << 32)  # or envs on the host would replay their starts at a resume
         no_mesh = Mesh(np.empty((), object), ())  # JAX 0.9 does not take None for it
         with (
             jax.set_mesh(no_mesh),
-            closing(self.env.vectorized(self.config.num_envs, self.config.seed)) as envs,
+            closing(self.env.vectorized(self.config.num_envs, seed)) as envs,
         ):
             yield envs
 
@@ -232,13 +233,22 @@ class _EnvStatus(Callback):
 class _LatestScalars(Callback):
     def __init__(self) -> None:
         self._by_run: dict[tuple[str, int], dict[str, float]] = {}
+        self._shared: set[str] = set()  # keys that were logged once for all runs
 
     def on_report(self, record: Record, reporter: Reporter) -> None:
+        if record.num_runs == 1:
+            self._shared.update(record.scalars)
         self._by_run.setdefault((record.group, record.run), {}).update(record.scalars)
 
     def means(self) -> dict[str, float]:
+        """Average each key over a group's seeds, unless one of them has never had it."""
         by_key = defaultdict(list)
         for (group, _), scalars in self._by_run.items():
             for key, value in scalars.items():
-                by_key[join(group, key)].append(value)
-        return {key: statistics.fmean(values) for key, values in by_key.items()}
+                by_key[group, key].append(value)
+        seeds = Counter(group for group, _ in self._by_run)
+        return {
+            join(group, key): statistics.fmean(values)
+            for (group, key), values in by_key.items()
+            if len(values) == seeds[group] or key in self._shared
+        }

@@ -112,6 +112,7 @@ def test_a_trainers_callback_says_so_in_another_loop():
         ({"patience": 2}, [1, 2, 2, 3, 1, 1, 9], 5),
         ({"patience": 2, "min_delta": 0.5}, [1, 1.2, 1.4, 9], 2),
         ({"target": 5}, [[9, 0], [9, 1]], 1),
+        ({"target": 5}, [[9, None], [None, 0], [9, float("nan")], [9, None], [None, 1]], 4),
     ],
 )
 def test_early_stopping(options, values, stops_at):

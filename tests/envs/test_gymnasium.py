@@ -239,9 +239,11 @@ class Sparse(Scores):
     """Gives `score` on the last step, `bumped` once in every other episode, and `rare` in the third."""
 
     episodes = 0
+    seeds = []  # noqa: RUF012
 
     def reset(self, *, seed=None, options=None):
         self.episodes += 1
+        self.seeds += [seed] if seed else []
         return super().reset()
 
     def step(self, action):
@@ -267,12 +269,14 @@ def test_a_value_that_some_steps_lack_is_that_value(autoreset, metrics):
 
 
 @pytest.mark.heavy
-def test_a_checkpoint_resumes_with_more_metrics(tmp_path):
+def test_a_resumed_run_has_new_starts_and_may_have_more_metrics(tmp_path):
     def fit(updates, metrics):
         callbacks = MetricsCallback("episodes", episode_window=4), CheckpointCallback(tmp_path)
         env, config = make("gymnasium:sparse", env=Sparse, metrics=metrics), tiny_config(updates, num_envs=2)
         return Trainer(env, config, loggers=[], callbacks=callbacks).fit(resume=tmp_path).scalars
 
+    Sparse.seeds.clear()
     fit(1, [])
     scalars = fit(2, ["score"])
     assert (scalars["episode/total"], scalars["episode/score/mean"]) == (16, 7)
+    assert len(Sparse.seeds) == len(set(Sparse.seeds)) == 4

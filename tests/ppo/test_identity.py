@@ -23,7 +23,8 @@ pytestmark = pytest.mark.heavy
 
 SECRET = "s3cr3t-value-123"
 PAYING = f"{__name__}:Paying"
-TINY = ["train", "--num-envs=2", "--rollout-length=4", "--num-minibatches=1", "--level=episodes,losses"]
+TINY = ["train", "--num-envs=2", "--rollout-length=4", "--num-minibatches=1", "--level=episodes"]
+TINY += ["--hidden-sizes=2", "--learning-rate-schedule=constant"]  # so that runs of any length compile alike
 
 
 class Paying(Env):
@@ -39,6 +40,10 @@ class Paying(Env):
 
     def step(self, key, state, action):
         return Step(state, state, jnp.float32(self.pay), True)
+
+
+class Other(Paying):
+    pass
 
 
 def command(folder, *flags, steps=16):
@@ -110,13 +115,13 @@ def test_a_checkpoint_without_options_resumes_and_config_yaml_stands_in(run, cap
 
 
 def test_a_secret_option_is_stored_nowhere_and_the_run_resumes(tmp_path, capsys):
-    assert command(tmp_path, "--env", PAYING, *options(api_key=SECRET, scale=3)) == 0
-    assert logged_config(tmp_path)["env_options"] == {"scale": 3, "bonus": 0, "api_key": "***"}
+    assert command(tmp_path, "--env", PAYING, *options(api_key=SECRET, scale=101)) == 0
+    assert logged_config(tmp_path)["env_options"] == {"scale": 101, "bonus": 0, "api_key": "***"}
     assert command(tmp_path, "--resume", steps=24) == 2
     assert "Give this again: --env-option api_key=..." in capsys.readouterr().err
     assert command(tmp_path, "--resume", *options(api_key=f"{SECRET}-new"), steps=24) == 0
     assert main(["eval", str(tmp_path), "--episodes", "2", *options(api_key=SECRET)]) == 0
-    assert "The mean return of 2 episodes is 3" in capsys.readouterr().out
+    assert "The mean return of 2 episodes is 101" in capsys.readouterr().out
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
 
@@ -124,18 +129,22 @@ def test_a_secret_option_is_stored_nowhere_and_the_run_resumes(tmp_path, capsys)
 def test_a_sweep_over_envs_gives_each_a_run_of_its_own(tmp_path, capsys):
     assert command(tmp_path, "--sweep", "env=cartpole,pong") == 2
     assert not any(tmp_path.iterdir())
-    assert command(tmp_path, "--sweep", "env=cartpole,pendulum") == 0
+    assert command(tmp_path, "--sweep", f"env={PAYING},{__name__}:Other", *options(scale=100, bonus=1)) == 0
     assert command(tmp_path) == main(["eval", str(tmp_path)]) == 2
-    assert "Name one of its folders: cartpole, pendulum" in capsys.readouterr().err
+    folders = {env: next(tmp_path.glob(f"*-{env}")) for env in ("Paying", "Other")}
+    assert f"Name one of its folders: {folders['Paying'].name}, " in capsys.readouterr().err
     assert main(["train", "--resume", "--logdir", str(tmp_path), "--total-steps", "24"]) == 0
-    for env in ("cartpole", "pendulum"):
-        assert logged_config(tmp_path / env)["env"] == env
-        assert read_jsonl(tmp_path / env / "metrics.jsonl")[-1].step == 24
+    for env, folder in folders.items():
+        assert (logged_config(folder)["env"], logged_config(folder)["env_options"]["scale"]) == (env, 100)
+        assert read_jsonl(folder / "metrics.jsonl")[-1].step == 24
 
 
 def test_fit_compares_a_librarys_options_but_not_how_the_env_is_stepped(tmp_path):
     def fit(updates, allowed=(), **options):
-        env, config = make("gymnasium:Pendulum-v1", **options), tiny_config(updates, num_envs=2)
+        env, config = (
+            make("gymnasium:Pendulum-v1", **options),
+            tiny_config(updates, num_envs=2, learning_rate_schedule="constant"),
+        )
         trainer = Trainer(env, config, loggers=[], callbacks=[CheckpointCallback(tmp_path)])
         return trainer.fit(resume=tmp_path, allow_changes=allowed).step
 

@@ -20,20 +20,28 @@ class KeyWatcher:
         if mode not in ("max", "min"):
             raise InputError(f"`mode` must be 'max' or 'min', not {mode!r}.")
         self.key, self.sign = key, 1 if mode == "max" else -1
-        self._values: dict[str, list[float]] = {}
+        self._unscored: dict[tuple[str, int], float] = {}
+        self._runs: dict[str, list[int]] = {}
         self._other_keys: set[str] | None = set()
 
     def scores(self, record: Record) -> dict[str, float]:
-        """The new scores by group, once the last run's record of a report is in."""
-        if math.isfinite(value := record.scalars.get(self.key, math.nan)):
-            self._values.setdefault(record.group, []).append(self.sign * value)
+        """Return new scores by group, after a report's last record. A score waits for all of its seeds."""
+        self._runs.setdefault(record.group, []).append(record.run)
+        if self.key in record.scalars:
+            self._unscored[record.group, record.run] = self.sign * record.scalars[self.key]
             self._other_keys = None
         elif self._other_keys is not None:
             self._other_keys.update(record.scalars)
         if record.run < record.num_runs - 1:
             return {}
-        groups, self._values = self._values, {}
-        return {group: sum(values) / len(values) for group, values in groups.items()}
+        groups, self._runs = self._runs, {}
+        if self.key not in record.scalars and record.num_runs == 1:  # it may be a note among several runs
+            return {}
+        return {
+            group: sum(self._unscored.pop((group, run)) for run in runs) / len(runs)
+            for group, runs in groups.items()
+            if all(math.isfinite(self._unscored.get((group, run), math.nan)) for run in runs)
+        }
 
     def warn_if_never_seen(self, owner: str) -> None:
         if self._other_keys:
