@@ -105,7 +105,7 @@ def constructor_values(value: object) -> dict[str, object]:
 def env_settings(env: object) -> dict[str, object]:
     """Describe an env of pure functions, whose attributes are all settings, and the wrappers around it."""
     options: dict[str, object] = {}
-    wrappers = []
+    wrappers: list[str] = []
     while True:
         own = getattr(env, "__dict__", {})
         kept = {name: each for name, each in own.items() if _is_setting(each) or name == "_config"}
