@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx, struct
-from jax.extend.core import Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 
 from rollscope.core.errors import InputError
 from rollscope.reducers.tree import Tree
@@ -18,8 +18,8 @@ try:
 except ImportError:  # before jax 0.10
     from jax.core import get_opaque_trace_state
 
-Call = tuple[str, jax.Array, jax.Array]
-"""A layer's path, input and output."""
+Call = tuple[str, tuple[jax.Array, jax.Array] | None]
+"""A layer's path, with its input and output unless it ran under a transform."""
 
 
 class Activations(struct.PyTreeNode):
@@ -40,29 +40,26 @@ def capture_activations(network: nnx.Module | linen.Module, *args: Tree, **kwarg
     An nnx module takes the arguments of its call. A linen module takes those of its `apply`, which begin with
     its variables.
 
-    A layer is a module that owns a matrix of weights. Nonlinearities are plain functions and cannot be
-    hooked, so a layer's activation is read where the next layer takes it in. Layers that the network runs
-    under a transform of its own, such as `nnx.scan`, are left out.
+    A layer is a recurrent cell, or a module that owns a matrix of weights. Nonlinearities are plain functions
+    and cannot be hooked, so a layer's activation is read where the next layer takes it in. What the network
+    runs under a scan of its own, such as `nn.RNN`, counts as one layer.
     """
     if not isinstance(network, nnx.Module | linen.Module):
         raise InputError(f"capture_activations needs an nnx or linen module, not {type(network).__name__}.")
     recorded = _linen_calls if isinstance(network, linen.Module) else _nnx_calls
     paths: list[str] = []
+    scanned: list[str] = []
 
     def forward() -> list[tuple[jax.Array, jax.Array]]:
         calls = recorded(network, args, kwargs)
-        paths[:] = [path for path, _, _ in calls]
-        return [(taken, given) for _, taken, given in calls]
+        paths[:] = [path for path, ends in calls if ends]
+        scanned[:] = dict.fromkeys(path for path, ends in calls if not ends)
+        return [ends for _, ends in calls if ends]
 
-    sources = _sources(forward)
-    hidden: OrderedDict[str, jax.Array] = OrderedDict()
-    last = []
-    for call, (source, (taken, _)) in enumerate(zip(sources, forward(), strict=True)):
-        if source is not None:
-            hidden.setdefault(paths[source], taken)
-            if call not in sources:
-                last.append(paths[source])
-    return Activations(hidden, tuple(dict.fromkeys(last)))
+    program = jax.make_jaxpr(forward)()
+    inputs, last = _inputs_by_source(program.jaxpr, paths, scanned)
+    pruned = ClosedJaxpr(program.jaxpr.replace(outvars=list(inputs.values())), program.consts)
+    return Activations(OrderedDict(zip(inputs, jaxpr_as_fun(pruned)(), strict=True)), last)
 
 
 def _linen_calls(network: Any, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> list[Call]:
@@ -80,13 +77,14 @@ def _linen_calls(network: Any, args: tuple[Tree, ...], kwargs: dict[str, Tree]) 
     def record(
         method: Callable[..., Tree], args: tuple[Tree, ...], kwargs: dict[str, Tree], context: Any
     ) -> Tree:
-        given, module = method(*args, **kwargs), context.module
-        taken = [value for value in (*args, *kwargs.values()) if hasattr(value, "shape")]
-        is_call = context.method_name == "__call__" and module.path and get_opaque_trace_state() == trace
-        if is_call and taken and isinstance(given, jax.Array):
+        module, first = context.module, len(calls)
+        given = method(*args, **kwargs)
+        if context.method_name == "__call__" and module.path:
             weights = linen.meta.unbox(dict(module.variables.get("params", {}))).values()
-            if any(getattr(weight, "ndim", 0) >= 2 for weight in weights):
-                calls.append(("/".join(module.path), jnp.asarray(taken[0]), given))
+            if is_cell := isinstance(module, linen.RNNCellBase):
+                del calls[first:]  # its gates
+            if is_cell or any(getattr(weight, "ndim", 0) >= 2 for weight in weights):
+                calls.extend(_call("/".join(module.path), is_cell, (*args, *kwargs.values()), given, trace))
         return given
 
     with linen.intercept_methods(record):
@@ -99,18 +97,18 @@ def _nnx_calls(network: Any, args: tuple[Tree, ...], kwargs: dict[str, Tree]) ->
     calls: list[Call] = []
     trace = get_opaque_trace_state()
 
-    def recorder(path: str) -> Callable[[jax.Array, object], None]:
-        def record(taken: jax.Array, given: object) -> None:
-            if isinstance(given, jax.Array) and get_opaque_trace_state() == trace:
-                calls.append((path, jnp.asarray(taken), given))
+    def recorder(path: str, is_cell: bool) -> Callable[[tuple[Tree, ...], Tree], None]:
+        return lambda taken, given: calls.extend(_call(path, is_cell, taken, given, trace))
 
-        return record
-
-    for path, module in list(nnx.iter_modules(copy)):
+    modules = dict(nnx.iter_modules(copy))
+    cells = [path for path, module in modules.items() if isinstance(module, nnx.RNNCellBase)]
+    for path, module in modules.items():
         weights = [value for value in vars(module).values() if isinstance(value, nnx.Param)]
-        if path and callable(module) and any(jnp.ndim(weight.get_value()) >= 2 for weight in weights):
+        is_gate = any(path[: len(cell)] == cell != path for cell in cells)
+        is_layer = path in cells or any(jnp.ndim(weight.get_value()) >= 2 for weight in weights)
+        if path and callable(module) and is_layer and not is_gate:
             object.__setattr__(module, "__class__", _recording(type(module)))
-            object.__setattr__(module, "rollscope_record", recorder("/".join(map(str, path))))
+            object.__setattr__(module, "rollscope_record", recorder("/".join(map(str, path)), path in cells))
     nnx.capture(copy, nnx.Intermediate)(*args, **kwargs)  # gives `sow` somewhere to go
     return calls
 
@@ -120,24 +118,59 @@ def _recording(layer: Any) -> type:
     class Recording(layer):
         def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
             given = super().__call__(*args, **kwargs)
-            if taken := [value for value in (*args, *kwargs.values()) if hasattr(value, "shape")]:
-                self.rollscope_record(taken[0], given)
+            self.rollscope_record((*args, *kwargs.values()), given)
             return given
 
     return Recording
 
 
-def _sources(forward: Callable[[], list[tuple[jax.Array, jax.Array]]]) -> list[int | None]:
-    """For each call, the latest earlier call on which its input depends."""
-    program = jax.make_jaxpr(forward)().jaxpr
-    inputs, outputs = program.outvars[0::2], program.outvars[1::2]
-    made_by = {variable: call for call, variable in enumerate(outputs) if not isinstance(variable, Literal)}
-    latest: dict[Var, int] = {}
+def _call(path: str, is_cell: bool, taken: tuple[Tree, ...], given: Tree, trace: object) -> list[Call]:
+    """Pick a layer's input and output. A cell takes its memory first, and returns it first."""
+    if get_opaque_trace_state() != trace:
+        return [(path, None)]
+    arrays, output = (
+        [each for each in taken[is_cell:] if hasattr(each, "shape")],
+        given[-1] if is_cell else given,
+    )
+    return [(path, (jnp.asarray(arrays[0]), output))] if arrays and isinstance(output, jax.Array) else []
 
-    def source(variable: Var | Literal) -> int | None:
-        return None if isinstance(variable, Literal) else made_by.get(variable, latest.get(variable))
+
+def _inputs_by_source(
+    program: Jaxpr, paths: list[str], scanned: list[str]
+) -> tuple[dict[str, Var | Literal], tuple[str, ...]]:
+    """Find what each layer passes to a later one, and the layers that feed a head.
+
+    The program's results are the input and the output of each call in turn.
+    """
+    inputs, outputs = program.outvars[0::2], program.outvars[1::2]
+    calls = {
+        output: (path, taken)
+        for path, taken, output in zip(paths, inputs, outputs, strict=True)
+        if isinstance(output, Var)
+    }
+    layers: list[tuple[str, Var | Literal]] = []
+    latest: dict[Var, int] = {}
+    names = iter(scanned)
+
+    def source(variable: Var | Literal) -> int:
+        """Give the latest layer on which a value depends, or -1."""
+        return latest.get(variable, -1) if isinstance(variable, Var) else -1
 
     for equation in program.eqns:
-        if found := [call for call in map(source, equation.invars) if call is not None]:
-            latest.update(dict.fromkeys(equation.outvars, max(found)))
-    return [source(variable) for variable in inputs]
+        latest.update(dict.fromkeys(equation.outvars, max(map(source, equation.invars), default=-1)))
+        if equation.primitive.name == "scan" and scanned:
+            latest.update(dict.fromkeys(equation.outvars, len(layers)))
+            layers.append((next(names, f"scan_{len(layers)}"), max(reversed(equation.invars), key=source)))
+        for output in filter(calls.__contains__, equation.outvars):
+            latest[output] = len(layers)
+            layers.append(calls[output])
+
+    sources = [source(taken) for _, taken in layers]
+    hidden: dict[str, Var | Literal] = {}
+    for (_, taken), earlier in zip(layers, sources, strict=True):
+        if earlier >= 0:
+            hidden.setdefault(layers[earlier][0], taken)
+    last = (
+        layers[earlier][0] for index, earlier in enumerate(sources) if earlier >= 0 and index not in sources
+    )
+    return hidden, tuple(dict.fromkeys(last))
