@@ -41,33 +41,34 @@ REMARKS = ("time_limit_as_terminal", "observation_scale", "reward_constant")
 _POLICY: tuple[AlarmName, ...] = ("kl_spike", "entropy_collapse")
 _CRITIC: tuple[AlarmName, ...] = ("critic_explains_nothing",)
 _NETWORK: tuple[AlarmName, ...] = ("exploding_gradients", "dormant_units", "vanishing_gradients")
-_EFFECTS = (*_POLICY, *_CRITIC, *_NETWORK)
+EFFECTS = (*_POLICY, *_CRITIC, *_NETWORK)
+"""Alarms that almost any bug or poor setting may set off."""
 
-SYMPTOMS = ("nonfinite", "reward_constant", "time_limit_as_terminal", *_EFFECTS)
+SYMPTOMS = ("nonfinite", "reward_constant", "time_limit_as_terminal", *EFFECTS)
 """Alarms that name no bug in the loop. Any other does, and would make a setting look guilty."""
 
 CONSEQUENCES: dict[AlarmName, tuple[AlarmName, ...]] = {
     "nonfinite": (),
-    "learning_rate": ("params_not_updated", "actor_loss_mismatch", *_EFFECTS),
-    "params_not_updated": ("actor_loss_mismatch", *_EFFECTS),
-    "env_never_resets": ("observation_constant", "action_ignored", "reward_constant", *_EFFECTS),
-    "observation_constant": ("action_ignored", *_EFFECTS),
+    "learning_rate": ("params_not_updated", "actor_loss_mismatch", *EFFECTS),
+    "params_not_updated": ("actor_loss_mismatch", *EFFECTS),
+    "env_never_resets": ("observation_constant", "action_ignored", "reward_constant", *EFFECTS),
+    "observation_constant": ("action_ignored", *EFFECTS),
     "action_ignored": ("reward_constant", *_POLICY, *_CRITIC),
-    "reward_constant": _EFFECTS,
-    "observation_scale": _EFFECTS,
-    "log_prob_mismatch": ("first_ratio_error", "random_key_reused", "actor_loss_mismatch", *_EFFECTS),
-    "ratio_mismatch": ("first_ratio_error", *_EFFECTS),
+    "reward_constant": EFFECTS,
+    "observation_scale": EFFECTS,
+    "log_prob_mismatch": ("first_ratio_error", "random_key_reused", "actor_loss_mismatch", *EFFECTS),
+    "ratio_mismatch": ("first_ratio_error", *EFFECTS),
     "first_ratio_error": ("random_key_reused", "actor_loss_mismatch", "kl_spike"),
     "random_key_reused": _POLICY,
     "advantage_mismatch": ("value_target_mismatch", *_POLICY, *_CRITIC),
     "time_limit_as_terminal": (),
     "value_target_mismatch": ("actor_loss_mismatch", *_CRITIC),
-    "actor_loss_mismatch": _EFFECTS,
+    "actor_loss_mismatch": EFFECTS,
     "critic_loss_mismatch": (*_CRITIC, "dormant_units"),
     "entropy_sign": _POLICY,
     "optimiser_mismatch": _POLICY,
     "config_mismatch": (),
-    "stage_departs": _EFFECTS,
+    "stage_departs": EFFECTS,
     "kl_spike": ("entropy_collapse", *_CRITIC, "dormant_units", "vanishing_gradients"),
     "entropy_collapse": ("vanishing_gradients",),
     "exploding_gradients": ("dormant_units", *_CRITIC),

@@ -7,21 +7,28 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from rollscope.core.records import CheckState
-from rollscope.diagnosis.alarms import SYMPTOMS
+from rollscope.core.records import CheckState, StageState
+from rollscope.diagnosis.alarms import CONSEQUENCES, EFFECTS, SYMPTOMS
 from rollscope.diagnosis.findings import causes, outcomes
 from rollscope.diagnosis.findings.course import CannotTell, Course, Seen
 from rollscope.diagnosis.findings.history import Histories, History
+from rollscope.diagnosis.stages import STAGES
 
 Answer = TypeVar("Answer")
+State = TypeVar("State", CheckState, StageState)
 
 # The first of these suffice for a poor return. The others are usual in good runs, and explain a failed one.
 _SURE_CAUSES = (causes.learning_rate_too_low, causes.learning_rate_too_high, causes.exploration_ended)
 _LIKELY_CAUSES = (causes.critic_swamps_actor, causes.every_step_clipped, causes.actions_at_bounds)
-_RANKS = {rule.__name__: 1 for rule in (*_SURE_CAUSES, *_LIKELY_CAUSES)} | dict.fromkeys(SYMPTOMS, 2)
+_RANKS = (
+    {rule.__name__: 1 for rule in (*_SURE_CAUSES, *_LIKELY_CAUSES)}
+    | dict.fromkeys(SYMPTOMS, 2)
+    | {"stage_departs": 0}
+)
 _CHECKS_OF_PPO = ("kl_spike", "critic_explains_nothing")  # no other algorithm's records list them
 _RULES_OF_PPO = {rule.__name__ for rule in (*_SURE_CAUSES, causes.critic_swamps_actor)}
-_WORST_FIRST = ("failed", "not run", "undecided", "passed")
+_WORST_FIRST = ("failed", "departs", "not run", "undecided", "not judged", "passed", "matches")
+_NO_STAGES = "the run stored no replay, which takes Level.HEALTH"
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ class Diagnosis:
     Attributes:
         not_judged: For each finding of which the records cannot tell, what it would need.
         checks: The state of each alarm's check, in the seed where it is worst.
+        stages: The same for each stage of the update.
+        likely_cause: The first finding, if it names a bug or a setting.
     """
 
     group: str
@@ -63,6 +72,8 @@ class Diagnosis:
     findings: list[Finding]
     not_judged: dict[str, str]
     checks: list[CheckState]
+    stages: list[StageState]
+    likely_cause: str | None
 
 
 def diagnoses_of(histories: Histories, config: Mapping[str, Any]) -> list[Diagnosis]:
@@ -85,12 +96,24 @@ def _diagnosis_of(group: str, history: History, config: Mapping[str, Any]) -> Di
     ]
     findings = sorted(_merged(findings), key=_rank)
     found = {finding.name for finding in findings}
-    checks = _checks(history)
-    is_other_than_ppo = checks and not any(check.alarm in _CHECKS_OF_PPO for check in checks)
+    checks = _worst([seed.checks for seed in history.seeds.values()])
+    stages = _worst([seed.stages for seed in history.seeds.values()])
+    is_other_than_ppo = (stages or checks) and not (
+        len(stages) == len(STAGES) or any(check.alarm in _CHECKS_OF_PPO for check in checks)
+    )
     moot = found | (_RULES_OF_PPO if is_other_than_ppo else set())
     not_judged = {name: wanted for name, wanted in judge.not_judged.items() if name not in moot}
     return Diagnosis(
-        group, history.first_step, history.last_step, len(runs), results, findings, not_judged, checks
+        group,
+        history.first_step,
+        history.last_step,
+        len(runs),
+        results,
+        findings,
+        not_judged,
+        checks,
+        stages or [StageState(stage, "not judged", _NO_STAGES) for stage in STAGES],
+        findings[0].name if findings and _rank(findings[0])[0] < 2 else None,
     )
 
 
@@ -111,15 +134,27 @@ class _Judge:
             return [_finding(name, seed, seen) for name, seen in answers if seen]
 
         alarms = run.seed.alarms
-        yield from (Finding(name, "alarm", each.step, (seed,), each.message) for name, each in alarms.items())
-        bugs = [name for name in alarms if name not in SYMPTOMS]
+        bugs = sorted((name for name in alarms if name not in SYMPTOMS), key=_place_among_causes)
+        departures = [stage for stage in run.seed.stages.values() if stage.status == "departs"]
         blamed = [] if bugs else found(*_SURE_CAUSES)
         failures = found(outcomes.never_learnt, has_cause=bool(blamed)) + found(outcomes.collapsed)
+        if departures and (failures or blamed) and not bugs:
+            first = min(departures, key=lambda each: [*STAGES, each.stage].index(each.stage))
+            message = f"The first stage that matches no right formula is {first.stage}. {first.detail}"
+            blamed = [
+                Finding("stage_departs", "finding", (failures or blamed)[0].step, (seed,), message),
+                *blamed,
+            ]
         if not (bugs or blamed):
             blamed = found(*_LIKELY_CAUSES)
         cause = next(iter([*bugs, *(each.name for each in blamed), *alarms.keys() & {"nonfinite"}]), None)
+        for name, fired in alarms.items():
+            # An alarm's own message points to any bug from which it follows, but knows nothing of settings.
+            setting = cause if blamed and name in EFFECTS else None
+            yield Finding(name, "alarm", fired.step, (seed,), fired.message, setting)
         for finding in blamed + failures:
             yield replace(finding, follows_from=None if finding.name == cause else cause)
+        yield from found(outcomes.return_not_finite)
         yield from found(outcomes.evaluation_flat)
 
 
@@ -136,14 +171,23 @@ def _merged(findings: list[Finding]) -> Iterator[Finding]:
         yield replace(alike[0], seeds=tuple(finding.seeds[0] for finding in alike))
 
 
-def _rank(finding: Finding) -> int:
-    """Bugs, then settings, then symptoms, then outcomes."""
-    return _RANKS.get(finding.name, 0 if finding.kind == "alarm" else 3)
+def _rank(finding: Finding) -> tuple[int, int]:
+    """Put bugs first, with causes before their effects, and then settings, symptoms and outcomes."""
+    rank = _RANKS.get(finding.name, 0 if finding.kind == "alarm" else 3)
+    return rank, 0 if rank else _place_among_causes(finding.name)
 
 
-def _checks(history: History) -> list[CheckState]:
-    by_alarm = defaultdict(list)
-    for seed in history.seeds.values():
-        for alarm, check in seed.checks.items():
-            by_alarm[alarm].append(check)
-    return [min(states, key=lambda check: _WORST_FIRST.index(check.status)) for states in by_alarm.values()]
+def _place_among_causes(alarm: str) -> int:
+    return [*CONSEQUENCES, alarm].index(alarm)
+
+
+def _worst(seeds: list[dict[str, State]]) -> list[State]:
+    """Keep each check or stage as it stands in the seed where it is worst."""
+    names = dict.fromkeys(name for states in seeds for name in states)
+    return [
+        min(
+            (states[name] for states in seeds if name in states),
+            key=lambda each: _WORST_FIRST.index(each.status),
+        )
+        for name in names
+    ]

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from rollscope.core.settings import plain
-from rollscope.core.wording import counted, printable
+from rollscope.core.wording import printable
 from rollscope.diagnosis.findings import keys
 from rollscope.diagnosis.findings.course import number
 from rollscope.diagnosis.summary import Diagnosis, Finding, Result
@@ -66,20 +66,34 @@ def _lines(diagnosis: Diagnosis) -> Iterator[str]:
     yield f"Diagnosis{seeds}, from the reports of steps {diagnosis.first_step:,} to {diagnosis.last_step:,}"
     if diagnosis.results:
         yield _result(diagnosis.results)
-    if not diagnosis.findings:
+    if diagnosis.likely_cause:
+        yield f"The likely cause of trouble is {diagnosis.likely_cause}."
+    elif not diagnosis.findings and any(stage.status == "departs" for stage in diagnosis.stages):
+        yield "No alarm fired, but a stage departs from the usual formulas: a bug, unless you meant it."
+    elif not diagnosis.findings:
         yield "No alarm fired, and nothing was found."
     for finding in diagnosis.findings:
         yield f"{_heading(finding, several)}: {' '.join(finding.message.splitlines())}"
+    yield from _stages(diagnosis)
 
     def checks(status: str) -> list[tuple[str, str]]:
         return [(check.alarm, check.detail) for check in diagnosis.checks if check.status == status]
 
-    if passed := checks("passed"):
-        yield f"{counted(len(passed), 'check')} passed."
-        yield from dict.fromkeys(f"  Inferred: {detail}" for _, detail in passed if detail)
+    yield from dict.fromkeys(f"Inferred: {detail}" for _, detail in checks("passed") if detail)
     yield from _by_reason("Checks undecided", "({})", checks("undecided"))
     yield from _by_reason("Checks not run", "for want of {}", checks("not run"))
-    yield from _by_reason("Not judged", "for want of {}", diagnosis.not_judged.items())
+    yield from _by_reason("Findings not judged", "for want of {}", diagnosis.not_judged.items())
+
+
+def _stages(diagnosis: Diagnosis) -> Iterator[str]:
+    if judged := [stage for stage in diagnosis.stages if stage.status != "not judged"]:
+        yield "Stages of the update:"
+    for stage in judged:
+        told = [each.name for each in diagnosis.findings if stage.detail and stage.detail in each.message]
+        detail = f"see {told[0]} above" if told and stage.status == "departs" else stage.detail
+        yield f"  {stage.stage} {stage.status}: {detail}"
+    unjudged = ((stage.stage, stage.detail) for stage in diagnosis.stages if stage.status == "not judged")
+    yield from _by_reason("Stages not judged", "({})", unjudged)
 
 
 def _result(results: list[Result]) -> str:

@@ -77,4 +77,5 @@ def ppo_loss(
         value_target=batch.value_target,
         valid=batch.valid,
         advantage=advantage,
+        log_prob=log_prob,
     )

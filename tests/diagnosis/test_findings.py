@@ -5,7 +5,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from rollscope.core.records import Alarm, CheckState, Record
+from rollscope.core.records import Alarm, CheckState, Record, StageState
 from rollscope.diagnosis.text import as_json, as_text
 from tests.diagnosis.made import (
     COLLAPSING,
@@ -95,6 +95,12 @@ FAULTY = {
     "flat, from a new policy": (-FLAT, {"draw": normal, "others": {ENTROPY: 1.42}}, "never_learnt"),
     "falling": (-RISING, {"draw": cost, "others": {"episode/length/mean": 200}}, "never_learnt"),
     "collapsing": (COLLAPSING, {}, "collapsed"),
+    "from 500 down to 200": (
+        np.interp(np.arange(100), [0, 40, 60, 80], [20, 500, 500, 200]),
+        {},
+        "collapsed",
+    ),
+    "mostly NaN": (np.r_[FLAT[:3], np.full(97, np.nan)], {}, "return_not_finite"),
     "slow": (np.linspace(20, 45, 100), {"others": TINY_STEPS}, "learning_rate_too_low"),
     "still": (FLAT[:20], {"others": {"learning_rate": 1e-6}}, "learning_rate_too_low never_learnt"),
     "wild": (RISING, {"others": {KL: 0.9}}, "learning_rate_too_high"),
@@ -177,25 +183,62 @@ def test_checks_are_grouped_and_the_latest_of_each_seed_stands():
         ),
     ]
     text = as_text(diagnosed(records))
-    assert "1 check passed.\n  Inferred: γ = 0.99\n" in text
+    assert "\nInferred: γ = 0.99\n" in text
     assert (
         f"Checks undecided:\n  keys (too few draws)\nChecks not run:\n  a, b for want of {wanted}\n" in text
     )
     assert "Alarm own at step 2 in seed 0: \\x1b[2Jgone" in text
 
 
-@pytest.mark.parametrize(
-    ("later", "expected"),
-    [
-        ([("passed", ""), ("undecided", "no fit")], ("passed", "γ = 0.99 (earlier in the run)")),
-        ([("passed", ""), ("passed", "γ = 0.9")], ("passed", "γ = 0.9")),
-        ([("failed", "")], ("failed", "")),
-    ],
-)
-def test_what_was_inferred_outlasts_a_blur(later, expected):
-    states = [("passed", "γ = 0.99"), *later]
-    records = [Record(step, checks=[CheckState("gae", *state)]) for step, state in enumerate(states)]
-    assert list(diagnosed(records).checks) == [CheckState("gae", *expected)]
+DEPARTURE = StageState("targets", "departs", "The target is 3.")
+STAGES = [
+    StageState("rollout", "not judged", "pass obs"),
+    StageState("advantages", "matches", "GAE"),
+    DEPARTURE,
+]
+
+
+def with_stages(levels):
+    records = records_of(levels)
+    records[0].stages += [*STAGES, StageState("ratio", "departs", "It is 2.")]
+    records[9].stages.append(StageState("advantages", "not judged", "too few steps"))
+    return diagnosed(records)
+
+
+def test_a_departure_is_only_shown_while_the_run_learns():
+    diagnosis = with_stages(RISING)
+    assert (diagnosis.findings, diagnosis.likely_cause) == ([], None)
+    assert json.loads(as_json([diagnosis]))["stages"][:3] == [vars(stage) for stage in STAGES]
+    text = as_text(diagnosis)
+    assert "nothing was found" not in text
+    assert "  advantages matches: GAE\n  targets departs: The target is 3.\n" in text
+    assert "Stages not judged:\n  rollout (pass obs)\n" in text
+
+
+def test_the_first_departure_is_the_likely_cause_of_a_run_that_fails():
+    diagnosis = with_stages(FLAT)
+    cause, effect = diagnosis.findings
+    assert diagnosis.likely_cause == cause.name == effect.follows_from == "stage_departs"
+    assert cause.message.endswith("is targets. The target is 3.")
+
+
+def test_a_run_from_before_the_stages_has_none_judged():
+    diagnosis = diagnosed([Record(1, checks=[CheckState("advantage_mismatch", "passed")])])
+    assert [stage.status for stage in diagnosis.stages] == ["not judged"] * 9
+    assert "passed" not in as_text(diagnosis)
+
+
+def test_a_tiny_rate_is_quoted_as_it_was_set_and_leads_its_symptoms():
+    records = records_of(FLAT, {KL: 1e-9, "learning_rate": 1e-6 * ANNEALED})
+    records[20].alarms.append(Alarm("critic_explains_nothing", ""))
+    cause, symptom, _ = diagnosed(records).findings
+    assert "learning rate of 1e-06" in cause.message
+    assert cause.message.endswith("Try a learning rate near 0.0003.")
+    assert symptom.follows_from == cause.name == "learning_rate_too_low"
+
+
+def test_without_the_rate_the_advice_follows_from_the_size_of_the_steps():
+    assert "about 1,000 times higher" in diagnosed(records_of(FLAT, {KL: 5e-9})).findings[0].message
 
 
 def test_values_that_overflow_still_give_strict_json():

@@ -9,17 +9,19 @@ from rollscope.diagnosis.findings.course import LEAST_REPORTS, CannotTell, Cours
 _SMALL_STEPS = {
     keys.KL: ("an approximate KL", 0.005, 1e-4),
     keys.UPDATE_RATIO: ("an update ratio", 0.001, 2e-4),
-    keys.RATE: ("a learning rate", 0.0003, 4e-5),
+    keys.RATE: ("a peak learning rate", 0.0003, 4e-5),
 }
 _ROUNDING_KL = 1e-12
 _HIGH_KL, _RUINOUS_KL = 0.1, 0.25
 
 
 def learning_rate_too_low(run: Course) -> Seen | None:
-    """Read from the first half of the run, since an annealed rate ends near zero."""
+    """Read the rate at its peak and the rest from the first half, since an annealed rate ends near zero."""
     returns = run.all_returns
     curves = {key: run.seed.curve(key) for key in _SMALL_STEPS}
     sizes = {key: float(np.median(curve.part(0, 0.5))) for key, curve in curves.items() if curve.values.size}
+    if keys.RATE in sizes:
+        sizes[keys.RATE] = float(curves[keys.RATE].values.max())
     if abs(sizes.get(keys.KL, 1)) < _ROUNDING_KL:  # as with one gradient step for each rollout
         del sizes[keys.KL]
     if not sizes:
@@ -40,8 +42,16 @@ def learning_rate_too_low(run: Course) -> Seen | None:
     return Seen(
         step,
         f"Updates had {seen}, and by step {step:,} the return went only from {number(returns.start)} to "
-        f"{number(returns.end)}. The policy hardly moves. Try a learning rate 10 to 100 times higher.",
+        f"{number(returns.end)}. The policy hardly moves. Try a learning rate {_better_rate(sizes)}.",
     )
+
+
+def _better_rate(sizes: dict[str, float]) -> str:
+    if keys.RATE in sizes:
+        return f"near {_SMALL_STEPS[keys.RATE][1]}"
+    key = keys.UPDATE_RATIO if keys.UPDATE_RATIO in sizes else keys.KL
+    shortfall = _SMALL_STEPS[key][1] / max(sizes[key], _ROUNDING_KL)
+    return f"about {float(f'{shortfall**0.5 if key == keys.KL else shortfall:.1g}'):,.0f} times higher"
 
 
 def learning_rate_too_high(run: Course) -> Seen | None:

@@ -72,7 +72,10 @@ class Course:
         returns = self.returns
         peak = float(returns.smooth.max())
         gain, late = peak - returns.start, returns.curve.part(0.85, 1)
-        if not returns.is_clear(gain) or len(late) < 3 or late.mean() > returns.start + gain / 4:
+        lost = peak - late.mean()
+        # The peak is the luckiest of many values, so a partial fall must stand out further from the noise.
+        has_fallen = lost >= 0.75 * gain or (lost > gain / 2 and returns.is_clear(lost, errors=7))
+        if len(late) < 3 or not returns.is_clear(gain) or not has_fallen:
             return None
         index = int(np.flatnonzero(returns.smooth > peak - gain / 2)[-1]) + 1
         return index if index < len(returns.smooth) else None

@@ -1,18 +1,18 @@
 """What is kept of a run's records for its diagnosis. Its size does not grow with the run."""
 
+import math
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from rollscope.core.records import SUMMARY_RUN, CheckState, Record, seed_of
+from rollscope.core.records import SUMMARY_RUN, CheckState, Record, StageState, seed_of
 from rollscope.core.settings import plain
-from rollscope.diagnosis.findings.keys import watched
+from rollscope.diagnosis.findings.keys import RETURN, watched
 
 _OPENING_ROWS = 16  # never merged, since a long run may do all its learning in them
 _MOST_ROWS = _OPENING_ROWS + 128
 _MOST_ALARMS = 64
-_EARLIER = " (earlier in the run)"
 
 
 class Row(msgspec.Struct):
@@ -57,28 +57,36 @@ class Fired(msgspec.Struct):
     message: str
 
 
-def _standing(earlier: CheckState, later: CheckState) -> CheckState:
-    """What was inferred outlasts a later blur, such as that of a reward scale which keeps moving."""
-    is_blurred = later.status == "undecided" or (later.status == "passed" and not later.detail)
-    if is_blurred and earlier.status == "passed" and earlier.detail:
-        return CheckState(later.alarm, "passed", earlier.detail.removesuffix(_EARLIER) + _EARLIER)
-    return later
-
-
 class Seed(msgspec.Struct):
-    """One seed's curves, alarms and checks. When the rows run out, neighbours merge."""
+    """One seed's curves, alarms, checks and stages. When the rows run out, neighbours merge.
+
+    Attributes:
+        returns: How many reports had a return. `broken_returns` counts those in which it was not finite.
+    """
 
     rows: list[Row] = []
     reports_a_row: int = 1
     alarms: dict[str, Fired] = {}
     checks: dict[str, CheckState] = {}
+    stages: dict[str, StageState] = {}
+    returns: int = 0
+    broken_returns: int = 0
 
     def add(self, record: Record) -> None:
         for alarm in record.alarms:
             if len(self.alarms) < _MOST_ALARMS:
                 self.alarms.setdefault(alarm.name, Fired(record.step, alarm.message))
+        # A verdict outlasts a later lack of evidence, as after a resume.
         for check in record.checks:
-            self.checks[check.alarm] = _standing(self.checks.get(check.alarm, check), check)
+            if check.status != "undecided" or check.alarm not in self.checks:
+                self.checks[check.alarm] = check
+        for stage in record.stages:
+            if stage.status != "not judged" or stage.stage not in self.stages:
+                self.stages[stage.stage] = stage
+        mean, broken = record.scalars.get(f"{RETURN}/mean"), record.scalars.get(f"{RETURN}/nonfinite")
+        if mean is not None or broken:
+            self.returns += 1
+            self.broken_returns += mean is None or not math.isfinite(mean)
         if values := watched(record.scalars):
             row = self._row_for(record.step)
             for key, value in values.items():

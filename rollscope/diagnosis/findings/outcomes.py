@@ -15,6 +15,19 @@ _PRECURSORS = {
 }
 
 
+def return_not_finite(run: Course) -> Seen | None:
+    """A loop may log NaN for a report in which no episode ended, so it takes most of them."""
+    broken, reports = run.seed.broken_returns, run.seed.returns
+    if broken < 3 or broken <= reports / 2:
+        return None
+    return Seen(
+        run.seed.rows[-1].step if run.seed.rows else 0,
+        f"The return was not finite in {broken:,} of {reports:,} reports, so the others say little. Look "
+        "for a NaN in the rewards. If it only means that no episode ended, leave the key out of those "
+        "reports.",
+    )
+
+
 def never_learnt(run: Course, *, has_cause: bool) -> Seen | None:
     """Without a known cause, a flat return may be a slow start, or a task that was solved already."""
     if not run.is_flat:
