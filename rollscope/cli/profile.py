@@ -176,6 +176,7 @@ def _print_summary(summary: dict[str, Any]) -> None:
             value = "undefined" if summary[name] is None else summary[name]
             rows.append((name, value, format_interval(summary[f"{name}_interval"]), remark))
     rows += [(name, summary[name], "", "") for name in MEASURES if summary[name] is not None]
+    rows = [row for row in rows if row[:2] != ("shaping_only_rate", 0)]
     rows += [(f"component/{name}", mean, "", "") for name, mean in summary["components"].items()]
     print_table(Table(("measure", "value", "95% interval", ""), tuple(rows)))
     if len(summary["breakdown"]) > 1:

@@ -12,6 +12,7 @@ from rollscope.diagnosis.alarms import CONSEQUENCES, EFFECTS, SYMPTOMS
 from rollscope.diagnosis.findings import causes, outcomes
 from rollscope.diagnosis.findings.course import CannotTell, Course, Seen
 from rollscope.diagnosis.findings.history import Histories, History
+from rollscope.diagnosis.grpo import findings as grpo
 from rollscope.diagnosis.stages import STAGES
 
 Answer = TypeVar("Answer")
@@ -87,7 +88,8 @@ def _diagnosis_of(group: str, history: History, config: Mapping[str, Any]) -> Di
     with np.errstate(all="ignore"):  # a broken run's values may overflow
         runs = {index: Course(seed, config) for index, seed in sorted(history.seeds.items())}
         findings = [finding for index, run in runs.items() for finding in judge.of_seed(index, run)]
-        if odd := judge.ask(outcomes.seed_differs, runs):
+        has_groups = any(map(grpo.has_groups, runs.values()))
+        if not has_groups and (odd := judge.ask(outcomes.seed_differs, runs)):
             findings.append(_finding("seed_differs", *odd))
     results = [
         Result(index, f"{returns.name}/mean", returns.start, returns.end)
@@ -103,6 +105,7 @@ def _diagnosis_of(group: str, history: History, config: Mapping[str, Any]) -> Di
     )
     moot = found | (_RULES_OF_PPO if is_other_than_ppo else set())
     not_judged = {name: wanted for name, wanted in judge.not_judged.items() if name not in moot}
+    unjudged = grpo.STAGE_NEEDS if has_groups else dict.fromkeys(STAGES, _NO_STAGES)
     return Diagnosis(
         group,
         history.first_step,
@@ -112,7 +115,7 @@ def _diagnosis_of(group: str, history: History, config: Mapping[str, Any]) -> Di
         findings,
         not_judged,
         checks,
-        stages or [StageState(stage, "not judged", _NO_STAGES) for stage in STAGES],
+        stages or [StageState(stage, "not judged", why) for stage, why in unjudged.items()],
         findings[0].name if findings and _rank(findings[0])[0] < 2 else None,
     )
 
@@ -134,6 +137,10 @@ class _Judge:
             return [_finding(name, seed, seen) for name, seen in answers if seen]
 
         alarms = run.seed.alarms
+        if grpo.has_groups(run):
+            yield from (Finding(name, "alarm", at.step, (seed,), at.message) for name, at in alarms.items())
+            yield from found(*grpo.RULES)
+            return
         bugs = sorted((name for name in alarms if name not in SYMPTOMS), key=_place_among_causes)
         departures = [stage for stage in run.seed.stages.values() if stage.status == "departs"]
         blamed = [] if bugs else found(*_SURE_CAUSES)

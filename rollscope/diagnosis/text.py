@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from rollscope.core.settings import plain
 from rollscope.core.wording import printable
 from rollscope.diagnosis.findings import keys
 from rollscope.diagnosis.findings.course import number
+from rollscope.diagnosis.grpo.keys import REWARD, SEE
 from rollscope.diagnosis.summary import Diagnosis, Finding, Result
 
 _WIDTH = 100
@@ -27,7 +29,7 @@ def as_text(diagnosis: Diagnosis) -> str:
     return "\n".join(
         textwrap.fill(
             printable(line),
-            _WIDTH,
+            sys.maxsize if line.lstrip().startswith(SEE) else _WIDTH,  # a command is copied whole
             subsequent_indent="    ",
             break_long_words=False,
             break_on_hyphens=False,
@@ -73,7 +75,9 @@ def _lines(diagnosis: Diagnosis) -> Iterator[str]:
     elif not diagnosis.findings:
         yield "No alarm fired, and nothing was found."
     for finding in diagnosis.findings:
-        yield f"{_heading(finding, several)}: {' '.join(finding.message.splitlines())}"
+        message, _, command = " ".join(finding.message.splitlines()).partition(f" {SEE}")
+        yield f"{_heading(finding, several)}: {message}"
+        yield from [f"    {SEE}{command}"] * bool(command)
     yield from _stages(diagnosis)
 
     def checks(status: str) -> list[tuple[str, str]]:
@@ -100,6 +104,7 @@ def _result(results: list[Result]) -> str:
     ends = [result.end for result in results]
     start, end = statistics.median(result.start for result in results), statistics.median(ends)
     name = "return" if results[0].key.startswith(keys.RETURN) else "evaluation return"
+    name = "reward" if results[0].key.startswith(REWARD) else name
     line = f"The {name} went from {number(start)} to {number(end)}"
     if len(results) > 1:
         line += f" (medians; the seeds ended between {number(min(ends))} and {number(max(ends))})"

@@ -11,19 +11,22 @@ from rollscope.core.errors import InputError, checked_count, warn_user
 from rollscope.core.host.delivery import Delivery
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Record
-from rollscope.datasets.formats.batch import LARGEST_FIGURE, Extra, TaskId
+from rollscope.datasets.formats.batch import Extra, TaskId
 from rollscope.datasets.formats.values import as_answer, as_id
+from rollscope.datasets.live.arrays import numbers, plain, tokens_of
 from rollscope.datasets.profile.curves import Curves, Outcomes
 from rollscope.datasets.profile.report import Report, prefixed
 from rollscope.datasets.profile.schema import ProfileConfig
-from rollscope.datasets.profile.tally import MOST_COMPONENTS, Floats, RewardCounts, Tally
+from rollscope.datasets.profile.tally import MOST_COMPONENTS, Floats, Indices, RewardCounts, Tally
 from rollscope.datasets.profile.verdicts import ASSUMED_THRESHOLD
+from rollscope.diagnosis.grpo.step import Step
+from rollscope.diagnosis.grpo.watch import Watch
 
 SECONDS_BETWEEN_TABLES = 60  # a table costs wandb a file and an upload
 
 
 class LiveProfile:
-    """Logs the figures of each step's groups of rollouts, as `rollscope profile --logdir` does for a file.
+    """Logs the figures of each step's groups of rollouts, and raises an alarm where the step is wrong.
 
     Example:
         with LiveProfile([TensorBoardLogger("runs/grpo")], ProfileConfig(k=(1, 8))) as live:
@@ -47,7 +50,7 @@ class LiveProfile:
         info: RunInfo | None = None,
     ) -> None:
         self._config, self._prefix = config or ProfileConfig(), prefix
-        self._curves, self._rewards = Curves(), RewardCounts()
+        self._curves, self._rewards, self._watch = Curves(), RewardCounts(), Watch(prefix)
         self._step, self._table_step, self._table_due = -1, -1, 0.0
         self._delivery = Delivery(loggers, info or RunInfo(config=self._config.model_dump(mode="json")))
 
@@ -72,8 +75,14 @@ class LiveProfile:
         components: Mapping[str, ArrayLike] | None = None,
         answers: Iterable[Any] | None = None,
         metrics: Mapping[str, object] | None = None,
+        advantages: ArrayLike | None = None,
+        log_probs: ArrayLike | None = None,
+        sampler_log_probs: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        entropy: ArrayLike | None = None,
+        sources: Iterable[Any] | None = None,
     ) -> dict[str, float]:
-        """Profile one step's rollouts and log the result. Lists, NumPy arrays and tensors all serve.
+        """Profile and check one step's rollouts, and log the result. Lists, arrays and tensors all serve.
 
         Args:
             step: The training step, which must rise from call to call.
@@ -84,45 +93,58 @@ class LiveProfile:
             components: The parts of the reward, by name.
             answers: Each rollout's final answer, or None, for maj@k.
             metrics: Anything else to log at this step, such as the loss, under its own keys.
+            advantages: Those that the loss uses. They are compared with the right formulas.
+            log_probs: The trainer's, of each sampled token, before the update. This and the next three have
+                the shape of `rewards`, and then an axis of tokens.
+            sampler_log_probs: Those that the inference engine gave the same tokens.
+            mask: Which tokens the model wrote. Without it, the first `lengths` count, or else all.
+            entropy: The policy's at each token.
+            sources: The env or data source of each id. Each gets curves of its own.
 
         Returns:
             The step's scalars, by their logged keys.
         """
         step = checked_count("step", step, least=self._step + 1)
-        scores = _numbers("rewards", rewards)
-        tasks, groups = _groups(ids, scores.shape)
+        scores = numbers("rewards", rewards)
+        tasks, labels, groups = _groups(ids, sources, scores.shape)
         unknown = np.full(scores.size, np.nan)
 
         def column(name: str, values: ArrayLike | None) -> Floats:
-            return unknown if values is None else _numbers(name, values, scores.shape).ravel()
+            return unknown if values is None else numbers(name, values, scores.shape).ravel()
 
         flags = column("cut_offs", cut_offs)
         if not np.isin(flags[~np.isnan(flags)], (0, 1)).all():
             raise InputError("`cut_offs` must be true or false for each rollout.")
-        values = np.stack([scores.ravel(), unknown, column("lengths", lengths), flags], axis=1)
+        by_token = dict(log_probs=log_probs, sampler_log_probs=sampler_log_probs, mask=mask, entropy=entropy)  # noqa: C408
+        tokens, sizes = tokens_of(by_token, scores.shape, groups, column("lengths", lengths))
         parts = {
             str(name): column(f"components[{name!r}]", part) for name, part in (components or {}).items()
         }
         extras = _extras(parts, answers, scores.shape)
+        evidence = Step(
+            step,
+            [f"{task}@{step}" for task in tasks],
+            groups,
+            scores.ravel(),
+            sizes,
+            flags,
+            parts,
+            None if advantages is None else column("advantages", advantages),
+            None if np.isnan(sizes).any() else _fingerprints(sizes, extras),
+            tokens,
+        )
         record = Record(step).add(metrics or {})
 
-        self._step, was_judged = step, self._rewards.is_pass_or_fail
-        self._rewards.add(values[:, 0], extras)
-        rules = self._config.rules(self._rewards.is_pass_or_fail)
-        if was_judged and rules.threshold is None:
-            warn_user(
-                "Nothing says which reward passes: give ProfileConfig a pass_threshold for pass figures."
-            )
-        threshold = ASSUMED_THRESHOLD if rules.threshold is None else rules.threshold
-        tally = Tally.of_rollouts(values, threshold, extras).merged(groups, len(tasks))
-        report = self._curves.point(step, Outcomes(tasks, tally, {}), rules)
+        self._step = step
+        record.add(prefixed(self._prefix, self._point(evidence, tasks, labels, extras)))
+        self._watch.observe(evidence, record)
         if time.monotonic() >= self._table_due:
-            report |= self._tables()
-        self._delivery.send(record.add(prefixed(self._prefix, report)))
+            record.add(prefixed(self._prefix, self._tables()))
+        self._delivery.send(record)
         return dict(record.scalars)
 
     def close(self) -> None:
-        """Log the last table of solved and unsolved tasks, and close the loggers."""
+        """Log the last tables of solved tasks and of examples for findings, and close the loggers."""
         if self._table_step != self._step and (tables := self._tables()):
             self._delivery.send(Record(self._step).add(prefixed(self._prefix, tables)))
         self._delivery.close()
@@ -133,48 +155,59 @@ class LiveProfile:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _point(self, step: Step, tasks: list[TaskId], labels: list[str], extras: list[Extra]) -> Report:
+        was_judged = self._rewards.is_pass_or_fail
+        self._rewards.add(step.rewards, extras)
+        rules = self._config.rules(self._rewards.is_pass_or_fail)
+        if was_judged and rules.threshold is None:
+            warn_user(
+                "Nothing says which reward passes: give ProfileConfig a pass_threshold for pass figures."
+            )
+        values = np.stack([step.rewards, np.full(len(extras), np.nan), step.lengths, step.cut_offs], axis=1)
+        threshold = ASSUMED_THRESHOLD if rules.threshold is None else rules.threshold
+        tally = Tally.of_rollouts(values, threshold, extras).merged(step.groups, len(tasks))
+        sources = {
+            name: tally.take(np.flatnonzero(np.array(labels) == name)) for name in dict.fromkeys(labels)
+        }
+        return self._curves.point(step.number, Outcomes(tasks, tally, sources), rules)
+
     def _tables(self) -> Report:
-        if tables := self._curves.tables():
-            self._table_step, self._table_due = self._step, time.monotonic() + SECONDS_BETWEEN_TABLES
+        tables = {**self._curves.tables(), **self._watch.examples()}
+        if tables:
+            self._table_step = self._step
+        self._table_due = time.monotonic() + (SECONDS_BETWEEN_TABLES if tables else 1)
         return tables
 
 
-def _plain(values: Any) -> Any:
-    """`tolist` also serves a tensor that is on a GPU, has a gradient, or is bfloat16."""
-    if hasattr(values, "tolist"):
-        return values.tolist()
-    is_nested = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping)
-    return [_plain(value) for value in values] if is_nested else values
-
-
-def _numbers(name: str, values: ArrayLike, shape: tuple[int, ...] | None = None) -> Floats:
-    try:
-        numbers = np.array(_plain(values), np.float64)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"`{name}` must be an array of numbers: {error}") from None
-    if shape is not None and numbers.shape != shape:
-        raise InputError(f"`{name}` has the shape {numbers.shape}, and `rewards` has {shape}.")
-    return np.where(np.abs(numbers) <= LARGEST_FIGURE, numbers, np.nan)
-
-
-def _groups(ids: Iterable[Any], shape: tuple[int, ...]) -> tuple[list[TaskId], np.ndarray]:
-    """List each group's task, and each rollout's group. A row of rewards is a group of its own."""
-    given = _plain(ids)
+def _groups(
+    ids: Iterable[Any], sources: Iterable[Any] | None, shape: tuple[int, ...]
+) -> tuple[list[TaskId], list[str], Indices]:
+    """List each group's task and source, and each rollout's group. A row of rewards is a group of its own."""
+    given, labels = plain(ids), plain(sources)
     if len(shape) not in (1, 2) or not isinstance(given, list) or len(given) != shape[0]:
         count = len(given) if isinstance(given, list) else "no list of"
         raise InputError(
             f"Give one reward, or one row of rewards, for each id: {count} ids, rewards {shape}."
         )
-    tasks = []
+    if labels is not None and (not isinstance(labels, list) or len(labels) != len(given)):
+        raise InputError(f"`sources` must have one name for each of the {len(given)} ids.")
+    numbered: dict[tuple[TaskId, str, int], int] = {}
+    groups = []
     for at, value in enumerate(given):
         if (task := as_id(value, "an id")) is None:
             raise InputError(f"`ids[{at}]` is {value!r}, which names no task.")
-        tasks.append(task)
-    if len(shape) == 2:
-        return tasks, np.repeat(np.arange(shape[0]), shape[1])
-    numbers: dict[TaskId, int] = {}
-    groups = [numbers.setdefault(task, len(numbers)) for task in tasks]
-    return list(numbers), np.array(groups, np.intp)
+        source = str(labels[at]) if labels else ""
+        group = f"{source}/{task}" if labels else task, source, at if len(shape) == 2 else 0
+        groups.append(numbered.setdefault(group, len(numbered)))
+    repeated = np.repeat(np.array(groups, np.intp), shape[1] if len(shape) == 2 else 1)
+    return [task for task, _, _ in numbered], [source for _, source, _ in numbered if labels], repeated
+
+
+def _fingerprints(lengths: Floats, extras: list[Extra]) -> Floats:
+    """Number the rollouts by their length and answer, which is all that is known here of what they wrote."""
+    seen: dict[object, int] = {}
+    pairs = zip(lengths.tolist(), (extra.answer for extra in extras), strict=True)
+    return np.array([seen.setdefault(pair, len(seen)) for pair in pairs], float)
 
 
 def _extras(parts: dict[str, Floats], answers: Iterable[Any] | None, shape: tuple[int, ...]) -> list[Extra]:
@@ -182,7 +215,7 @@ def _extras(parts: dict[str, Floats], answers: Iterable[Any] | None, shape: tupl
         raise InputError(f"There are {len(parts)} components, and the limit is {MOST_COMPONENTS}.")
     votes: list[TaskId | None] = [None] * int(np.prod(shape))
     if answers is not None:
-        given = np.array(_plain(answers), object)
+        given = np.array(plain(answers), object)
         if given.shape != shape:
             raise InputError(f"`answers` has the shape {given.shape}, and `rewards` has {shape}.")
         votes = list(map(as_answer, given.ravel()))

@@ -9,6 +9,7 @@ from rollscope.datasets.profile.estimates import interval_of_mean, majority_chan
 from rollscope.datasets.profile.report import Report
 from rollscope.datasets.profile.tally import MOST_COMPONENTS, Floats, Tally
 from rollscope.datasets.profile.verdicts import Rules, verdict_counts
+from rollscope.diagnosis.grpo.keys import ACCURACY
 
 _TOKENS = {
     "avg_input_tokens": "input_tokens",
@@ -16,7 +17,8 @@ _TOKENS = {
     "avg_output_tokens_passed": "passed_tokens",
     "avg_output_tokens_failed": "failed_tokens",
 }
-MEASURES = ("no_signal_rate", *_TOKENS, "cut_off_rate")
+_LITTLE = 0.05
+MEASURES = ("no_signal_rate", "shaping_only_rate", *_TOKENS, "cut_off_rate", "length_correlation")
 """The figures that have no interval."""
 
 
@@ -57,12 +59,40 @@ def figures_of(tasks: Tally, rules: Rules, *, intervals: bool = False) -> dict[s
     if rules.threshold is None:
         figures["avg_output_tokens_passed"] = figures["avg_output_tokens_failed"] = None
     figures["cut_off_rate"] = _share(tasks["cut_off"].sum(), telling_cut_offs(tasks).sum())
+    figures["shaping_only_rate"] = _shaping_only_rate(tasks, rules)
+    figures["length_correlation"] = _length_correlation(tasks)
     figures["components"] = {
         name: mean
         for name in tasks.components[:MOST_COMPONENTS]
         if (mean := _mean(_known(tasks.component(name)))) is not None
     }
     return figures
+
+
+def _shaping_only_rate(tasks: Tally, rules: Rules) -> float | None:
+    """Give the share of tasks whose rewards differ though their answers are all right, or all wrong.
+
+    Where nothing says which are right, those count whose rewards span little of the range of all.
+    """
+    if name := next(filter(ACCURACY.fullmatch, tasks.components), None):
+        is_settled = np.isin(tasks.component(name), (0, 1))
+    elif rules.threshold is not None:
+        is_settled = np.isin(tasks.ratio("passes", "scored"), (0, 1))
+    else:
+        whole = tasks["max"].max(initial=-np.inf) - tasks["min"].min(initial=np.inf)
+        is_settled = (tasks["max"] - tasks["min"] < _LITTLE * whole) & (tasks["scored"] > 0)
+    shaped = is_settled & ~tasks.lacks_signal()
+    return _mean(shaped[tasks["graded"] >= rules.min_rollouts])
+
+
+def _length_correlation(tasks: Tally) -> float | None:
+    """Correlate length and reward within a task, and average over the tasks in which both vary."""
+    count, tokens = tasks["scored"], tasks["passed_tokens"] + tasks["failed_tokens"]
+    kept = (tasks["with_passed_tokens"] + tasks["with_failed_tokens"] == count) & (count > 2)
+    spread = tasks["squared_tokens"] - tokens**2 / np.maximum(count, 1)
+    kept &= (spread > 1e-9 * tasks["squared_tokens"]) & (tasks.std() > 1e-6 * np.abs(tasks.mean()))
+    together = tasks["tokens_times_reward"][kept] - tokens[kept] * tasks.mean()[kept]
+    return _mean(together / np.sqrt(spread[kept] * tasks["spread"][kept]))
 
 
 def telling_cut_offs(tasks: Tally) -> Floats:

@@ -1,7 +1,6 @@
 """Mergeable statistics for many groups at once, so that no reward has to be kept."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Self
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from rollscope.core.records import HISTOGRAM_BINS, Histogram
 from rollscope.datasets.formats.batch import UNMARKED, Extra, TaskId
 from rollscope.datasets.profile.verdicts import VERDICTS, Rules, judge, passes, same
+from rollscope.diagnosis.grpo.keys import ACCURACY
 from rollscope.reducers.histograms import bin_indices
 
 Floats = NDArray[np.float64]
@@ -25,12 +25,12 @@ _SUMS = (
     "rollouts", "scored", "graded", "signal", "passes", "total", "cut_off", "with_cut_off", "unmarked",
     "input_tokens", "with_input_tokens", "output_tokens", "with_output_tokens",
     "passed_tokens", "with_passed_tokens", "failed_tokens", "with_failed_tokens",
+    "squared_tokens", "tokens_times_reward",
 )  # fmt: skip
 _EMPTY = dict.fromkeys((*_SUMS, "spread"), 0.0) | {"min": np.inf, "max": -np.inf, "longest": -np.inf}
 _COMPONENT, _VOTES = "component/", "votes"
 _NO_VOTES: Votes = Counter()
 _MOST_DISTINCT_REWARDS = 2**14
-_ACCURACY = re.compile(r"(acc|accuracy|correct|correctness|correct_answer)(_reward\w*)?")
 
 
 class Tally:
@@ -77,6 +77,9 @@ class Tally:
             "passed_tokens": (written, (written >= 0) & passed),
             "failed_tokens": (written, (written >= 0) & scored & ~passed),
         }
+        is_paired = (written >= 0) & scored
+        columns["squared_tokens"] = np.where(is_paired, written**2, 0)
+        columns["tokens_times_reward"] = np.where(is_paired, written * reward, 0)
         parts = [(extra and extra.components) or {} for extra in extras]
         for name in list(dict.fromkeys(name for part in parts for name in part))[: MOST_COMPONENTS + 1]:
             scores = np.array([part.get(name, np.nan) for part in parts])
@@ -184,7 +187,7 @@ def _belies_a_pass(reward: float, extra: Extra | None) -> bool:
     if extra is None or extra.is_sum:
         return extra is not None
     parts = (extra.components or {}) if reward == 1 else {}
-    return any(score == 0 and _ACCURACY.fullmatch(name) for name, score in parts.items())
+    return any(score == 0 and ACCURACY.fullmatch(name) for name, score in parts.items())
 
 
 class RewardCounts:

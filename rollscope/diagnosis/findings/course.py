@@ -9,6 +9,7 @@ import numpy as np
 from rollscope.diagnosis.findings import keys
 from rollscope.diagnosis.findings.history import Curve, Seed
 from rollscope.diagnosis.findings.trend import Trend
+from rollscope.diagnosis.grpo.keys import REWARD
 
 LEAST_REPORTS = 8
 FAIR_TRIAL_STEPS = 200_000
@@ -32,7 +33,7 @@ class Course:
 
     Attributes:
         is_whole: Whether the records go back to the run's start.
-        any_returns: Those of training, or else those of evaluation.
+        any_returns: Those of training, or else those of evaluation, or else the rewards of groups.
     """
 
     def __init__(self, seed: Seed, config: Mapping[str, Any]) -> None:
@@ -40,7 +41,7 @@ class Course:
         steps = [row.step for row in seed.rows[:2]]
         self.is_whole = len(steps) < 2 or steps[0] <= 2 * (steps[1] - steps[0])
         self.evaluation = self._trend(keys.EVAL_RETURN)
-        self.any_returns = self._trend(keys.RETURN) or self.evaluation
+        self.any_returns = self._trend(keys.RETURN) or self.evaluation or self._trend(REWARD)
 
     def curve(self, key: str, flag: str) -> Curve:
         """Of a key that the rule cannot do without, and that `flag` logs."""

@@ -9,6 +9,7 @@ import numpy as np
 from rollscope.core.records import SUMMARY_RUN, CheckState, Record, StageState, seed_of
 from rollscope.core.settings import plain
 from rollscope.diagnosis.findings.keys import RETURN, watched
+from rollscope.diagnosis.grpo import keys as group_keys
 
 _OPENING_ROWS = 16  # never merged, since a long run may do all its learning in them
 _MOST_ROWS = _OPENING_ROWS + 128
@@ -71,6 +72,7 @@ class Seed(msgspec.Struct):
     stages: dict[str, StageState] = {}
     returns: int = 0
     broken_returns: int = 0
+    examples: dict[str, str] = {}
 
     def add(self, record: Record) -> None:
         for alarm in record.alarms:
@@ -87,7 +89,8 @@ class Seed(msgspec.Struct):
         if mean is not None or broken:
             self.returns += 1
             self.broken_returns += mean is None or not math.isfinite(mean)
-        if values := watched(record.scalars):
+        self.examples |= group_keys.examples_in(record)
+        if values := watched(record.scalars) | group_keys.watched(record.scalars):
             row = self._row_for(record.step)
             for key, value in values.items():
                 row.add(key, value)

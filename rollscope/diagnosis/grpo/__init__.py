@@ -1,0 +1,1 @@
+"""Diagnose language-model RL from its groups of rollouts: GRPO and its relatives."""
