@@ -5,6 +5,7 @@ import sys
 
 NAMES = (
     "overhead",
+    "releases",
     "kernels",
     "percentiles",
     "compile_time",

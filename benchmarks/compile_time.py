@@ -1,44 +1,47 @@
-"""The time from nothing to the first report, which is tracing and compiling."""
+"""The time from nothing to the end of three updates, which is compiling. Each run is a new process."""
 
+import os
+import subprocess
 import sys
+import warnings
 from functools import partial
 
 import jax
 
 from benchmarks.measuring import interleaved, ratios, row, seconds, spread
-from benchmarks.training import program_for
+from benchmarks.peers import PureJaxRL, recurrent_purejaxrl
 from benchmarks.workloads import SMALL, everything
-from rollscope import ALL, NONE, MetricsCallback, Monitor
+from rollscope import NONE, MetricsCallback, Monitor, Trainer
+from rollscope.loggers import MemoryLogger
 
-DEEP = SMALL.changed("200 parameter arrays", hidden_sizes=(16,) * 49)
-
-
-def timed(workload, metrics):
-    def compile_all():
-        program = program_for(workload, Monitor([metrics()]))
-        state, metrics_state = program.init()
-        program.update.lower(state, metrics_state).compile()
-        program.drain.lower(metrics_state).compile()
-
-    jax.clear_caches()
-    return seconds(compile_all)
+LEVELS = {"NONE": partial(MetricsCallback, NONE), "everything": everything}
 
 
-if __name__ == "__main__":
-    levels = {
-        "NONE": partial(MetricsCallback, NONE),
-        "ALL": partial(MetricsCallback, ALL),
-        "Everything": everything,
-    }
-    timed(SMALL, levels["NONE"])  # what only the first compilation of a process pays
-    for workload, names, rounds in ((SMALL, ["ALL", "Everything"], 3), (DEEP, ["ALL"], 1)):
-        if workload.name in (sys.argv[1:] or [workload.name]):
-            times = interleaved(
-                {name: partial(timed, workload, levels[name]) for name in ["NONE", *names]}, rounds
-            )
-            row(f"Seconds to compile NONE, {workload.name}", spread(times["NONE"], 1))
-            for name in names:
-                row(
-                    f"Compile time, {name} ÷ NONE, {workload.name}",
-                    spread(ratios(times[name], times["NONE"])),
-                )
+def three_updates(level):
+    config = SMALL.config.model_copy(update={"total_steps": 3 * SMALL.config.steps_per_update})
+    Trainer(SMALL.env, config, loggers=[MemoryLogger()], callbacks=[LEVELS[level]()]).fit()
+
+
+def compile_recurrent(level):
+    train = recurrent_purejaxrl(None if level == "NONE" else Monitor([everything()]))
+    jax.jit(train).lower(jax.random.PRNGKey(0)).compile()
+
+
+WORKS = {"three small updates": three_updates, "compiling PureJaxRL's `ppo_rnn.py`": compile_recurrent}
+
+
+def in_a_new_process(work, level):
+    variables = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    command = [sys.executable, "-m", "benchmarks.compile_time", work, level]
+    return float(subprocess.check_output(command, env=variables, text=True).split()[-1])
+
+
+if __name__ == "__main__" and sys.argv[1:]:
+    warnings.simplefilter("ignore")
+    print(seconds(partial(WORKS[sys.argv[1]], sys.argv[2])))
+elif __name__ == "__main__":
+    for work, rounds in zip(WORKS, (5, 3 if PureJaxRL.folder else 0), strict=True):
+        if rounds:
+            times = interleaved({level: partial(in_a_new_process, work, level) for level in LEVELS}, rounds)
+            row(f"Seconds for {work}, NONE and everything", *(spread(each, 1) for each in times.values()))
+            row(f"Everything ÷ NONE, {work}", spread(ratios(times["everything"], times["NONE"])))

@@ -46,7 +46,7 @@ def growth(workload):
         workload.name,
         *(spread(ratios(times[name], times["bare"])) for name in ("every", "auto")),
         f"{size(state) / 1e6:.1f} MB",
-        f"{size(program.drain.eval_shape(state)[1]) / 1e3:.1f} kB",
+        f"{size(program.traced['drain'].out_info[1]) / 1e3:.1f} kB",
     )
 
 

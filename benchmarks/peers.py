@@ -1,8 +1,9 @@
 """nnx-ppo and PureJaxRL on our workloads, with no logging."""
 
 import os
-import runpy
+import re
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,8 +14,10 @@ from nnx_ppo.algorithms import ppo
 from nnx_ppo.algorithms.types import LoggingLevel
 from nnx_ppo.networks.factories import make_mlp_actor_critic
 
+import rollscope
 from benchmarks.measuring import seconds
 from rollscope.envs import Discrete
+from rollscope.integrations.optax import watch
 
 
 class State(struct.PyTreeNode):
@@ -81,23 +84,64 @@ class NnxPpo:
         return seconds(work) / updates
 
 
+def loaded(name, edits=(), **names):
+    """Run one of PureJaxRL's files after some replacements in its text, and give what it defines."""
+    from gymnax.wrappers import purerl
+
+    class LogWrapper(purerl.LogWrapper):
+        def step(self, *arguments):
+            obs, state, reward, terminated, truncated, info = super().step(*arguments)
+            return obs, state, reward, terminated | truncated, info
+
+    # Its own two wrappers are these, for an older gymnax and in a file that also needs brax and navix.
+    wrappers = {"LogWrapper": LogWrapper, "FlattenObservationWrapper": purerl.FlattenObservationWrapper}
+    sys.modules["wrappers"] = SimpleNamespace(**wrappers)
+    source = Path(PureJaxRL.folder, "purejaxrl", name).read_text()
+    for pattern, replacement in edits:
+        source, count = re.subn(pattern, replacement, source)
+        assert count == 1, f"{name} has {count} matches of {pattern}"
+    namespace = {"__name__": __name__, **names}
+    exec(source, namespace)
+    return namespace
+
+
+def recurrent_purejaxrl(monitor):
+    """Give `ppo_rnn.py`'s training function, with the lines of docs/own-loop.md if there is a monitor."""
+    minibatch = """rs.Minibatch(
+        {"actor": loss_actor, "critic": value_loss}, log_prob - traj_batch.log_prob, config["CLIP_EPS"],
+        entropy, value, targets, advantage=gae)"""
+    signals = """{
+        "rollout": rs.Rollout.of(traj_batch, advantage=advantages, value_target=targets),
+        "minibatch": loss_info[1], "params": train_state.params, "optimizer": train_state.opt_state,
+        "activations": rs.capture_activations(
+            network, train_state.params, initial_hstate, (traj_batch.obs, traj_batch.done))}"""
+    edits = (
+        (r"tx=tx", "tx=watch(tx)"),
+        (r"\(value_loss, loss_actor, entropy\)", minibatch),
+        (r"return runner_state, metric", f"return runner_state, {signals}"),
+        (r"metric = jax.lax.scan\(([^)]*)\)", r"_, metric = scan(\1)"),
+    )
+    scan = partial(rollscope.monitored_scan, monitor, minibatch_axes=2)
+    script = loaded("ppo_rnn.py", edits if monitor else (), rs=rollscope, watch=watch, scan=scan)
+    sizes = {
+        "NUM_ENVS": 4,
+        "NUM_STEPS": 128,
+        "TOTAL_TIMESTEPS": 50_000,
+        "UPDATE_EPOCHS": 4,
+        "NUM_MINIBATCHES": 4,
+    }
+    weights = {"GAMMA": 0.99, "GAE_LAMBDA": 0.95, "CLIP_EPS": 0.2, "ENT_COEF": 0.01, "VF_COEF": 0.5}
+    optimiser = {"LR": 2.5e-4, "ANNEAL_LR": True, "MAX_GRAD_NORM": 0.5}
+    return script["make_train"]({"ENV_NAME": "CartPole-v1", **sizes, **weights, **optimiser})
+
+
 class PureJaxRL:
     """Its `ppo.py` on gymnax's CartPole, whose network has the small workload's layers."""
 
     folder = os.environ.get("ROLLSCOPE_PUREJAXRL")
 
     def __init__(self, workload, updates):
-        from gymnax.wrappers import purerl
-
-        class LogWrapper(purerl.LogWrapper):
-            def step(self, *arguments):
-                obs, state, reward, terminated, truncated, info = super().step(*arguments)
-                return obs, state, reward, terminated | truncated, info
-
-        # Its own two wrappers are these, for an older gymnax and in a file that also needs brax and navix.
-        wrappers = {"LogWrapper": LogWrapper, "FlattenObservationWrapper": purerl.FlattenObservationWrapper}
-        sys.modules["wrappers"] = SimpleNamespace(**wrappers)
-        script, config = runpy.run_path(Path(self.folder, "purejaxrl/ppo.py")), workload.config
+        script, config = loaded("ppo.py"), workload.config
         settings = {
             "ENV_NAME": "CartPole-v1",
             "TOTAL_TIMESTEPS": updates * config.steps_per_update,

@@ -6,12 +6,12 @@ from .callbacks.episodes.finished import summarize_episodes as summarize_episode
 from .callbacks.metrics import MetricsCallback as MetricsCallback
 from .core.callback import Callback as Callback
 from .core.errors import InputError as InputError
-from .core.host.reporter import Reporter as Reporter
 from .core.levels import ALL as ALL
 from .core.levels import BASIC as BASIC
 from .core.levels import NONE as NONE
 from .core.levels import Level as Level
 from .core.records import Record as Record
+from .core.reporter import Reporter as Reporter
 from .core.signals import Minibatch as Minibatch
 from .core.signals import Rollout as Rollout
 from .core.signals.activations import capture_activations as capture_activations

@@ -1,9 +1,9 @@
 """Reads the program that JAX lowers for CUDA, which needs no GPU."""
 
 
-def operations_for_cuda(jitted, *arguments):
+def operations_for_cuda(traced):
     """Each loop, open loop, cond and SVD, with the loops and conds that it is inside."""
-    module = jitted.trace(*arguments).lower(lowering_platforms=("cuda",)).compiler_ir()
+    module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
     functions = {each.attributes["sym_name"].value: each for each in module.body.operations}
 
     def walk(parent, inside):

@@ -1,5 +1,6 @@
 """What a release stored opens in every later one. Running this module stores a new format version."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -20,14 +21,28 @@ VERSIONS = range(1, checkpoint_store.FORMAT_VERSION + 1)
 pytestmark = pytest.mark.filterwarnings("error:The checkpoint")
 
 
+def values_of(record):
+    """Earlier releases' intervals over few seeds were too narrow."""
+    return {
+        key: value for key, value in curves([record]).items() if not key[0].endswith(("/ci_low", "/ci_high"))
+    }
+
+
+def words_of(alarm):
+    """Some alarms quoted the update's first bad minibatch, and now quote its worst."""
+    quotes_a_minibatch = alarm.name in ("kl_spike", "entropy_collapse", "exploding_gradients")
+    return re.sub(r"\d[\d.e+-]*", "", alarm.message) if quotes_a_minibatch else alarm.message
+
+
 def assert_same_records(found, expected, rel, words):
     """Every key and alarm of each record. `words` says whether alarms must also quote the same numbers."""
     assert [(each.step, each.run) for each in found] == [(each.step, each.run) for each in expected]
     for ours, theirs in zip(found, expected, strict=True):
-        assert curves([ours]) == pytest.approx(curves([theirs]), rel=rel, abs=rel / 10)
+        assert values_of(ours) == pytest.approx(values_of(theirs), rel=rel, abs=rel / 10)
         assert sorted(each.name for each in ours.alarms) == sorted(each.name for each in theirs.alarms)
-        messages = {each.name: each.message for each in ours.alarms}
-        assert not words or all(messages[each.name].startswith(each.message) for each in theirs.alarms)
+        messages = {each.name: words_of(each) for each in ours.alarms}
+        for alarm in theirs.alarms if words else ():
+            assert messages[alarm.name].startswith(words_of(alarm))
         assert ours.histograms.keys() == theirs.histograms.keys()
         for key, histogram in theirs.histograms.items():
             assert ours.histograms[key].edges == pytest.approx(histogram.edges, rel=rel, abs=rel), key

@@ -6,11 +6,16 @@ from rollscope.core.callback import Callback
 
 
 class Part(Callback):
-    """The monitor drops an array of which no key is kept. Other work is for the part to skip, by `keeps`."""
+    """The monitor drops an array of which no key is kept. Other work is for the part to skip, by `keeps`.
 
+    Attributes:
+        is_only_shown: Nothing depends on its arrays, so under `"auto"` they come from the reported update.
+    """
+
+    is_only_shown = False
     keeps: Callable[[str], bool] = staticmethod(lambda key: True)
 
     @property
-    def wishes(self) -> tuple[str, ...]:
-        """The signals without which something is missing, and the user is told so."""
+    def expects(self) -> tuple[str, ...]:
+        """The signals whose absence the notice at a run's start names."""
         return self.needs

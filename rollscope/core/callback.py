@@ -1,26 +1,52 @@
 """The callback protocol."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Protocol
 
+from rollscope.core.host.pace import Interval
 from rollscope.core.records import Record
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # importing JAX takes a second
     import jax
 
-    from rollscope.core.host.reporter import Reporter
+    from rollscope.core.host.delivery import Delivery
+    from rollscope.core.host.stopwatch import Arrival, Stopwatch
     from rollscope.core.signals import Minibatch, Rollout
     from rollscope.core.signals.activations import Activations
+    from rollscope.core.signals.clock import Clock
     from rollscope.core.signals.parameters import Gradients
-    from rollscope.core.traced.clock import Clock
     from rollscope.reducers.tree import Tree
-
-Interval = int | Literal["auto"]
-"""Updates for each report."""
 
 PLACES = ("rollout", "activations", "minibatch", "gradients", "params")
 """The signals that rollscope knows, in the order in which data flows. A loop may add its own."""
+
+
+class Host(Protocol):
+    """What a callback may use of the `Reporter`."""
+
+    run_id: str
+    step: int
+    stop_reason: str | None
+    arrival: "Arrival | None"
+    delivery: "Delivery"
+    stopwatch: "Stopwatch"
+
+    @property
+    def logging_seconds(self) -> float: ...
+
+    def log(
+        self, values: Mapping[str, object] | Sequence[Mapping[str, object]], step: int | None = None
+    ) -> None: ...
+
+    def stop(self, reason: str) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def paused(self) -> AbstractContextManager[None]: ...
+
+    def settings_of(self, run: int) -> Mapping[str, object]: ...
 
 
 @dataclass(frozen=True)
@@ -68,12 +94,14 @@ class Callback:
         uses: More signals for which it runs, if the loop has them.
         percentiles: For each array that it measures.
         histograms: Whether each such array also gives a histogram.
+        latest_only: Whether a report shows only the latest observation of those arrays, which costs less.
     """
 
     needs: tuple[str, ...] = ()
     uses: tuple[str, ...] = ()
     percentiles: tuple[float, ...] = ()
     histograms: bool = False
+    latest_only: bool = False
 
     # The traced half: pure, and it returns only the callback's own state.
 
@@ -98,13 +126,13 @@ class Callback:
         """
         return window
 
-    def on_start(self, reporter: "Reporter") -> None:
+    def on_start(self, reporter: Host) -> None:
         """Before the first report."""
 
-    def on_report(self, record: Record, reporter: "Reporter") -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         """Before the loggers get `record`: read it, add to it, or call `reporter.stop`."""
 
-    def on_end(self, reporter: "Reporter") -> None:
+    def on_end(self, reporter: Host) -> None:
         """After the last report, even when the loop raised."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -113,6 +141,14 @@ class Callback:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The inverse of `state_dict`."""
+
+
+class RunFollower(Callback):
+    """A callback whose host half remembers each seed or swept run from one report to the next."""
+
+    def summarize_run(self, window: Mapping[str, Any], run: int) -> Mapping[str, object]:
+        """Stand in for `summarize`, with the run's index."""
+        raise NotImplementedError
 
 
 class Preset(Callback):

@@ -10,7 +10,6 @@ Arrays = Mapping[str, np.ndarray]
 
 KEPT_MINIBATCHES = 4
 KEPT_STEPS = 64
-COORDINATES = 64
 
 
 @dataclass(frozen=True)
@@ -19,9 +18,7 @@ class Sample:
 
     Attributes:
         update: The update's index, from 0.
-        given: The paths of the signals that the loop gives, such as `rollout.value` and `gradients`.
         rollout: Whole columns of a few envs.
-        activations: What the hidden layers passed on.
         num_steps: How many gradient steps the update took.
         minibatches: Per-sample arrays, with a leading axis of the first three gradient steps and the last.
             An update of fewer steps has them all.
@@ -33,9 +30,7 @@ class Sample:
     """
 
     update: int
-    given: frozenset[str]
     rollout: Arrays
-    activations: Arrays
     num_steps: int
     minibatches: Arrays
     steps: Arrays

@@ -10,11 +10,12 @@ from jax import lax
 
 from rollscope.core.errors import InputError
 from rollscope.core.host.pace import interval_for, warn_of_fixed_interval
-from rollscope.core.host.reporter import Reporter
-from rollscope.core.signals import Minibatch
+from rollscope.core.reporter import Reporter
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.packet import Packet
 from rollscope.core.traced.state import MonitorState
+from rollscope.core.traced.updates import init_for_updates, observe_update
+from rollscope.core.traced.window import capacity_for
 from rollscope.reducers.tree import Tree
 
 __all__ = ["monitored_scan"]
@@ -60,19 +61,18 @@ def monitored_scan(
             "`update` must return its carry, a dict of signals such as {'rollout': ...}, and then any "
             "outputs of its own."
         )
-    examples = dict(examples)
-    if examples.get("minibatch") is not None:
-        examples["minibatch"] = jax.eval_shape(
-            lambda stacked: jax.tree.map(lambda leaf: leaf[0], _by_step(stacked, minibatch_axes)),
-            examples["minibatch"],
-        )
-
-    state = state or monitor.init(**examples)
+    state = state or init_for_updates(monitor, examples, minibatch_axes)
     updates = len(jax.tree.leaves(xs)[0]) if length is None else length
-    every = asked = state.report_every
+    every, capacity = asked, own_capacity = state.report_every, state.capacity
     if every == "auto":
-        state = state.reporting_every(every := interval_for(updates))
-        warn_of_fixed_interval(every)
+        warn_of_fixed_interval(every := interval_for(updates))
+        capacity = capacity_for(every) if every > 1 else capacity
+    capacity = capacity._replace(updates=min(every + 1, capacity.updates))
+    if not stream:  # a scheduled sample may be followed by one of a truncation
+        capacity = capacity._replace(
+            samples=min(updates, 2 * (updates.bit_length() + updates // 512 + 1)) + 1
+        )
+    state = state.replace(report_every=every).resized(capacity)
     outbox = _Outbox.of(monitor, state, updates if every == 1 else updates // every + 2, stream)
 
     def step(
@@ -80,22 +80,16 @@ def monitored_scan(
     ) -> tuple[tuple[Carry, MonitorState, _Outbox], list[Tree]]:
         carry, state, outbox = loop
         carry, signals, *outputs = traced(carry, inputs)
-        rest = dict(signals)
-        state = monitor.observe(state, rollout=rest.pop("rollout", None))
-        if (stacked := rest.pop("minibatch", None)) is not None:
-            state, _ = lax.scan(
-                lambda state, one: (monitor.observe(state, minibatch=one), None),
-                state,
-                _by_step(stacked, minibatch_axes),
-            )
-        state, packet = monitor.drain(monitor.observe(state, **rest))
+        state, packet = monitor.drain(observe_update(monitor, state, signals, minibatch_axes))
         return (carry, state, outbox.put(packet)), outputs
 
     (carry, state, outbox), outputs = lax.scan(step, (init, state, outbox), xs, length)
     if every > 1 and (final or asked == "auto"):
         state, packet = monitor.drain(state, force=True)
         outbox = outbox.put(packet)
-    return carry, state.reporting_every(asked) if asked == "auto" else state, outbox.packets, *outputs
+    samples = jax.tree.map(lambda leaf: leaf[None], state.samples)
+    packets = outbox.packets and outbox.packets.replace(samples=samples)
+    return carry, state.replace(report_every=asked).resized(own_capacity), packets, *outputs
 
 
 class _Outbox(struct.PyTreeNode):
@@ -107,7 +101,7 @@ class _Outbox(struct.PyTreeNode):
 
     @classmethod
     def of(cls, monitor: Monitor, state: MonitorState, rows: int, stream: Reporter | None) -> Self:
-        shapes = jax.eval_shape(monitor.drain, state)[1]
+        shapes = jax.eval_shape(monitor.drain, state)[1].replace(samples=None)
         packets = None if stream else shapes.replace(words=jnp.zeros((rows, *shapes.words.shape), jnp.uint32))
         return cls(stream, packets, jnp.int32(0))
 
@@ -118,24 +112,3 @@ class _Outbox(struct.PyTreeNode):
             return self
         words = self.packets.words.at[self.count].set(packet.words, mode="drop")
         return self.replace(packets=self.packets.replace(words=words), count=self.count + packet.due)
-
-
-def _by_step(stacked: Minibatch, axes: int | None) -> Minibatch:
-    """With one leading axis of gradient steps. A single number, such as the clip range, holds for all."""
-    if axes is None:
-        raise InputError(
-            "With a `minibatch`, set `minibatch_axes` to how many of its leading axes count gradient steps: "
-            "2 for [epoch, minibatch, ...], or 0 for a single step."
-        )
-    shapes = {jnp.shape(leaf)[:axes] for leaf in jax.tree.leaves(stacked) if jnp.ndim(leaf)} or {()}
-    if len(shapes) > 1:
-        raise InputError(
-            f"The minibatch's arrays must share their first {axes} axes, but have {sorted(shapes)}."
-        )
-    (steps,) = shapes
-
-    def flattened(leaf: jax.Array) -> jax.Array:
-        leaf = jnp.broadcast_to(leaf, steps) if jnp.ndim(leaf) == 0 else leaf
-        return leaf.reshape(-1, *leaf.shape[len(steps) :])
-
-    return jax.tree.map(flattened, stacked)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from rollscope.core.errors import InputError
-from rollscope.core.signals import Rollout
+from rollscope.core.signals import Minibatch, Rollout
 from rollscope.core.signals.activations import Activations, capture_activations
+from rollscope.core.signals.parameters import Gradients
 from rollscope.envs.vector import VectorEnv, along
 from rollscope.ppo import rollout as acting
 from rollscope.ppo.config import PPOConfig, Schedule
@@ -26,10 +27,7 @@ from rollscope.reducers.tree import Tree
 
 Network = nnx.Module | Callable[[nnx.Rngs], nnx.Module]
 Optimizer: TypeAlias = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
-Metrics = TypeVar("Metrics")
-Observe = Callable[..., Metrics]
-"""`Monitor.observe`."""
-Learning = tuple[nnx.State, optax.OptState, Metrics]
+Learner = tuple[nnx.State, optax.OptState]
 
 _PROBE_SIZE = 256
 
@@ -79,26 +77,27 @@ class PPO:
             policy, self._transform().init(policy.params), position, reward_scale, key, jnp.int32(0)
         )
 
-    def update(
-        self, state: TrainState, metrics: Metrics, observe: Observe[Metrics]
-    ) -> tuple[TrainState, Metrics]:
-        """Act, learn, and hand each signal to `observe` as it arises."""
+    def update(self, state: TrainState) -> tuple[TrainState, dict[str, Tree]]:
+        """Act and learn, and give the signals for a `Monitor`, with the gradient steps stacked."""
         config, policy = self.config, state.policy
         key, act_key, shuffle_key = jax.random.split(state.key, 3)
         position, experience = acting.collect(
             self.envs, policy, state.position, act_key, config.rollout_length
         )
         reward_scale, batch = self._targets(state, position, experience)
-        activations = self._activations(policy, batch, experience, state.position.memory)
-        metrics = observe(metrics, rollout=self._rollout(experience, batch), activations=activations)
-
-        params, optimizer, metrics = self._learn(state, batch, shuffle_key, metrics, observe)
-        metrics = observe(metrics, params=params)
+        (params, optimizer), (minibatches, gradients) = self._learn(state, batch, shuffle_key)
+        signals = {
+            "rollout": self._rollout(experience, batch),
+            "activations": self._activations(policy, batch, experience, state.position.memory),
+            "minibatch": minibatches,
+            "gradients": jax.tree.map(lambda steps: steps[:, :, 0].T, gradients),
+            "params": params,
+        }
 
         # Only now: acting and learning must share one normaliser, or the first ratio would not be 1.
         normalizer = policy.normalizer and policy.normalizer.updated(*_merged((experience.obs, batch.valid)))
         policy = policy.replace(params=params, normalizer=normalizer)
-        return TrainState(policy, optimizer, position, reward_scale, key, state.updates + 1), metrics
+        return TrainState(policy, optimizer, position, reward_scale, key, state.updates + 1), signals
 
     def _targets(
         self, state: TrainState, position: acting.Position, experience: acting.Experience
@@ -136,8 +135,8 @@ class PPO:
         return reward_scale, Batch(obs, *learned, valid, restart)
 
     def _learn(
-        self, state: TrainState, batch: Batch, key: jax.Array, metrics: Metrics, observe: Observe[Metrics]
-    ) -> Learning[Metrics]:
+        self, state: TrainState, batch: Batch, key: jax.Array
+    ) -> tuple[Learner, tuple[Minibatch, Gradients | None]]:
         config, transform = self.config, self._transform()
         length, rows = batch.log_prob.shape
         if state.position.memory is None:
@@ -151,8 +150,8 @@ class PPO:
         clip_range = config.clip_range * _remaining(config.clip_range_schedule, progress)
         entropy_weight = config.entropy_weight * _remaining(config.entropy_weight_schedule, progress)
 
-        def step(carry: Learning[Metrics], picks: jax.Array) -> tuple[Learning[Metrics], None]:
-            params, optimizer, metrics = carry
+        def step(learner: Learner, picks: jax.Array) -> tuple[Learner, tuple[Minibatch, Gradients | None]]:
+            params, optimizer = learner
             minibatch = self.spread(
                 jax.tree.map(lambda leaf: leaf.at[picks].get(mode="promise_in_bounds"), batch)
             )
@@ -162,15 +161,14 @@ class PPO:
             updates, optimizer = transform.update(grads, optimizer, params)
             rate = self._learning_rate(progress, optimizer)
             signals = signals.replace(grads=grads, updates=updates, learning_rate=rate)
-            return (
-                optax.apply_updates(params, updates),
-                optimizer,
-                observe(metrics, minibatch=signals),
-            ), None
+            return (optax.apply_updates(params, updates), optimizer), (
+                signals,
+                Gradients.of_step(grads, updates),
+            )
 
         picks = shuffles(key, config.num_epochs, length, rows)
         picks = picks.reshape(config.num_epochs * config.num_minibatches, -1)
-        return lax.scan(step, (state.policy.params, state.optimizer, metrics), picks)[0]
+        return lax.scan(step, (state.policy.params, state.optimizer), picks)
 
     def _rate_at(self, progress: ArrayLike) -> jax.Array:
         return self.config.learning_rate * _remaining(self.config.learning_rate_schedule, progress)

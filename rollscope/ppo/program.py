@@ -1,19 +1,24 @@
 """PPO and a monitor, compiled for the seeds, swept settings and devices of one call of `fit`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rollscope.callbacks.part import Part
 from rollscope.core.errors import InputError
+from rollscope.core.signals import Rollout
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.packet import Packet
 from rollscope.core.traced.state import MonitorState
+from rollscope.core.traced.updates import init_for_updates, observe_update
 from rollscope.envs.vector import VectorEnv
 from rollscope.ppo.algorithm import PPO, Network, Optimizer, TrainState
 from rollscope.ppo.config import PPOConfig
@@ -25,9 +30,13 @@ from rollscope.reducers.tree import Tree
 class Program:
     """Making one traces everything and compiles nothing, so that bad settings fail at once.
 
+    Learning, observing and reporting are programs of their own, so they compile side by side, and what is
+    logged does not change how learning rounds. The host decides when to `drain`.
+
     Envs are split over the mesh and all else is replicated. Under `jit`, that makes every statistic global.
 
-    The host decides when to `drain`, so `update` holds none of the work that only a report needs.
+    Attributes:
+        traced: Each program by name.
     """
 
     def __init__(
@@ -56,26 +65,80 @@ class Program:
                 f"The number of devices ({len(devices)}) must divide num_envs ({config.num_envs})."
             )
         self._ppo, self._monitor = PPO(envs, config, network, optimizer, self._spread), monitor
+        # As one program, only the gradients that a user's callback reads are kept, and no shard is gathered.
+        self._is_fused = bool(self._mesh) or any(
+            "minibatch" in member.places and not isinstance(member.callback, Part)
+            for member in monitor.members.values()
+        )
+        self.traced = self._trace(swept)
+        self._compiled: dict[str, Future[jax.stages.Compiled]] = {}
 
-        self._init = jax.jit(self._batched(self._first_state))
-        self._examples: dict[str, Tree] = {}
-        self.shapes = self._init.eval_shape(self._seed_array())
-        layout = self._layout(self.shapes)
-        if layout:
-            self._init = jax.jit(self._batched(self._first_state), out_shardings=layout)
-        self.update: Callable[..., tuple[TrainState, MonitorState, jax.Array]] = jax.jit(
-            partial(self._batched(self._update), swept),
-            donate_argnums=(0, 1),
-            out_shardings=layout and (*layout, self._sharding()),
+    def _trace(self, swept: Mapping[str, Tree]) -> dict[str, jax.stages.Traced]:
+        config, monitor, seeds, whole = self._ppo.config, self._monitor, self._seed_array(), self._sharding()
+        # Orthogonal weights come from LAPACK, and two batched calls of it can deadlock XLA's CPU threads.
+        init = jax.jit(self._batched(self._ppo.init, sequential_vmap))
+        layout = self._layout(init.eval_shape(seeds))
+        first_state = (jax.jit(init, out_shardings=layout) if layout else init).trace(seeds)
+        learn = jax.jit(partial(self._batched(self._learn), swept), donate_argnums=0)
+        state = first_state.out_info
+        signals = (learning := learn.trace(state)).out_info[1]
+
+        def start(signals: Mapping[str, Tree]) -> MonitorState:
+            return init_for_updates(monitor, signals, 1).for_forced_drains(
+                config.num_epochs * config.num_minibatches
+            )
+
+        def observe(metrics: MonitorState, signals: Mapping[str, Tree]) -> tuple[MonitorState, jax.Array]:
+            """Also give an array for the host to wait on, since the next update takes the state's own."""
+            metrics = observe_update(monitor, metrics, signals, 1)
+            return metrics, metrics.carry.clock.rollouts - 1
+
+        def both(state: TrainState, metrics: MonitorState) -> tuple[TrainState, MonitorState, jax.Array]:
+            state, signals = learn(state)
+            metrics, observed = self._batched(observe)(metrics, signals)
+            return state, metrics, observed
+
+        starting = jax.jit(self._batched(start), out_shardings=whole)
+        self.shapes = state, (metrics := starting.trace(signals).out_info)
+        # Each array of zeros would be a kernel to compile, so only the carry is made on the device.
+        first_carry = jax.jit(
+            lambda: starting(jax.tree.map(jnp.zeros_like, signals)).carry, out_shardings=whole
         )
-        self.drain: Callable[[MonitorState], tuple[MonitorState, Packet]] = jax.jit(
-            self._batched(lambda metrics: monitor.drain(metrics, force=True)),
-            donate_argnums=0,
-            out_shardings=self._sharding(),
+        drain = jax.jit(
+            self._batched(partial(monitor.drain, force=True)), donate_argnums=0, out_shardings=whole
         )
+        if self._is_fused:
+            fused = jax.jit(both, donate_argnums=(0, 1), out_shardings=layout and (layout, whole, whole))
+            steps = {"update": fused.trace(state, metrics)}
+        else:
+            observing = jax.jit(self._batched(observe), donate_argnums=0).trace(metrics, signals)
+            steps = {"learn": learning, "observe": observing}
+        return {"init": first_state, **steps, "drain": drain.trace(metrics), "start": first_carry.trace()}
 
     def init(self) -> tuple[TrainState, MonitorState]:
-        return self._init(self._seed_array())
+        """Start to compile every program, and give the first states."""
+        pool = ThreadPoolExecutor(len(self.traced), "rollscope-compile")
+        self._compiled = {name: pool.submit(each.lower().compile) for name, each in self.traced.items()}
+        pool.shutdown(wait=False)
+        zeros = jax.tree.map(
+            lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes[1].replace(carry=None)
+        )
+        return self._run("init", self._seed_array()), zeros.replace(carry=self._run("start"))
+
+    def first_policy(self) -> Policy:
+        return self.traced["init"].lower().compile()(self._seed_array()).policy
+
+    def update(self, state: TrainState, metrics: MonitorState) -> tuple[TrainState, MonitorState, jax.Array]:
+        if self._is_fused:
+            return self._run("update", state, metrics)
+        state, signals = self._run("learn", state)
+        return state, *self._run("observe", metrics, signals)
+
+    def drain(self, metrics: MonitorState) -> tuple[MonitorState, Packet]:
+        return self._run("drain", metrics)
+
+    def _run(self, name: str, *arguments: Tree) -> Tree:
+        return self._compiled[name].result()(*arguments)
 
     def over_seeds(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
         """`function(policy, seed, *shared)` as a compiled function of `(policy, *shared)`."""
@@ -87,28 +150,20 @@ class Program:
 
         return jax.jit(for_each, out_shardings=self._sharding())
 
-    def _first_state(self, seed: jax.Array) -> tuple[TrainState, MonitorState]:
-        # Orthogonal weights come from LAPACK, and two batched calls of it can deadlock XLA's CPU threads.
-        state = (sequential_vmap(self._ppo.init) if len(self.seeds) > 1 else self._ppo.init)(seed)
-        if not self._examples:
+    def _learn(self, swept: dict[str, jax.Array], state: TrainState) -> tuple[TrainState, dict[str, Tree]]:
+        """Update the state, and keep only the signals that some callback reads."""
+        state, signals = replace(self._ppo, config=self._ppo.config.model_copy(update=swept)).update(state)
+        places = self._monitor.places
+        if not self._is_fused:
+            signals["minibatch"] = signals["minibatch"].replace(grads=None, updates=None)
+        if "rollout" not in places:  # it still counts the steps
+            signals["rollout"] = Rollout(signals["rollout"].reward, signals["rollout"].terminated)
+        return state, {place: signal for place, signal in signals.items() if place in ("rollout", *places)}
 
-            def note_shapes(metrics: None, **signals: Tree) -> None:
-                self._examples.update(jax.eval_shape(lambda: signals))
-
-            jax.eval_shape(lambda state: self._ppo.update(state, None, note_shapes), state)
-        minibatches = self._ppo.config.num_epochs * self._ppo.config.num_minibatches
-        return state, self._monitor.init(**self._examples).for_forced_drains(minibatches)
-
-    def _update(
-        self, swept: dict[str, jax.Array], state: TrainState, metrics: MonitorState
-    ) -> tuple[TrainState, MonitorState, jax.Array]:
-        """Also gives an array for the host to wait on, since the next update takes over the states' own."""
-        ppo = replace(self._ppo, config=self._ppo.config.model_copy(update=swept))
-        state, metrics = ppo.update(state, metrics, self._monitor.observe)
-        return state, metrics, state.updates - 1
-
-    def _batched(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
-        return jax.vmap(function) if len(self.seeds) > 1 else function
+    def _batched(
+        self, function: Callable[..., Tree], wrapper: Callable[..., Callable[..., Tree]] = lambda each: each
+    ) -> Callable[..., Tree]:
+        return jax.vmap(wrapper(function)) if len(self.seeds) > 1 else function
 
     def _seed_array(self) -> np.ndarray:
         return np.array(self.seeds if len(self.seeds) > 1 else self.seeds[0], np.uint32)
@@ -119,12 +174,12 @@ class Program:
     def _spread(self, tree: Tree) -> Tree:
         return jax.lax.with_sharding_constraint(tree, self._sharding("envs")) if self._mesh else tree
 
-    def _layout(self, shapes: tuple[TrainState, MonitorState]) -> Tree:
+    def _layout(self, shapes: TrainState) -> TrainState | None:
         if not self._mesh:
             return None
         split = self._sharding(None, "envs") if len(self.seeds) > 1 else self._sharding("envs")
-        state = jax.tree.map(lambda _: self._sharding(), shapes[0])
-        return state.replace(position=jax.tree.map(lambda _: split, shapes[0].position)), self._sharding()
+        state = jax.tree.map(lambda _: self._sharding(), shapes)
+        return state.replace(position=jax.tree.map(lambda _: split, shapes.position))
 
 
 def on_any_host(flag: bool) -> bool:

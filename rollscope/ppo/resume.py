@@ -15,7 +15,7 @@ from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.core.errors import InputError
 from rollscope.core.masking import masked
 from rollscope.core.settings import flattened, layer_settings, plain
-from rollscope.core.traced.state import Growing, MonitorState
+from rollscope.core.traced.state import MonitorState
 from rollscope.envs.vector import BaseEnv, options_of
 from rollscope.ppo.algorithm import Network, Optimizer, TrainState
 from rollscope.ppo.config import PPOConfig
@@ -149,14 +149,6 @@ def restored(
     unused = checkpoint.without("train").arrays.keys() - named_leaves(carry, "monitor")
     for name, template in metrics.carry.callbacks.items():
         prefix = f"monitor/callbacks/{name}"
-        stored = {
-            path.removeprefix(f"{prefix}/"): checkpoint.arrays[path]
-            for path in checkpoint.names_under(prefix)
-        }
-        if isinstance(template, Growing) and (fitting := template.fitting(stored)):
-            own[name] = Growing(template | checkpoint.filled({key: template[key] for key in fitting}, prefix))
-            unused -= {f"{prefix}/{key}" for key in fitting}
-            continue
         if isinstance(template, EpisodeCarry):
             checkpoint = _with_later_metrics(checkpoint, template, prefix, envs_on_host)
         if checkpoint.misfits(template, prefix):

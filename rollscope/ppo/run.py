@@ -10,7 +10,7 @@ from rollscope.callbacks.trainer.checkpoint import CheckpointCallback
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.callbacks.trainer.training import TrainerCallback
 from rollscope.core.host.interrupts import Interrupts
-from rollscope.core.host.reporter import Reporter
+from rollscope.core.reporter import Reporter
 from rollscope.core.traced.members import Member
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.state import MonitorState

@@ -17,12 +17,12 @@ from jax.sharding import Mesh
 from rollscope.callbacks.trainer import checkpoint_store
 from rollscope.callbacks.trainer.checkpoint import CheckpointCallback
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
-from rollscope.core.callback import Callback
+from rollscope.core.callback import Callback, Host
 from rollscope.core.errors import InputError
 from rollscope.core.host.interrupts import Interrupts
-from rollscope.core.host.reporter import Reporter
 from rollscope.core.logger import Logger, checked_loggers
 from rollscope.core.records import Record
+from rollscope.core.reporter import Reporter
 from rollscope.core.traced.members import members_of
 from rollscope.core.traced.monitor import Monitor
 from rollscope.envs.vector import BaseEnv, VectorEnv
@@ -148,7 +148,7 @@ class Trainer:
         checkpoint = checkpoint_store.load(directory, best=best)
         resuming.check_for_acting(checkpoint, self._settings())
         with self._envs() as envs:
-            policy = self._program(envs, Monitor([])).init()[0].policy
+            policy = self._program(envs, Monitor([])).first_policy()
             resuming.refuse(checkpoint.misfits(policy, "train/policy"))
             return checkpoint.filled(policy, "train/policy")
 
@@ -226,7 +226,7 @@ class _EnvStatus(Callback):
     def __init__(self, envs: VectorEnv) -> None:
         self._envs = envs
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         record.add(self._envs.status())
 
 
@@ -235,7 +235,7 @@ class _LatestScalars(Callback):
         self._by_run: dict[tuple[str, int], dict[str, float]] = {}
         self._shared: set[str] = set()  # keys that were logged once for all runs
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         if record.num_runs == 1:
             self._shared.update(record.scalars)
         self._by_run.setdefault((record.group, record.run), {}).update(record.scalars)

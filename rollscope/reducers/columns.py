@@ -18,7 +18,7 @@ from rollscope.reducers.tree import Tree, as_array, is_random_key, join, mask_fo
 
 T = TypeVar("T")
 
-_SHORT = 4096
+_SHORT, _MOST_KEPT = 4096, 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,9 @@ def columns_of(
         if isinstance(stats, Pooled):
             yield from _pooled(one, jax.tree.leaves(leaf))
         elif (values := as_array(name, leaf)).size:
-            yield Columns((one,), [values.astype(float).reshape(1, -1)], values.shape, stats.mask)
+            yield Columns(
+                (_sized(one, values.size),), [values.astype(float).reshape(1, -1)], values.shape, stats.mask
+            )
 
 
 def _pooled(series: Series, arrays: Sequence[jax.Array]) -> Iterator[Columns]:
@@ -69,14 +71,19 @@ def _pooled(series: Series, arrays: Sequence[jax.Array]) -> Iterator[Columns]:
     if small := [values for values in flat if values.size <= LARGE]:
         parts.append(jnp.concatenate(small))
     if parts:
-        yield Columns((series,), [part[None] for part in parts], ())
+        yield Columns((_sized(series, sum(map(len, parts))),), [part[None] for part in parts], ())
+
+
+def _sized(series: Series, size: int) -> Series:
+    """Reduce a huge array at once, since keeping it for the report would cost as much, and memory too."""
+    return replace(series, latest=False) if size > _MOST_KEPT else series
 
 
 def as_keys(columns: Iterable[Columns]) -> list[Columns]:
     """Those of one shape and mask are stacked first, so that one kernel makes all their keys."""
 
     def kind(each: Columns) -> Hashable:
-        return each.shape, each.sizes, id(each.mask), each.series[0].sampled
+        return each.shape, each.sizes, id(each.mask), each.series[0].sampled, each.series[0].latest
 
     stacks = []
     for alike in grouped(columns, kind):

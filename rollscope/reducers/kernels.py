@@ -4,7 +4,7 @@ It does that for one `lax.reduce` of several operands, if they are integers but 
 So floats are compared through integer keys, which also say whether a value counts.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import jax
@@ -101,6 +101,15 @@ def mean_of(values: jax.Array, mask: jax.Array | None) -> jax.Array:
     return total / count
 
 
+def reduce_each(kind: Kind, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Reduce each array to a number. Arrays of one size share a kernel."""
+    found: dict[int, jax.Array] = {}
+    for size in dict.fromkeys(array.size for array in arrays):
+        alike = {at: array.ravel() for at, array in enumerate(arrays) if array.size == size}
+        found.update(zip(alike, reduce_together([kind] * len(alike), list(alike.values())), strict=True))
+    return [found[at] for at in range(len(arrays))]
+
+
 def written_together(arrays: Sequence[jax.Array], axis: int) -> jax.Array:
     """`concatenate`, but what computes each array stays vector code, and writes it in place."""
     if len(arrays) == 1 or sum(array.size for array in arrays) <= _ONE_PASS:
@@ -113,19 +122,8 @@ def written_together(arrays: Sequence[jax.Array], axis: int) -> jax.Array:
     return whole
 
 
-def placed(parts: Mapping[int, ArrayLike], size: int, dtype: type = float) -> jax.Array:
-    """Zeros, but for scalars and vectors at these offsets. Unlike a stack, it is a single kernel."""
-    vector, places = jnp.zeros(size, dtype), np.arange(size)
-    for start, part in parts.items():
-        part = jnp.asarray(part, dtype)
-        stop = start + part.size
-        spread = jnp.pad(part, (start, size - stop)) if part.ndim else part
-        vector = jnp.where((start <= places) & (places < stop), spread, vector)
-    return vector
-
-
 def stacked(arrays: Sequence[ArrayLike]) -> jax.Array:
-    """`jnp.stack` with broadcasting, in one kernel with whatever cheap work makes the arrays."""
+    """Stack with broadcasting, in one kernel with whatever cheap work makes the arrays."""
     axes = max(map(jnp.ndim, arrays))
     rows, stack = np.arange(len(arrays)).reshape(-1, *[1] * axes), jnp.asarray(arrays[0])[None]
     for row, array in enumerate(arrays[1:], start=1):

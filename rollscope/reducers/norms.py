@@ -13,22 +13,42 @@ _BLOCK = 256
 
 @jax.jit
 def norms_of(arrays: Sequence[jax.Array]) -> jax.Array:
-    """The norm of each array. It is finite if the array is."""
-    flat = [(abs(array) if jnp.iscomplexobj(array) else array).astype(float).ravel() for array in arrays]
-    small = [index for index, values in enumerate(flat) if values.size <= LARGE]
-    large = [index for index, values in enumerate(flat) if values.size > LARGE]
+    """Take the norm of each array. It is finite if the array is."""
+    flat, small, large = _by_size(arrays)
     norms = [_norms_of_small([flat[index] for index in small])] if small else []
     norms += [norm(jnp.concatenate(list(map(norm, in_blocks(flat[index])))))[None] for index in large]
     return jnp.concatenate(norms)[np.argsort(small + large)] if large else norms[0]
 
 
-def _norms_of_small(flat: Sequence[jax.Array]) -> jax.Array:
-    """Each array fills whole blocks of one matrix, and its norm is the norm of its blocks' norms."""
-    counts = np.array([-(-values.size // _BLOCK) for values in flat])
-    zeros = np.zeros(_BLOCK, flat[0].dtype)
+def values_at(arrays: Sequence[jax.Array], places: Sequence[tuple[int, int]]) -> jax.Array:
+    """Read the value at each `(array, flat index)`, from the copy that `norms_of` makes of small arrays."""
+    flat, small, _ = _by_size(arrays)
+    blocks, counts = _in_one_matrix([flat[index] for index in small])
+    starts = dict(zip(small, (counts.cumsum() - counts) * _BLOCK, strict=True))
+    values = blocks.ravel()[np.array([starts[array] + at if array in starts else 0 for array, at in places])]
+    for array in {array for array, _ in places} - starts.keys():
+        is_own = np.array([each == array for each, _ in places])
+        values = jnp.where(is_own, flat[array][is_own * np.array([at for _, at in places])], values)
+    return values
+
+
+def _by_size(arrays: Sequence[jax.Array]) -> tuple[list[jax.Array], list[int], list[int]]:
+    flat = [(abs(array) if jnp.iscomplexobj(array) else array).astype(float).ravel() for array in arrays]
+    small = [index for index, values in enumerate(flat) if values.size <= LARGE]
+    return flat, small, [index for index, values in enumerate(flat) if values.size > LARGE]
+
+
+def _in_one_matrix(flat: Sequence[jax.Array]) -> tuple[jax.Array, np.ndarray]:
+    """Give each array whole rows of one matrix, whose last row is zeros, and say how many each has."""
+    zeros = np.zeros(_BLOCK, jnp.result_type(float))
     zeros[0] = -0.0  # XLA would make a kernel of each padding that is all one number
     pieces = [piece for values in flat for piece in (values, zeros[: -values.size % _BLOCK])]
-    blocks = jnp.concatenate([*pieces, zeros]).reshape(-1, _BLOCK)
+    counts = np.array([-(-values.size // _BLOCK) for values in flat], int)
+    return jnp.concatenate([*pieces, zeros]).reshape(-1, _BLOCK), counts
+
+
+def _norms_of_small(flat: Sequence[jax.Array]) -> jax.Array:
+    blocks, counts = _in_one_matrix(flat)
     offsets = np.arange(max(counts.max(), 1))
     own = np.where(offsets < counts[:, None], (counts.cumsum() - counts)[:, None] + offsets, len(blocks) - 1)
     return norm(norm(blocks)[own])

@@ -1,6 +1,6 @@
 """The contract of a mergeable statistic, and the simplest one."""
 
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,35 @@ from rollscope.reducers.tree import Tree
 T = TypeVar("T")
 
 
+class Capacity(NamedTuple):
+    """How much the reducers of one report can hold.
+
+    Attributes:
+        values: Of each array, for its percentiles and its histogram.
+        updates: Rows of the rings that have one for each update.
+        samples: Raw samples of an update.
+    """
+
+    values: int
+    updates: int
+    samples: int
+
+
 class Reducer(struct.PyTreeNode):
     """A pytree of fixed shape that absorbs later observations. With every leaf zero, it is empty."""
 
     def merge(self, later: Self) -> Self:
         raise NotImplementedError
 
+    def emptied(self, capacity: Capacity) -> Self:
+        return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.result_type(leaf)), self)
+
     def finish(self) -> "Reducer":
-        """On the device, once a report: shrink to what the host needs."""
+        """Shrink to what the host needs. This runs on the device, once a report."""
         return self
 
     def result(self) -> object:
-        """On the host, with NumPy leaves: what the callback's `summarize` receives."""
+        """Give what the callback's `summarize` receives. This runs on the host, with NumPy leaves."""
         return self
 
 
@@ -40,5 +57,5 @@ class Last(Reducer):
 
 
 def choose(condition: jax.Array | bool, if_true: T, if_false: T) -> T:
-    """`where` over pytrees."""
+    """Apply `where` to each leaf of two pytrees."""
     return jax.tree.map(lambda first, second: jnp.where(condition, first, second), if_true, if_false)

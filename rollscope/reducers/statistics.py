@@ -1,6 +1,6 @@
 """The statistics of all measured arrays, as one reducer."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import reduce
 from typing import Self
 
@@ -14,9 +14,9 @@ from rollscope.reducers.histograms import BINS, bin_indices
 from rollscope.reducers.kernels import NONFINITE, values_of
 from rollscope.reducers.moments import Moments, moments_of
 from rollscope.reducers.percentiles import percentiles_of
-from rollscope.reducers.reducer import Reducer
-from rollscope.reducers.sample import Sample
+from rollscope.reducers.reducer import Capacity, Reducer
 from rollscope.reducers.stats import Series, Summary
+from rollscope.reducers.stores import MOST_VALUES, Latest, Store
 
 Group = tuple[Series, ...]
 
@@ -24,58 +24,80 @@ Group = tuple[Series, ...]
 class Statistics(Reducer):
     """Moments of every series, and the values of those that give percentiles or a histogram.
 
+    A series that shows only its latest observation keeps just the values, and gets its moments in `finish`.
+
     Attributes:
-        moments: `Moments.as_table`, with a column for each series.
-        groups: The series of each of the `samples`.
+        merged: The series that cover every observation.
+        moments: `Moments.as_table`, with a column for each of those.
+        groups: The series of each of the `stores`.
     """
 
-    series: Group = struct.field(pytree_node=False)
+    merged: Group = struct.field(pytree_node=False)
     groups: tuple[Group, ...] = struct.field(pytree_node=False)
-    moments: jax.Array
-    samples: tuple[Sample, ...]
+    moments: jax.Array | None
+    stores: tuple[Store, ...]
 
     @classmethod
     def of(cls, columns: Iterable[Columns]) -> Self:
         stacks = as_keys(columns)
-        by_size = list(map(joined, grouped(stacks, lambda stack: stack.sizes)))
+        exact = [stack for stack in stacks if not stack.series[0].latest]
+        by_size = list(map(joined, grouped(exact, lambda stack: stack.sizes)))
 
         def store_of(stack: Columns) -> tuple[object, ...]:
-            """A sparse mask must not share a sample with a dense one, which would crowd its values out."""
-            return stack.series[0].place, stack.sizes, stack.sizes == (1,) or id(stack.mask)
+            """A sparse mask must not share a store with a dense one, which would crowd its values out."""
+            first = stack.series[0]
+            return (
+                first.place,
+                first.latest,
+                stack.sizes,
+                first.latest or stack.sizes == (1,) or id(stack.mask),
+            )
 
-        stores = list(map(joined, grouped((stack for stack in stacks if stack.series[0].sampled), store_of)))
+        kept = [stack for stack in stacks if stack.series[0].sampled or stack.series[0].latest]
+        stored = list(map(joined, grouped(kept, store_of)))
         return cls(
-            series=tuple(one for stack in by_size for one in stack.series),
-            groups=tuple(store.series for store in stores),
-            moments=moments_of([stack.parts for stack in by_size]).as_table(),
-            samples=tuple(Sample.of(store.parts, store.mask is not None) for store in stores),
+            merged=tuple(one for stack in by_size for one in stack.series),
+            groups=tuple(stack.series for stack in stored),
+            moments=moments_of([stack.parts for stack in by_size]).as_table() if by_size else None,
+            stores=tuple(
+                (Latest if stack.series[0].latest else Store).of(stack.parts, stack.mask is not None)
+                for stack in stored
+            ),
         )
 
-    def emptied(self, room: Callable[[Series, int], int]) -> Self:
-        """With at least `room(series, size of a batch)` in each sample."""
-        pairs = zip(self.groups, self.samples, strict=True)
-        samples = tuple(sample.emptied(room(group[0], sample.batch)) for group, sample in pairs)
-        return self.replace(moments=jnp.zeros_like(self.moments), samples=samples)
+    @property
+    def series(self) -> Group:
+        return self.merged + tuple(one for group in self.groups for one in group if one.latest)
+
+    def emptied(self, capacity: Capacity) -> Self:
+        def room_for(series: Series, size: int) -> int:
+            """How many minibatches an update has is unknown, so their arrays always get the most room."""
+            is_once = series.place in ("rollout", "activations", "gradients", "params")
+            return capacity.values if is_once or size == 1 else max(capacity.values, MOST_VALUES)
+
+        pairs = zip(self.groups, self.stores, strict=True)
+        stores = tuple(store.with_room(room_for(group[0], store.batch)) for group, store in pairs)
+        return self.replace(moments=jax.tree.map(jnp.zeros_like, self.moments), stores=stores)
 
     def merge(self, later: Self) -> Self:
-        """`later` may have only some of the series."""
-        column = {one: index for index, one in enumerate(self.series)}
-        if unknown := [one.name for one in later.series if one not in column]:
+        """Absorb statistics that may have only some of the series."""
+        if unknown := sorted(one.name for one in {*later.series} - {*self.series}):
             raise ValueError(f"{', '.join(unknown)}: not among the examples that were given to `init`.")
-        moments = _spread(later.moments, np.array([column[one] for one in later.series]), len(column))
-        samples = tuple(
-            sample.merge(new) if (new := later._sample_of(group)) else sample
-            for group, sample in zip(self.groups, self.samples, strict=True)
+        moments, column = self.moments, {one: index for index, one in enumerate(self.merged)}
+        if later.moments is not None:
+            columns = np.array([column[one] for one in later.merged])
+            moments = _merged(moments, _spread(later.moments, columns, len(column)))
+        stores = tuple(
+            store.merge(new) if (new := later._store_of(group)) else store
+            for group, store in zip(self.groups, self.stores, strict=True)
         )
-        return self.replace(moments=_merged(self.moments, moments), samples=samples)
+        return self.replace(moments=moments, stores=stores)
 
-    def _sample_of(self, group: Group) -> Sample | None:
-        samples = dict(zip(self.groups, self.samples, strict=True))
-        if group in samples:
-            return samples[group]
-        rows = {
-            one: sample.keys[own.index(one)] for own, sample in samples.items() for one in {*own} & {*group}
-        }
+    def _store_of(self, group: Group) -> Store | None:
+        stores = dict(zip(self.groups, self.stores, strict=True))
+        if group in stores:
+            return stores[group]
+        rows = {one: store.keys[own.index(one)] for own, store in stores.items() for one in {*own} & {*group}}
         if not rows:
             return None
         longest = max(rows.values(), key=len)
@@ -83,10 +105,14 @@ class Statistics(Reducer):
             jnp.zeros_like(longest).at[: len(row)].set(row)
             for row in (rows.get(one, longest[:0]) for one in group)
         ]
-        return Sample.of([jnp.stack(padded)], masked=True)
+        return Store.of([jnp.stack(padded)], masked=True)
 
     def finish(self) -> "Digest":
-        stacks = {group: sample.keys for group, sample in zip(self.groups, self.samples, strict=True)}
+        stacks = {group: store.keys for group, store in zip(self.groups, self.stores, strict=True)}
+        tables = [] if self.moments is None else [self.moments]
+        if latest := [[keys] for group, keys in stacks.items() if group[0].latest]:
+            tables.append(moments_of(latest).as_table())
+        table = jnp.concatenate(tables, axis=1)
         ranked = {
             group: keys for group, keys in stacks.items() if any(one.inner_percentiles for one in group)
         }
@@ -94,7 +120,7 @@ class Statistics(Reducer):
         levels = tuple(
             sorted({level for group in ranked for one in group for level in one.inner_percentiles})
         )
-        moments, histograms = Moments.from_table(self.moments), []
+        moments, histograms = Moments.from_table(table), []
         for group, keys in binned.items():
             rows = np.array([self.series.index(one) for one in group])
             histograms.append(_bin_counts(keys, moments.min[rows, None], moments.max[rows, None]))
@@ -103,7 +129,7 @@ class Statistics(Reducer):
             ranked=sum(ranked, ()),
             binned=sum(binned, ()),
             levels=levels,
-            moments=self.moments,
+            moments=table,
             percentiles=percentiles_of(list(ranked.values()), levels) if ranked else None,
             histograms=jnp.concatenate(histograms) if binned else None,
         )

@@ -50,7 +50,11 @@ class Pooled(Stats):
 
 @dataclass(frozen=True)
 class Series:
-    """One array's static description: which keys it gives, whose it is, and where it is measured."""
+    """One array's static description: which keys it gives, whose it is, and where it is measured.
+
+    Attributes:
+        latest: A report shows its latest observation, and not all of them.
+    """
 
     name: str
     fields: tuple[Field, ...] = ("mean", "std")
@@ -59,6 +63,7 @@ class Series:
     histogram: bool = False
     owner: str = ""
     place: str = ""
+    latest: bool = False
 
     @cached_property
     def inner_percentiles(self) -> tuple[float, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.custom_batching import sequential_vmap
 
 from rollscope.reducers.columns import grouped
-from rollscope.reducers.kernels import LARGE
+from rollscope.reducers.kernels import LARGE, reduce_together, stacked
 
 DORMANT_BELOW = 0.025
 SATURATED_BELOW = 0.001
@@ -29,21 +29,21 @@ def idle_shares(layers: Sequence[jax.Array]) -> jax.Array:
     """
 
     def shares(stack: jax.Array) -> jax.Array:
-        unmasked, stack = _batch_mean((stack < MASK_BELOW).astype(stack.dtype)) == 0, without_masks(stack)
-        loudness = _batch_mean(abs(stack))
-        variance = _batch_mean(jnp.square(stack - _batch_mean(stack)[:, None]))
-        average = loudness.mean(axis=1, keepdims=True)
-        dormant, saturated = loudness <= DORMANT_BELOW * average, variance < SATURATED_BELOW**2
-        flags = jnp.stack([dormant, saturated, dormant | saturated], axis=1) & unmasked[:, None]
-        return jnp.where(jnp.isfinite(average), flags.mean(axis=2, dtype=float), jnp.nan)
+        by_unit = stack.swapaxes(1, 2)
+        values = without_masks(by_unit)
+        offsets = values - values[..., :1]  # so that a large constant does not drown a small variance
+        terms = [(by_unit < MASK_BELOW).astype(stack.dtype), abs(values), offsets, offsets**2]
+        masks, loudness, mean, square = (
+            each / stack.shape[1] for each in reduce_together(["sum"] * 4, terms)
+        )
+        average = reduce_together(["sum"] * 2, [loudness, masks])[0] / stack.shape[2]
+        dormant = (loudness <= DORMANT_BELOW * average[:, None]) & (masks == 0)
+        saturated = (square - mean**2 < SATURATED_BELOW**2) & (masks == 0)
+        flags = [each.astype(stack.dtype) for each in (dormant, saturated, dormant | saturated)]
+        counts = stacked(reduce_together(["sum"] * 3, flags))
+        return jnp.where(jnp.isfinite(average), counts / stack.shape[2], jnp.nan).T
 
     return _by_stack(shares, layers).T
-
-
-def _batch_mean(stack: jax.Array) -> jax.Array:
-    """Over the middle axis, which XLA's CPU back end does several times faster as a product."""
-    weights = jnp.full(stack.shape[:2], 1 / stack.shape[1], stack.dtype)
-    return jnp.einsum("lb,lbu->lu", weights, stack, precision="highest")
 
 
 def effective_ranks(layers: Sequence[jax.Array]) -> jax.Array:

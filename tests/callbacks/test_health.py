@@ -101,20 +101,63 @@ def test_a_nan_is_reported_again_as_soon_as_patience_has_run_out():
     assert [index for index, record in enumerate(records) if record.alarms] == [0, 3, 6]
 
 
+def earning(reward, kl=0, first_ratio=0):
+    minibatches = ({"minibatch": Minibatch(log_ratio=np.float32([x]))} for x in (first_ratio, kl))
+    return [one_env([reward] * 50), *minibatches]
+
+
+def fired(records):
+    return [(index, alarm.name) for index, record in enumerate(records) for alarm in record.alarms]
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("settings", "later_reward", "log_ratio", "fires"),
-    [({}, 1, 0.8, True), ({}, 9, 0.8, False), ({}, 9, 1.0, True), ({"max_kl": 0.25}, 9, 0.8, True)],
+    ("settings", "before", "after", "when"),
+    [({}, 1, 1, [6]), ({}, 9, 9, []), ({}, 9, -20, [7]), ({"max_kl": 0.25}, 9, 9, [6])],
 )
-def test_a_rising_return_eases_only_the_default_limit_of_the_kl(settings, later_reward, log_ratio, fires):
-    def earning(reward, log_ratio=0):  # 0.8 is a KL of 0.43, and 1 of 0.72
-        return [one_env([reward] * 50), *moved(log_ratio)[1:]]
-
+def test_a_spike_of_a_policy_that_has_improved_matters_only_if_the_gain_is_lost(
+    settings, before, after, when
+):
     callback = MetricsCallback("health", health=HealthConfig(**settings))
-    *_, last = reports(
-        callback, *map(earning, [1] * 3 + [later_reward] * 3), earning(later_reward, log_ratio)
-    )
-    assert [alarm.name for alarm in last.alarms] == ["kl_spike"] * fires
+    updates = [*map(earning, [1] * 3 + [before] * 3), earning(before, kl=2), earning(after), earning(after)]
+    assert fired(reports(callback, *updates)) == [(index, "kl_spike") for index in when]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("errors", "when"),
+    [(np.geomspace(1e-3, 0.45, 20), []), ([0, 0.05], [1]), ([1e-3] * 10 + [0.05], [10]), ([0.05] * 30, [0])],
+)
+def test_rounding_may_creep_into_the_first_ratio_and_a_bug_may_not(errors, when):
+    records = reports(None, *(earning(1, first_ratio=np.log1p(each)) for each in errors), monitor=MONITOR)
+    assert fired(records) == [(index, "first_ratio_error") for index in when]
+
+
+@pytest.mark.heavy
+def test_a_packet_gives_the_same_alarms_however_often_and_beside_whichever_run_it_is_decoded():
+    def step(state, signals):
+        for each in signals:
+            state = MONITOR.observe(state, **(each if isinstance(each, dict) else {"rollout": each}))
+        state, packet = MONITOR.drain(state)
+        (record,), (again,) = MONITOR.decode(packet), MONITOR.decode(packet)
+        assert record == again
+        return state, record
+
+    rollout, minibatch, _ = earning(1)
+    states, records = [MONITOR.init(rollout=rollout, **minibatch)] * 2, [[], []]
+    for update in range(4):
+        for run, kl in enumerate([2 * (update >= 1), 2 * (update >= 2)]):
+            states[run], record = step(states[run], earning(1 + run, kl))
+            records[run].append(record)
+    assert list(map(fired, records)) == [[(1, "kl_spike")], [(2, "kl_spike")]]
+
+
+@pytest.mark.heavy
+def test_a_report_of_more_updates_than_it_has_rows_loses_no_spike_and_no_nan():
+    updates = [earning(np.nan if index == 3 else 1, kl=2 * (index == 1)) for index in range(100)]
+    (record,) = reports(None, [signals for each in updates for signals in each], monitor=MONITOR)
+    assert [alarm.name for alarm in record.alarms] == ["nonfinite", "kl_spike"]
+    assert record.alarms[0].message.startswith("At step 151,")
 
 
 @pytest.mark.heavy

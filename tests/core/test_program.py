@@ -23,7 +23,7 @@ def test_the_reader_of_programs_sees_what_makes_a_gpu_wait():
         x = jax.lax.while_loop(lambda x: x < 9, lambda x: x * 2, x)
         return jax.lax.fori_loop(0, 3, lambda _, x: jax.lax.cond(x > 0, jnp.sin, jnp.cos, x), x)
 
-    found = operations_for_cuda(jax.jit(waits), 1.0)
+    found = operations_for_cuda(jax.jit(waits).trace(1.0))
     assert found >= {("open loop", ()), ("cond", ("loop",))}
 
 
@@ -34,9 +34,9 @@ def test_the_trainers_update_has_no_open_loop_no_cond_in_a_loop_and_no_svd(repor
     program = Program(
         make("cartpole").vectorized(8, 0), config, {}, None, None, everything(report_every), None
     )
-    update = operations_for_cuda(program.update, *program.shapes)
+    update = operations_for_cuda(program.traced["learn"]) | operations_for_cuda(program.traced["observe"])
     assert {found for found in update if found[0] != "loop"} <= {("cond", ())}
-    assert {name for name, _ in operations_for_cuda(program.drain, program.shapes[1])} == {"loop", "svd"}
+    assert {name for name, _ in operations_for_cuda(program.traced["drain"])} == {"loop", "svd"}
 
 
 @pytest.mark.heavy
@@ -52,7 +52,7 @@ def test_a_loop_of_seeds_takes_an_svd_only_for_a_report_and_one_at_a_time(report
     }
     states = jax.eval_shape(jax.vmap(lambda _: monitor.init(**signals)), jnp.arange(3))
     found = operations_for_cuda(
-        jax.jit(jax.vmap(lambda state: monitor.drain(monitor.observe(state, **signals)))), states
+        jax.jit(jax.vmap(lambda state: monitor.drain(monitor.observe(state, **signals)))).trace(states)
     )
     assert [inside for name, inside in found if name == "svd"] == svd
     assert "open loop" not in dict(found)

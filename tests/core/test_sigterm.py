@@ -1,11 +1,12 @@
-"""SIGTERM to a loop of one's own."""
+"""Signals to a loop of one's own."""
 
 import signal
+import sys
 
 import pytest
 
-from rollscope import Monitor, Reporter
-from rollscope.loggers import read_jsonl
+from rollscope import Callback, Monitor, Reporter
+from rollscope.loggers import MemoryLogger, read_jsonl
 from tests.helpers import output_of, python
 
 LOOP = """
@@ -37,3 +38,50 @@ def test_a_handler_of_ones_own_stays_and_ours_leaves():
             assert signal.getsignal(signal.SIGTERM) is handler
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+INTERRUPTED = """
+import os, random, signal, threading
+import jax, jax.numpy as jnp
+from rollscope import MetricsCallback, Monitor, Reporter, Rollout
+from rollscope.loggers import MemoryLogger
+
+rollout, rng, wrong = Rollout(jnp.ones((1, 1)), jnp.ones((1, 1), bool)), random.Random(0), []
+for every in ("auto", 1):
+    monitor = Monitor([MetricsCallback("episodes", report_every=every)])
+    update = jax.jit(lambda state: monitor.drain(monitor.observe(state, rollout=rollout)))
+    first = monitor.init(rollout=rollout)
+    for attempt in range(101):  # the first compiles
+        memory, state, begun, handed_over = MemoryLogger(), first, 0, 0
+        number = (signal.SIGINT, signal.SIGTERM)[attempt % 2]
+        try:
+            with Reporter(monitor, memory) as reporter:
+                while True:
+                    if begun == 30:
+                        threading.Timer(rng.uniform(0, 0.02), os.kill, (os.getpid(), number)).start()
+                    state, packet = update(state)
+                    begun += 1
+                    reporter.report(packet)
+                    handed_over += 1
+        except (KeyboardInterrupt, SystemExit):
+            counted = sum(record.scalars["episode/count"] for record in memory.records)
+        if not (handed_over <= counted <= begun and counted == memory.records[-1].scalars["episode/total"]):
+            wrong.append((every, handed_over, counted))
+print("wrong:", wrong)
+"""
+
+
+@pytest.mark.heavy
+def test_200_interrupts_at_random_moments_lose_and_repeat_nothing():
+    assert "wrong: []" in output_of(python("-c", INTERRUPTED))
+
+
+def test_a_callback_that_exits_does_not_take_its_record_with_it():
+    class Exit(Callback):
+        def on_report(self, record, reporter):
+            sys.exit(3)
+
+    memory = MemoryLogger()
+    with pytest.raises(SystemExit), Reporter(Monitor([Exit()]), memory) as reporter:
+        reporter.log({"x": 1}, 5)
+    assert [record.scalars for record in memory.records] == [{"x": 1}]

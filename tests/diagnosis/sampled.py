@@ -7,7 +7,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from rollscope.callbacks.health.samplers import minibatch_sample, rollout_sample, step_sample
-from rollscope.diagnosis.sample import COORDINATES, KEPT_STEPS, Sample
+from rollscope.core.signals.parameters import COORDINATES
+from rollscope.diagnosis.sample import KEPT_STEPS, Sample
 from rollscope.diagnosis.stages import replay
 
 
@@ -46,9 +47,7 @@ def samples_of(updates):
             arrays = {name: parts.get(name, {}) for name in ("rollout", "minibatches", "steps", "optimiser")}
             params = {} if after is None else {"before": before + 0 * after, "after": after}
             steps = int(parts.get("num_steps", 0))
-            samples.append(
-                Sample(index, frozenset(), activations={}, num_steps=steps, params=params, **arrays)
-            )
+            samples.append(Sample(index, num_steps=steps, params=params, **arrays))
         before = after
     return samples
 

@@ -156,7 +156,7 @@ def test_auto_takes_its_interval_from_the_length_and_no_env_step_holds_a_cond():
     memory, unroll, seen = Memory(), acting.generate_unroll, []
 
     def spy(env, state, *arguments, **options):
-        seen.append(operations_for_cuda(jax.jit(env.step), state, jnp.zeros((len(state.done), 1))))
+        seen.append(operations_for_cuda(jax.jit(env.step).trace(state, jnp.zeros((len(state.done), 1)))))
         return unroll(env, state, *arguments, **options)
 
     with (

@@ -12,7 +12,7 @@ from rollscope.reducers.counter import Counter
 from rollscope.reducers.kernels import keys_of
 from rollscope.reducers.moments import Moments, moments_by_group
 from rollscope.reducers.percentiles import percentiles_of
-from rollscope.reducers.sample import CAPACITY, Sample
+from rollscope.reducers.stores import MOST_VALUES, Store
 from tests.helpers import reports
 from tests.reducers.test_describe import DISTRIBUTIONS
 
@@ -113,16 +113,16 @@ def test_no_histogram_ends_the_run():
 
 
 def offer(sample, values, mask=None):
-    return sample.merge(Sample.of([keys_of(values, mask)], masked=mask is not None))
+    return sample.merge(Store.of([keys_of(values, mask)], masked=mask is not None))
 
 
 def test_batches_of_any_size_and_mask_share_one_sample():
     rng = np.random.default_rng(0)
     add, median = jax.jit(offer), jax.jit(lambda sample: percentiles_of([sample.keys], (50,))[0, 0])
-    sample = Sample.of([keys_of(jnp.zeros((1, 1024)))], masked=False).emptied(CAPACITY)
+    sample = Store.of([keys_of(jnp.zeros((1, 1024)))], masked=False).with_room(MOST_VALUES)
     for _ in range(40):  # leaves values that the next report must not see
         sample = add(sample, np.full((1, 1024), -1e9, np.float32))
-    sample, offered = sample.emptied(CAPACITY), np.zeros(0)
+    sample, offered = sample.with_room(MOST_VALUES), np.zeros(0)
     for step in range(300):
         size, masked = ((1024, False), (100, False), (1024, True))[rng.integers(3)]
         values, mask = np.float32(rng.normal(step, 9, (1, size))), rng.random((1, size)) < 0.3
@@ -140,7 +140,7 @@ def test_seeds_may_fill_their_samples_unequally():
     masks = rng.random(values.shape) < np.array([0.01, 0.9, 0.3])[:, None, None]
 
     def quartile(values, mask):
-        empty = Sample.of([keys_of(values)], masked=True).emptied(CAPACITY)
+        empty = Store.of([keys_of(values)], masked=True).with_room(MOST_VALUES)
         return percentiles_of([offer(empty, values, mask).keys], (25,))[0, 0]
 
     expected = [np.percentile(np.float64(own[mask]), 25) for own, mask in zip(values, masks, strict=True)]

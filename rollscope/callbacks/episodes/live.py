@@ -13,9 +13,8 @@ from flax import struct
 
 from rollscope.callbacks.episodes.tasks import TableHolder, Tasks
 from rollscope.callbacks.part import Part
-from rollscope.core.callback import Signals
+from rollscope.core.callback import Host, Signals
 from rollscope.core.errors import InputError
-from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Record
 from rollscope.core.signals.rollout import WHOLE_ENV, Rollout, agent_flags, by_agent, mask_of, time_and_envs
 from rollscope.reducers.counter import Counter
@@ -115,13 +114,13 @@ class Episodes(Part):
             values[_SUCCESS] = replace(values[_SUCCESS], nonfinite=0)
         return values | (self._tasks.summarize(window) if "_tasks" in window else {})
 
-    def on_start(self, reporter: Reporter) -> None:
+    def on_start(self, reporter: Host) -> None:
         self._tables = TableHolder()
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         self._tables.hold_back(record)
 
-    def on_end(self, reporter: Reporter) -> None:
+    def on_end(self, reporter: Host) -> None:
         self._tables.release(reporter)
 
     def _shows(self, key: str) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rollscope.core.callback import Host
 from rollscope.core.errors import InputError
-from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Record, Table
 from rollscope.datasets.profile.report import TaskSummary, report_tasks
 from rollscope.reducers.moments import Moments, moments_by_group
@@ -75,7 +75,7 @@ class TableHolder:
             self._sent_at[record.run] = now
             self._held.pop(record.run, None)
 
-    def release(self, reporter: Reporter) -> None:
+    def release(self, reporter: Host) -> None:
         if self._held:
             self._sent_at.clear()
             reporter.log([{_TABLE: self._held.get(run)} for run in range(self._num_runs)])

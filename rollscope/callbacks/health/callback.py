@@ -1,123 +1,111 @@
-"""Runs the catalogue's checks and audits inside jit, and acts on their alarms."""
+"""Records rows and samples inside jit, hands them to `diagnosis` on the host, and acts on its alarms."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
-from rollscope.callbacks.health.audits.ledger import Showing, blank_ledger, booked
-from rollscope.callbacks.health.catalogue import (
-    AUDITS,
-    CHECKS,
-    FIRST_MEMORIES,
-    GENERAL_CHECKS,
-    NOTES,
-)
-from rollscope.callbacks.health.evidence import Evidence, Outlook
-from rollscope.callbacks.health.latch import SLOTS, has_fired, latched, open_latch
-from rollscope.callbacks.health.verdicts import alarms_and_states
+from rollscope.callbacks.health.carry import HealthCarry, HostLink
+from rollscope.callbacks.health.nonfinite import SEARCHES
+from rollscope.callbacks.health.rows import ROWS
+from rollscope.callbacks.health.sampling import sampled, samples_between
 from rollscope.callbacks.part import Part
-from rollscope.core.callback import PLACES, Signals
-from rollscope.core.host.reporter import Reporter
-from rollscope.core.records import Alarm, CheckState, Record
-from rollscope.core.signals.algorithms import TELLING_PATHS
-from rollscope.core.traced.state import Growing
-from rollscope.diagnosis.alarms import CONSEQUENCES, REMARKS
+from rollscope.core.callback import PLACES, Host, RunFollower, Signals
+from rollscope.core.records import CheckState, Record
+from rollscope.core.signals.algorithms import TELLING_PATHS, could_give
+from rollscope.diagnosis.alarms import CONSEQUENCES, REMARKS, causes_first
 from rollscope.diagnosis.config import AlarmError, HealthConfig
-from rollscope.reducers.kernels import placed
+from rollscope.diagnosis.memory import Memories
+from rollscope.diagnosis.nonfinite import blame
+from rollscope.diagnosis.watches import GENERAL_WATCHES, WATCHES
 from rollscope.reducers.reducer import Reducer
+from rollscope.reducers.rings import First, Peaks, Ring
+
+_PATHS = sorted({path for watch in WATCHES for path in watch.needs} | {*TELLING_PATHS})
 
 
-class Health(Part):
-    """Its carry is the latch, the memory that the checks share, and each measure's ledger and memory."""
+class Health(Part, RunFollower):
+    """Each signal gives a row for each update, the report's first NaN, and a part of the rare samples."""
 
     uses = PLACES
 
     def __init__(self, config: HealthConfig) -> None:
-        self._config = config
-        self._checks = {slot: check for slot, check in enumerate(CHECKS) if check.alarm not in config.ignore}
-        self._audits = [audit for audit in AUDITS if audit.alarm not in config.ignore]
-        self._measures = {measure.name: measure for audit in self._audits for measure in audit.measures}
-        self._needs = sorted({path for each in (*CHECKS, *AUDITS) for path in each.needs} | {*TELLING_PATHS})
+        self._config, self._memories = config, Memories()
+        self._host: Host | None = None
 
     @property
-    def wishes(self) -> tuple[str, ...]:
-        return tuple(
-            path for check in self._checks.values() if check in GENERAL_CHECKS for path in check.needs
-        )
+    def expects(self) -> tuple[str, ...]:
+        watches = (watch for watch in GENERAL_WATCHES if watch.alarm not in self._config.ignore)
+        return tuple(path for watch in watches for path in watch.needs)
 
-    def init(self, signals: Signals) -> Growing:
-        carry = Growing(latch=open_latch())
-        for first_memory in FIRST_MEMORIES:
-            carry.update(first_memory(signals))
-        for name, measure in self._measures.items():
-            memory = jnp.zeros(measure.memory, float)
-            if signals.has(measure.place) and (
-                sums := jax.eval_shape(partial(measure.take, signals), memory).sums
-            ):
-                carry[f"{name}_ledger"] = blank_ledger(sums)
-                carry.update({f"{name}_memory": memory} if memory.size else {})
-        return carry
+    def init(self, signals: Signals) -> HealthCarry:
+        return HealthCarry.start(HostLink(self._memories))
 
-    def observe(self, carry: Growing, signals: Signals) -> tuple[Growing, dict[str, Reducer]]:
-        (place,), carry = signals.given, Growing(carry)
-        for needs, note, alarm in NOTES:
-            if alarm not in self._config.ignore and all(map(signals.has, needs)):
-                carry.update(
-                    {name: new.astype(carry[name].dtype) for name, new in note(signals, carry).items()}
-                )
-        window = {**self._check(carry, signals), **self._audit(carry, signals)}
-        flags = None
-        if place not in ("minibatch", "gradients"):
-            flags = jnp.append(signals.clock.update <= 1, has_fired(carry["latch"])[: len(CHECKS)])
-        return carry, {**window, f"_outlook/{place}": Outlook(tuple(filter(signals.has, self._needs)), flags)}
+    def observe(self, carry: HealthCarry, signals: Signals) -> tuple[HealthCarry, dict[str, Reducer]]:
+        (place,), clock = signals.given, signals.clock
+        carry, row = ROWS[place](signals, carry.replace(host=HostLink(self._memories), tick=carry.tick + 1))
+        if place in ("rollout", "params") and row:
+            numbers = row["progress" if place == "rollout" else "weight_norms"]
+            fingerprint = jnp.float32(numbers).view(jnp.uint32).sum(dtype=jnp.uint32) | 1
+            carry = carry.replace(origin=jnp.where(carry.origin == 0, fingerprint, carry.origin))
+        carry, parts = sampled(signals, carry)
 
-    def _check(self, carry: Growing, signals: Signals) -> dict[str, Evidence]:
-        readings = {
-            slot: reading
-            for slot, check in self._checks.items()
-            if all(map(signals.has, check.needs[:1]))
-            and (reading := check.read(signals, self._config, carry))
-        }
-        if not readings:
+        is_faulty, fault = SEARCHES[place](signals) if "nonfinite" not in self._config.ignore else (False, {})
+        stamp = {"tick": carry.tick, "origin": carry.origin}
+        moment = {"update": clock.update, "minibatch": clock.minibatch + 1}
+        moment |= {"step_low": clock.steps.low, "step_high": clock.steps.high}
+        ring = Peaks if place in ("minibatch", "gradients") else Ring
+        rows = ring.of(clock.update, row | {"nonfinite": is_faulty}, stamp, labels=_array_names(signals))
+        first = First.of(0, fault, moment, when=is_faulty, labels=filter(signals.has, _PATHS))
+        samples = {f"_sample/{name}": part for name, part in parts.items()}
+        return carry, {f"_rows/{place}": rows, f"_fault/{place}": first, **samples}
+
+    def summarize_run(self, window: Mapping[str, Any], run: int) -> dict[str, object]:
+        places = [place for place in PLACES if f"_rows/{place}" in window]
+        given = frozenset(path for place in places for path in window[f"_fault/{place}"].labels)
+
+        def rows_of(kind: str, place: str) -> list[dict[str, Any]]:
+            about = {"names": window[f"_rows/{place}"].labels, "given": given}
+            return [{"update": row["key"], **row, **about} for row in window[f"_{kind}/{place}"].rows()]
+
+        rows = {place: rows_of("rows", place) for place in places}
+        if not (ticks := sorted((row["tick"], row["origin"]) for own in rows.values() for row in own)):
             return {}
-        patience, (place,) = self._config.patience, signals.given
-        looked, waits, repeats = np.zeros(SLOTS, bool), np.zeros(SLOTS, np.int32), np.zeros(SLOTS, bool)
-        for slot in readings:
-            wait = CHECKS[slot].wait
-            looked[slot], waits[slot] = True, patience if wait == "patience" else wait
-            repeats[slot] = not CHECKS[slot].needs
-        bad = placed({slot: reading.bad for slot, reading in readings.items()}, SLOTS, bool)
-        carry["latch"], fires = latched(
-            carry["latch"], signals.clock.update, bad, looked, waits, repeats, patience
-        )
-        return {f"_evidence/{place}": Evidence.of(readings, fires)}
+        (first_tick, _), (last_tick, origin) = ticks[0], ticks[-1]
+        memory = self._memories.for_report(f"{run}:{origin}", first_tick)
+        parts = {
+            key.removeprefix("_sample/"): ring for key, ring in window.items() if key.startswith("_sample/")
+        }
+        samples, memory.tick = samples_between(parts, memory.tick, last_tick), last_tick
 
-    def _audit(self, carry: Growing, signals: Signals) -> dict[str, Showing]:
-        showings = {}
-        for name, measure in self._measures.items():
-            if not signals.has(measure.place) or (ledger := carry.get(f"{name}_ledger")) is None:
-                continue
-            sums, memory = measure.take(signals, carry.get(f"{name}_memory", jnp.zeros(0)))
-            if jax.eval_shape(blank_ledger, sums).shape == ledger.shape:  # or it came without some fields
-                carry[f"{name}_ledger"] = booked(ledger, sums, signals.clock.update, measure.fades)
-                carry.update({} if memory is None else {f"{name}_memory": memory})
-                showings[f"_showing/{name}"] = Showing.of(sums, ledger, carry[f"{name}_ledger"])
-        return showings
+        faults = {place: row for place in places for row in rows_of("fault", place)}
+        faulty = [fault["update"] for fault in faults.values()]  # a long report may have lost their rows
+        messages, states = memory.watch(rows, faulty, given, self._config), []
+        if "nonfinite" in messages:
+            messages["nonfinite"] = blame(faults)
+        if samples:
+            settings = self._host.settings_of(run) if self._host else {}
+            improved = memory.notes.improved if "rollout" in given else None
+            bugs, stages = memory.replay(samples, settings, improved, self._config)
+            messages, states = messages | bugs, [*stages, *self._not_run(given)]
+        alarms = causes_first(messages, memory.standing) if messages else []
+        return {f"_{index}": each for index, each in enumerate([*alarms, *states])}
 
-    def summarize(self, window: Mapping[str, Any]) -> dict[str, Alarm | CheckState]:
-        def of_kind(kind: str) -> dict[str, Any]:
-            return {key.removeprefix(kind): value for key, value in window.items() if key.startswith(kind)}
+    def _not_run(self, given: Collection[str]) -> Iterator[CheckState]:
+        lacking = defaultdict(list)
+        for watch in WATCHES:
+            lacking[watch.alarm].append([path for path in watch.needs if path not in given])
+        for alarm, ways in lacking.items():
+            fewest = min(ways, key=len)
+            applies = all(could_give(path, given.__contains__) for path in fewest)
+            if fewest and applies and alarm not in self._config.ignore:
+                yield CheckState(alarm, "not run", ", ".join(fewest))
 
-        found = alarms_and_states(
-            of_kind("_evidence/"), of_kind("_showing/"), of_kind("_outlook/").values(), self._config
-        )
-        return {f"_{index}": each for index, each in enumerate(found)}
+    def on_start(self, reporter: Host) -> None:
+        self._host = reporter
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         for alarm in record.alarms:
             if alarm.name in CONSEQUENCES and alarm.name not in (*REMARKS, *self._config.ignore):
                 if self._config.action in ("raise", "stop"):
@@ -126,3 +114,18 @@ class Health(Part):
                     raise AlarmError(alarm.message)
                 if self._config.action == "stop":
                     reporter.stop(f"the alarm {alarm.name} fired")
+
+    def on_end(self, reporter: Host) -> None:
+        self._host = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._memories.saved()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._memories.load(state)
+
+
+def _array_names(signals: Signals) -> Iterable[str]:
+    if signals.gradients:
+        return signals.gradients.names
+    return signals.activations.hidden if signals.activations else signals.params or ()

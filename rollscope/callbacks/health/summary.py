@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from rollscope.callbacks.part import Part
-from rollscope.core.host.reporter import Reporter
+from rollscope.core.callback import Host
 from rollscope.core.records import Record
 from rollscope.core.settings import plain
 from rollscope.diagnosis.findings.history import Histories
@@ -26,17 +26,17 @@ class HealthSummary(Part):
         self._unread: Record | None = None
         self._has_reports = self._failed = False
 
-    def on_start(self, reporter: Reporter) -> None:
+    def on_start(self, reporter: Host) -> None:
         continues = reporter.run_id == self._run_id and self._histories.last_step <= reporter.step
         if not continues:
             self._histories, self._run_id = Histories(), reporter.run_id
         self._has_reports = self._failed = False
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         self._catch_up()
         self._unread, self._has_reports = record, True
 
-    def on_end(self, reporter: Reporter) -> None:
+    def on_end(self, reporter: Host) -> None:
         self._catch_up()
         if self._has_reports and not self._failed:
             with self._sparing_the_run():

@@ -15,6 +15,7 @@ class ExplainedVariance(Part):
     """From the rollout, so it judges the critic before it has trained on this data."""
 
     needs = ("rollout.value", "rollout.value_target")
+    is_only_shown = True
 
     def measure(self, signals: Signals) -> dict[str, Stats]:
         rollout, values = signals.rollout, {}

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from functools import reduce
+from operator import or_
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -12,39 +15,55 @@ from rollscope.callbacks.part import Part
 from rollscope.core.callback import Signals
 from rollscope.core.records import Table
 from rollscope.core.signals.rollout import mask_of, time_and_envs
-from rollscope.reducers.moments import Moments
-from rollscope.reducers.reducer import Last
+from rollscope.reducers.kernels import keys_of
+from rollscope.reducers.moments import Moments, moments_of
+from rollscope.reducers.reducer import Last, Reducer
+from rollscope.reducers.stores import Latest
 from rollscope.reducers.tree import join, mask_for, named_arrays
 
 _MOST_DIMENSIONS, _MOST_VALUES = 512, 2**16
 _COLUMNS = ("dimension", "mean", "std", "min", "max", "not finite")
 
 
-class Dimensions(struct.PyTreeNode):
-    """`moments` has a column for each of the `names`. `steps` has how many were read, and of how many."""
+class Dimensions(Reducer):
+    """Each dimension's values in the latest rollout that was due, and after `finish` their moments.
+
+    Attributes:
+        steps: How many were read, and of how many. Rollouts of several lengths may merge.
+    """
 
     names: tuple[str, ...] = struct.field(pytree_node=False)
     notes: tuple[str, ...] = struct.field(pytree_node=False)
-    steps: jax.Array  # not in the notes, since rollouts of several lengths may merge
-    moments: jax.Array
+    steps: Last
+    values: Latest | None
+    moments: jax.Array | None = None
 
-    def table(self) -> Table:
+    def merge(self, later: Self) -> Self:
+        values = self.values and later.values and self.values.merge(later.values)
+        return self.replace(steps=self.steps.merge(later.steps), values=values)
+
+    def finish(self) -> Self:
+        return self.replace(values=None, moments=self.values and moments_of([[self.values.keys]]).as_table())
+
+    def result(self) -> Table | None:
+        if (steps := self.steps.result()) is None or self.moments is None:
+            return None
         moments = Moments.from_table(self.moments)
         columns = (values.tolist() for values in (moments.mean, moments.std, moments.min, moments.max))
         rows = zip(self.names, moments.count.exact(), moments.nonfinite.exact(), *columns, strict=True)
         cells = ((name, *(each if count else None for each in rest), bad) for name, count, bad, *rest in rows)
-        source = "From {:,} of one rollout's {:,} steps.".format(*self.steps.tolist())
+        source = "From {:,} of one rollout's {:,} steps.".format(*steps.tolist())
         return Table(_COLUMNS, tuple(cells), " ".join((source, *self.notes)))
 
 
 class DimensionTable(Part):
-    """Only of updates 1, 4, 16, 64, 256 and every 1,024th, since a table costs wandb a file."""
+    """Logs a table only for updates 1, 4, 16, 64, 256 and every 1,024th, since a table costs wandb a file."""
 
     def __init__(self, field: str) -> None:
         self.needs, self._field = (f"rollout.{field}",), field
         self._key = f"rollout_batch/{field}_by_dimension"
 
-    def measure(self, signals: Signals) -> dict[str, Last]:
+    def measure(self, signals: Signals) -> dict[str, Dimensions]:
         rollout = signals.rollout
         time, envs = shape = time_and_envs(rollout)
         arrays = {
@@ -71,14 +90,15 @@ class DimensionTable(Part):
         notes += ["An image has a row for each index of its last axis."] * any(
             map(_is_image, arrays.values())
         )
-        moments = Moments.of(jnp.concatenate(rows), jnp.concatenate(masks) if masks else None)
+        keys = keys_of(jnp.concatenate(rows), jnp.concatenate(masks) if masks else None)
         count = signals.clock.update + 1
-        due = (count == 4 ** jnp.arange(5)).any() | (count % 1024 == 0)
-        table = Dimensions(tuple(names), tuple(notes), jnp.int32([steps, time * envs]), moments.as_table())
-        return {"_table": Last(table, due)}
+        due = reduce(or_, [count == 4**power for power in range(5)], count % 1024 == 0)
+        values = Latest.of([keys], masked=True).replace(seen=due.astype(jnp.uint32))
+        read = Last(jnp.int32([steps, time * envs]), due)
+        return {"_table": Dimensions(tuple(names), tuple(notes), read, values)}
 
-    def summarize(self, window: Mapping[str, Dimensions | None]) -> dict[str, Table]:
-        return {self._key: found.table()} if (found := window.get("_table")) else {}
+    def summarize(self, window: Mapping[str, Table | None]) -> dict[str, Table | None]:
+        return {self._key: window.get("_table")}
 
 
 def _is_image(array: jax.Array) -> bool:

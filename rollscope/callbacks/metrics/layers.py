@@ -10,8 +10,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from rollscope.callbacks.part import Part
-from rollscope.core.callback import Signals
-from rollscope.core.host.reporter import Reporter
+from rollscope.core.callback import Host, Signals
 from rollscope.reducers.norms import norms_of
 from rollscope.reducers.reducer import Last
 from rollscope.reducers.stats import Rows, Summary
@@ -99,7 +98,7 @@ class EffectiveRank(PerLayer):
         ranks = window.get("_ranks") or {}
         return {f"layers/{path}/effective_rank": rank for path, rank in ranks.items() if math.isfinite(rank)}
 
-    def on_start(self, reporter: Reporter) -> None:
+    def on_start(self, reporter: Host) -> None:
         """Keep the LAPACK that JAX borrows from SciPy to one thread. NumPy's own copy is left alone.
 
         After each SVD, OpenBLAS's threads would spin for tens of milliseconds on training's cores.
@@ -113,5 +112,5 @@ class EffectiveRank(PerLayer):
             borrowed = [path for path in paths if "numpy" not in Path(path).parent.as_posix()]
             self._limits.enter_context(pools.select(filepath=borrowed).limit(limits=1))
 
-    def on_end(self, reporter: Reporter) -> None:
+    def on_end(self, reporter: Host) -> None:
         self._limits.close()

@@ -20,7 +20,7 @@ class MinibatchMetrics(Part):
     needs = ("minibatch.metrics",)
 
     @property
-    def wishes(self) -> tuple[str, ...]:
+    def expects(self) -> tuple[str, ...]:
         return ()
 
     def measure(self, signals: Signals) -> dict[str, Stats]:

@@ -33,7 +33,7 @@ class MetricsCallback(Preset):
         percentiles: From 0 to 100, for every array.
         histograms: Whether every array also gives a histogram.
         report_every: Updates for each report, or `"auto"` for as many as keep reports to about 1% of the
-            run's time and under wandb's advised rate. Statistics cover all of them.
+            run's time and under wandb's advised rate. See docs/keys.md for what a report covers.
         include: Glob patterns. Only keys that match one are logged.
         exclude: Glob patterns of keys that are not logged.
         layer_filter: Glob patterns of the paths that `LAYERS` covers.
@@ -110,6 +110,7 @@ class MetricsCallback(Preset):
         self.parts = chosen = [part for parts in self._by_flag.values() for part in parts]
         for part in chosen:
             part.percentiles, part.histograms, part.keeps = self.percentiles, histograms, self._keeps
+            part.latest_only = report_every == "auto" and part.is_only_shown
 
     def keeps(self, key: str) -> bool:
         return self._keeps(key)
@@ -118,7 +119,7 @@ class MetricsCallback(Preset):
         chosen, missing = [], {}
         for flag, parts in self._by_flag.items():
             able = [part for part in parts if all(map(signals.has, part.needs))]
-            lacking = [path for part in parts for path in part.wishes if not signals.has(path)]
+            lacking = [path for part in parts for path in part.expects if not signals.has(path)]
             if not able and asked_by_name(self.level, flag):
                 names = ", ".join(dict.fromkeys(map(how_to_give, lacking)))
                 raise InputError(f"Level.{flag.name} needs {names}, which the loop does not give.")

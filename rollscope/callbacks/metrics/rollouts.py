@@ -17,6 +17,7 @@ class RolloutField(Part):
 
     def __init__(self, field: str, key: str) -> None:
         self.needs, self._field, self._key = (f"rollout.{field}",), field, key
+        self.is_only_shown = field != "reward"  # which may be sparse
 
     def measure(self, signals: Signals) -> dict[str, Stats]:
         rollout, measured = signals.rollout, {}

@@ -1,18 +1,19 @@
 """Speed, measured on the host between the arrivals of packets."""
 
 from rollscope.callbacks.part import Part
-from rollscope.core.host.reporter import Arrival, Reporter
+from rollscope.core.callback import Host
+from rollscope.core.host.stopwatch import Arrival
 from rollscope.core.records import Record
 
 
 class Throughput(Part):
     """The first packet gives no rate, since nobody knows when its work began."""
 
-    def on_start(self, reporter: Reporter) -> None:
+    def on_start(self, reporter: Host) -> None:
         self._latest: Arrival | None = None
         self._rate: float | None = None
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         arrival, earlier = reporter.arrival, self._latest
         if arrival is None:
             return

@@ -5,15 +5,15 @@ import logging
 import jax.numpy as jnp
 
 from rollscope.callbacks.part import Part
-from rollscope.core.callback import Signals
+from rollscope.core.callback import Host, Signals
 from rollscope.core.errors import warn_user
-from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Record
 from rollscope.reducers.stats import Pooled, Stats
 
 
 class Weights(Part):
     needs = ("params",)
+    is_only_shown = True
 
     def init(self, signals: Signals) -> None:
         if not signals.params:
@@ -23,11 +23,11 @@ class Weights(Part):
         arrays = [abs(array) if jnp.iscomplexobj(array) else array for array in signals.params.values()]
         return {"weights": Pooled(arrays)}
 
-    def on_start(self, reporter: Reporter) -> None:
+    def on_start(self, reporter: Host) -> None:
         self._earlier: tuple[object, ...] = ()
         self._has_warned = False
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         """Seeds never have the same weights, and replicas always do."""
         if self._has_warned or "weights/std" not in record.scalars:
             return

@@ -13,8 +13,8 @@ import numpy as np
 from rollscope.callbacks.trainer import checkpoint_store
 from rollscope.callbacks.trainer.early_stopping import KeyWatcher
 from rollscope.callbacks.trainer.training import TrainerCallback, Training
+from rollscope.core.callback import Host
 from rollscope.core.errors import InputError, checked_count
-from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Record
 from rollscope.loggers.files import local_path
 
@@ -75,7 +75,7 @@ class CheckpointCallback(TrainerCallback):
                     f"{self.directory} already holds a run. Resume it, or choose another folder."
                 )
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         if self._watcher and (scores := self._watcher.scores(record)):
             self._score = max(scores.values())
 
@@ -84,7 +84,7 @@ class CheckpointCallback(TrainerCallback):
             with training.reporter.paused():
                 self._save(training, is_last=training.ending)
 
-    def on_end(self, reporter: Reporter) -> None:
+    def on_end(self, reporter: Host) -> None:
         """Save the updates that an exception would lose."""
         training, self._training = self._training, None
         if training is None or training.step == self._tried_step:

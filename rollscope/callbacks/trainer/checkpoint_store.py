@@ -25,13 +25,13 @@ from jax.experimental import multihost_utils
 
 from rollscope.atomic import sync
 from rollscope.core.errors import InputError
-from rollscope.core.traced.upgrade import carry_from_format_1
+from rollscope.core.traced.upgrade import upgraded_carry, with_fired_audits
 from rollscope.loggers.files import local_path
 from rollscope.reducers.tree import Tree, is_random_key, named_leaves
 
 log = logging.getLogger("rollscope")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _UNSCORED = -1e300
 _LEFTOVERS = ("*.orbax-checkpoint-tmp*", "*.pruned")
 
@@ -194,7 +194,7 @@ def _read(path: Path) -> Checkpoint:
             arrays = dict(zip(meta["names"], map(np.asarray, stored), strict=True))
             if meta.get("checksum") not in (None, _checksum(arrays.values())):
                 raise ValueError("its arrays have changed since they were saved")
-            return _from_format_1(Checkpoint(arrays, meta)) if version == 1 else Checkpoint(arrays, meta)
+            return _upgraded(Checkpoint(arrays, meta))
     except Exception as error:  # orbax and tensorstore have an error for each file
         reason = textwrap.shorten(f"{type(error).__name__}: {error}", 200)
         raise DamagedError(f"The checkpoint {path} cannot be read ({reason}).") from error
@@ -223,10 +223,15 @@ def _checksum(arrays: Iterable[np.ndarray]) -> int:
     return checksum
 
 
-def _from_format_1(checkpoint: Checkpoint) -> Checkpoint:
-    """Only the monitor's carry has changed."""
-    carry = {
-        tuple(name.split("/")[1:]): checkpoint.arrays[name] for name in checkpoint.names_under("monitor")
+def _upgraded(checkpoint: Checkpoint) -> Checkpoint:
+    """Bring a checkpoint to the present format. Only the monitor's carry and its latches have changed."""
+    names = checkpoint.names_under("monitor")
+    carry = upgraded_carry({tuple(name.split("/")[1:]): checkpoint.arrays[name] for name in names})
+    states = dict(checkpoint.meta.get("callbacks", {}))
+    for path in [path for path, array in carry.items() if array.dtype.kind == "U"]:
+        summary = states.get(path[1].replace("Health", "HealthSummary"), {})
+        states[path[1]] = with_fired_audits(json.loads(carry.pop(path).item()), summary)
+    arrays = checkpoint.without("monitor").arrays | {
+        "/".join(("monitor", *path)): carry[path] for path in carry
     }
-    upgraded = {"/".join(("monitor", *path)): array for path, array in carry_from_format_1(carry).items()}
-    return Checkpoint(checkpoint.without("monitor").arrays | upgraded, checkpoint.meta)
+    return Checkpoint(arrays, checkpoint.meta | {"callbacks": states})

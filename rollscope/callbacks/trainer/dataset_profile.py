@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from os import PathLike
 
-from rollscope.core.callback import Callback
-from rollscope.core.host.reporter import Reporter
+from rollscope.core.callback import Callback, Host
 from rollscope.core.records import Record
 from rollscope.datasets import ProfileConfig, RewardProfile, profile_rewards
 from rollscope.datasets.profile.report import MAX_TABLE_ROWS
@@ -37,14 +36,14 @@ class DatasetProfileCallback(Callback):
         self._report = rollouts.report(prefix=prefix, max_rows=max_rows, transcripts=transcripts)
         self._sent = False
 
-    def on_start(self, reporter: Reporter) -> None:
+    def on_start(self, reporter: Host) -> None:
         self._sent = reporter.step > 0  # a resumed run has it already
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         if not self._sent:
             record.add(self._report)
             self._sent = True
 
-    def on_end(self, reporter: Reporter) -> None:
+    def on_end(self, reporter: Host) -> None:
         if not self._sent:
             reporter.log({})

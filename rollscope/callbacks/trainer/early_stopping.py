@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rollscope.core.callback import Callback
+from rollscope.core.callback import Callback, Host
 from rollscope.core.errors import InputError, checked_count
-from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Record
 
 
@@ -79,7 +78,7 @@ class EarlyStoppingCallback(Callback):
         self._patience = None if patience is None else checked_count("patience", patience)
         self._groups: dict[str, _Progress] = {}
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         if record.group:  # one that has no value yet must be waited for
             self._groups.setdefault(record.group, _Progress())
         if not (scores := self._watcher.scores(record)):
@@ -92,7 +91,7 @@ class EarlyStoppingCallback(Callback):
             )
             reporter.stop(", and ".join(reasons))
 
-    def on_start(self, reporter: Reporter) -> None:
+    def on_start(self, reporter: Host) -> None:
         for progress in self._groups.values():
             progress.reason = ""
 
@@ -106,7 +105,7 @@ class EarlyStoppingCallback(Callback):
         elif self._patience is not None and progress.since_best >= self._patience:
             progress.reason = f"{key} did not improve in {self._patience} reports"
 
-    def on_end(self, reporter: Reporter) -> None:
+    def on_end(self, reporter: Host) -> None:
         self._watcher.warn_if_never_seen(type(self).__name__)
 
     def state_dict(self) -> dict[str, Any]:

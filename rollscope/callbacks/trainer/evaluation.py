@@ -11,8 +11,8 @@ import jax
 from rollscope.callbacks.metrics import MetricsCallback
 from rollscope.callbacks.trainer.playing import Policy, play_episodes
 from rollscope.callbacks.trainer.training import TrainerCallback, Training
+from rollscope.core.callback import Host
 from rollscope.core.errors import checked_count, warn_user
-from rollscope.core.host.reporter import Reporter
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.packet import Packet
 from rollscope.envs.vector import BaseEnv, VectorEnv
@@ -99,7 +99,7 @@ class EvalCallback(TrainerCallback):
             runs.append({self._prefix: values, speed_key: steps / seconds if seconds > 0 else None})
         reporter.log(runs)
 
-    def on_end(self, reporter: Reporter) -> None:
+    def on_end(self, reporter: Host) -> None:
         if self._envs is not None:
             with closing(self._envs):
                 self._envs = None

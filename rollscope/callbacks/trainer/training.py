@@ -5,9 +5,9 @@ from typing import Protocol
 
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.callbacks.trainer.playing import Policy
-from rollscope.core.callback import Callback
+from rollscope.core.callback import Callback, Host
 from rollscope.core.errors import InputError
-from rollscope.core.host.reporter import Reporter
+from rollscope.core.reporter import Reporter
 from rollscope.core.traced.monitor import Monitor
 from rollscope.envs.vector import BaseEnv
 from rollscope.reducers.tree import Tree
@@ -58,7 +58,7 @@ class TrainerCallback(Callback):
         """Before anything compiles: check the settings. An override calls this one too."""
         self._in_trainer = True
 
-    def on_start(self, reporter: Reporter) -> None:
+    def on_start(self, reporter: Host) -> None:
         if not self._in_trainer:
             raise InputError(f"{type(self).__name__} works only with rollscope's Trainer.")
 

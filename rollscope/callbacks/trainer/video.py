@@ -6,8 +6,8 @@ import jax
 
 from rollscope.callbacks.trainer.playing import Camera, Policy, by_run
 from rollscope.callbacks.trainer.training import TrainerCallback, Training
+from rollscope.core.callback import Host
 from rollscope.core.errors import InputError, checked_count
-from rollscope.core.host.reporter import Reporter
 from rollscope.core.records import Video
 
 
@@ -47,7 +47,7 @@ class VideoCallback(TrainerCallback):
         else:
             training.reporter.log(videos)
 
-    def on_end(self, reporter: Reporter) -> None:
+    def on_end(self, reporter: Host) -> None:
         if self._camera is not None:
             self._camera.close()
             self._camera = None

@@ -4,7 +4,8 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Self
 
@@ -58,3 +59,30 @@ class Interrupts:
             raise KeyboardInterrupt
         if self.received:
             raise SystemExit(128 + self.received[0])
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Keep the first SIGINT or SIGTERM from its Python handler, which may raise, until the block ends."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
+    received: list[int] = []
+
+    def restore() -> None:
+        while handlers:
+            signal.signal(*handlers.popitem())
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+        restore()
+
+    try:
+        for number in list(handlers):
+            if not received:
+                signal.signal(number, note)
+        yield
+    finally:
+        restore()
+        if received:
+            signal.raise_signal(received[0])

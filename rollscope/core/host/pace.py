@@ -3,10 +3,13 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Literal
 
-from rollscope.core.callback import Interval
 from rollscope.core.errors import warn_user
 from rollscope.core.records import Record
+
+Interval = int | Literal["auto"]
+"""Updates for each report."""
 
 _SHARE_OF_TIME = 0.01  # half of a budget of 2%, since measuring at every update takes time too
 ADVISED_ROWS, ADVISED_VALUES = 1_000, 100_000  # by wandb, for one run in a minute

@@ -59,6 +59,9 @@ class Runs:
             seeds.update(zip(indices, _seeds([settings[index] for index in indices]), strict=True))
         return cls([_Label(name, seeds[index], settings[index]) for index, name in enumerate(names)])
 
+    def settings_of(self, run: int) -> dict[str, object]:
+        return self._labels[run].settings if run < len(self) else {}
+
     def label(self, record: Record) -> None:
         label = self._labels[record.run]
         record.group, record.seed, record.settings = label.group, label.seed, label.settings
@@ -80,7 +83,9 @@ class RunsOfALoop:
         self._unowned: object = None
         self._has_repeats = self._has_warned = False
 
-    def of(self, records: Sequence[Record], shape: tuple[int, ...] | None, errors: list[Exception]) -> Runs:
+    def of(
+        self, records: Sequence[Record], shape: tuple[int, ...] | None, errors: list[BaseException]
+    ) -> Runs:
         """`shape` is None for a record that names no run. With a mismatch, runs are still kept, and apart."""
         if shape is None:
             unowned = records[0].step, records[0].scalars.keys()
@@ -98,7 +103,10 @@ class RunsOfALoop:
             )
         return runs
 
-    def _undescribed(self, shape: tuple[int, ...], errors: list[Exception]) -> Runs:
+    def settings_of(self, run: int) -> dict[str, object]:
+        return dict(flattened(self._described.settings_of(run), ".")) if self._described else {}
+
+    def _undescribed(self, shape: tuple[int, ...], errors: list[BaseException]) -> Runs:
         count, sizes = math.prod(shape), " × ".join(map(str, shape))
         if self._described:
             error = InputError(

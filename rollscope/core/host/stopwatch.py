@@ -3,8 +3,16 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import jax.monitoring
+
+
+class Arrival(NamedTuple):
+    """When a packet reached the host, in env steps and in seconds of training."""
+
+    step: int
+    seconds: float
 
 
 class Spans:

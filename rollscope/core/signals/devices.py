@@ -5,10 +5,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.sharding import PartitionSpec, auto_axes, get_abstract_mesh
 
 from rollscope.core.errors import InputError
-from rollscope.core.signals import Minibatch
+from rollscope.core.signals.minibatch import Minibatch
 from rollscope.reducers.tree import Tree, is_random_key
 
 Axes = tuple[str, ...]
@@ -50,6 +51,15 @@ def replica_index(axes: Axes) -> jax.Array:
 
 def mean_over(values: jax.Array, axes: Axes) -> jax.Array:
     return _over(lax.pmean, values.astype(float), axes)
+
+
+@custom_vmap
+def for_any_seed(flag: jax.Array) -> jax.Array:
+    """Give all seeds one flag. With a flag for each, `vmap` would always run both branches of a `cond`."""
+    return flag
+
+
+for_any_seed.def_vmap(lambda size, batched, flags: (for_any_seed(flags.any(axis=0)), False))
 
 
 def sharded_by_the_compiler(function: Callable[..., Tree]) -> Callable[..., Tree]:

@@ -3,15 +3,20 @@
 import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
 from typing import Self
 
 import jax
 import jax.numpy as jnp
-from flax import nnx, struct
+import numpy as np
+from flax import nnx, serialization, struct
 
 from rollscope.core.errors import InputError
-from rollscope.reducers.norms import norm, norms_of
+from rollscope.reducers.norms import norm, norms_of, values_at
 from rollscope.reducers.tree import Tree, named_leaves
+
+COORDINATES = 64
+"""How many parameters the optimiser is replayed on."""
 
 _MOST_ARRAYS = 16
 
@@ -45,16 +50,17 @@ def _without_collections(node: Tree) -> Tree:
     return {key: _without_collections(child) for key, child in node.items()}
 
 
-def coordinates_of(arrays: Sequence[jax.Array], count: int) -> jax.Array:
-    """Pick about `count` values, spread over the arrays. Arrays of the same shapes give the same places."""
-    arrays = [array for array in arrays if array.size]
-    arrays = arrays[:: math.ceil(len(arrays) / _MOST_ARRAYS) or 1]
-    picks = []
-    for array in arrays:
-        share = count // len(arrays)
-        # An odd stride does not keep to one column of a matrix.
-        picks.append(array.ravel()[:: array.size // share - 1 | 1 if array.size > share else 1][:share])
-    return jnp.concatenate([pick.real.astype(float) for pick in picks]) if picks else jnp.zeros(0)
+def coordinates_of(*trees: Sequence[jax.Array]) -> jax.Array:
+    """Pick the same `COORDINATES` values of each list of arrays. Complex ones count by their magnitude."""
+    sizes = [array.size for array in trees[0]]
+    filled = [index for index, size in enumerate(sizes) if size]
+    filled = filled[:: math.ceil(len(filled) / _MOST_ARRAYS) or 1]
+    if not filled:
+        return jnp.zeros(len(trees) * COORDINATES, float)
+    rng = np.random.default_rng(0)
+    places = [(array, int(rng.integers(sizes[array]))) for array in islice(cycle(filled), COORDINATES)]
+    shifted = [(tree * len(sizes) + array, at) for tree in range(len(trees)) for array, at in places]
+    return values_at([array for tree in trees for array in tree], shifted)
 
 
 class Gradients(struct.PyTreeNode):
@@ -64,25 +70,30 @@ class Gradients(struct.PyTreeNode):
         grad: `[array, step]`.
         update: `[array, step]`.
         fresh: `[step]`: the steps that count.
+        coordinates: `[coordinate, step]`: a few values of the gradient, and then those of the update.
     """
 
     names: tuple[str, ...] = struct.field(pytree_node=False)
     grad: jax.Array
     update: jax.Array | None
     fresh: jax.Array | None = None
+    coordinates: jax.Array | None = None
 
     @classmethod
     def of_step(cls, grads: Tree, updates: Tree = None) -> Self | None:
         named = named_parameters(grads)
         if not named:
             return None
-        if updates is None:
-            return cls(tuple(named), norms_of(list(named.values()))[:, None], None)
-        named_updates = named_parameters(updates)
-        if list(named_updates) != list(named):
-            raise InputError(f"`updates` has the arrays {list(named_updates)}, and `grads` {list(named)}.")
-        grad, update = jnp.split(norms_of([*named.values(), *named_updates.values()])[:, None], 2)
-        return cls(tuple(named), grad, update)
+        trees = [list(named.values())]
+        if updates is not None:
+            named_updates = named_parameters(updates)
+            if list(named_updates) != list(named):
+                raise InputError(
+                    f"`updates` has the arrays {list(named_updates)}, and `grads` {list(named)}."
+                )
+            trees.append(list(named_updates.values()))
+        grad, *update = jnp.split(norms_of([array for tree in trees for array in tree])[:, None], len(trees))
+        return cls(tuple(named), grad, update[0] if update else None, None, coordinates_of(*trees)[:, None])
 
     def global_norm(self) -> jax.Array:
         return norm(self.grad.T)
@@ -98,7 +109,9 @@ class GradientLog(struct.PyTreeNode):
     def empty(cls, params: Tree, size: int) -> Self:
         names = tuple(named_parameters(params))
         grad, update = (jnp.zeros((len(names), size), float) for _ in range(2))
-        return cls(Gradients(names, grad, update), jnp.uint32(0))
+        return cls(
+            Gradients(names, grad, update, None, jnp.zeros((2 * COORDINATES, size), float)), jnp.uint32(0)
+        )
 
     @classmethod
     def inside(cls, tree: Tree) -> Self:
@@ -128,3 +141,13 @@ class GradientLog(struct.PyTreeNode):
         ordered = jax.tree.map(lambda ring: jnp.roll(ring, -oldest, axis=1), self.ring)
         new = jnp.minimum(self.count - count, self.count)  # a new optimiser starts again from zero
         return ordered.replace(fresh=jnp.arange(size, 0, -1, dtype=jnp.uint32) <= new)
+
+
+def _gradients_as_dict(gradients: Gradients) -> dict[str, jax.Array | None]:
+    return {name: value for name, value in vars(gradients).items() if name != "names"}
+
+
+# The state of an optimiser that an earlier release watched has no `coordinates`.
+serialization.register_serialization_state(
+    Gradients, _gradients_as_dict, lambda template, saved: template.replace(**saved), override=True
+)

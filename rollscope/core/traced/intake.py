@@ -52,16 +52,21 @@ def traceable(signals: Mapping[str, Tree]) -> dict[str, Tree]:
 def by_place(
     carry: Carry,
     given: Mapping[str, Tree],
+    known: Collection[str],
     step: Counter | None,
     axes: Axes,
     skip_dummy_steps: bool,
 ) -> tuple[Carry, dict[str, Signals]]:
-    """The carry with its clock moved on, and what callbacks see at each place, in the order of data flow."""
+    """Move the clock on, and give what callbacks see at each place, in the order of data flow.
+
+    Args:
+        known: The names of all the loop's signals, of which `given` may be only some.
+    """
     given = {place: gathered(place, each, axes) for place, each in given.items()}
     if (log := given.pop("optimizer", None)) is not None:
         given["gradients"] = log.since(carry.gradient_steps)
         carry = carry.replace(gradient_steps=log.count)
-    elif (minibatch := given.get("minibatch")) and minibatch.grads is not None:
+    elif (minibatch := given.get("minibatch")) and minibatch.grads is not None and "gradients" not in known:
         gradients, taken = Gradients.of_step(minibatch.grads, minibatch.updates), is_taken(minibatch)
         given["gradients"] = gradients and gradients.replace(fresh=None if taken is None else taken[None])
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from rollscope.core.callback import Callback, Preset, Signals
+from rollscope.core.callback import Callback, Preset, RunFollower, Signals
 from rollscope.core.errors import InputError
-from rollscope.core.records import Alarm, CheckState, Histogram, Record
+from rollscope.core.records import Alarm, CheckState, Histogram, Record, StageState
 from rollscope.reducers.columns import Columns, columns_of
 from rollscope.reducers.percentiles import checked_percentiles
 from rollscope.reducers.reducer import Reducer
@@ -45,7 +45,7 @@ class Member:
             carry, values = self.callback.observe(carry, signals)
             if not isinstance(values, Mapping):
                 raise TypeError(f"Expected a mapping of keys to arrays, not {type(values).__name__}.")
-            private = Series("", owner=self.name, place=place)
+            private = Series("", owner=self.name, place=place, latest=self.callback.latest_only)
             percentiles = checked_percentiles(self.callback.percentiles)
             logged = replace(private, percentiles=percentiles, histogram=self.callback.histograms)
             for key, value in named_leaves(
@@ -61,10 +61,13 @@ class Member:
                     columns += columns_of(stats, replace(logged, name=key), self.keeps)
         return carry, columns, reducers
 
-    def summarize(self, window: Mapping[str, object]) -> Record:
+    def summarize(self, window: Mapping[str, object], run: int) -> Record:
         """Run the host half."""
         with self.blamed():
-            record = record_of(self.callback.summarize(window))
+            if isinstance(self.callback, RunFollower):
+                record = record_of(self.callback.summarize_run(window, run))
+            else:
+                record = record_of(self.callback.summarize(window))
         for entries in record.entries():
             for key in [key for key in entries if not self.keeps(key)]:
                 del entries[key]
@@ -75,7 +78,7 @@ def record_of(values: Mapping[str, object]) -> Record:
     """Named values as a record, with each summary spread over its keys."""
     record = Record(step=0)
     for key, value in values.items():
-        if _is_private(key) and not isinstance(value, Alarm | CheckState):
+        if _is_private(key) and not isinstance(value, Alarm | CheckState | StageState):
             continue
         if isinstance(value, Summary):
             record.scalars.update(value.scalars(key))

@@ -8,23 +8,22 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 
 from rollscope.core.callback import Callback, Preset, Signals
 from rollscope.core.errors import InputError
 from rollscope.core.records import Record
-from rollscope.core.signals.devices import bound_axes, replica_index, sharded_by_the_compiler
+from rollscope.core.signals.clock import Clock
+from rollscope.core.signals.devices import bound_axes, for_any_seed, replica_index, sharded_by_the_compiler
 from rollscope.core.signals.rollout import agent_flags
-from rollscope.core.traced.clock import Clock
 from rollscope.core.traced.intake import by_place, check_names, traceable
 from rollscope.core.traced.members import Member, check_distinct, members_of
 from rollscope.core.traced.packet import Packet
 from rollscope.core.traced.state import IDLE, OBSERVED, STEPPED, Carry, MonitorState
-from rollscope.core.traced.window import ARRAYS, ROOM_FOR_ONE_UPDATE, Key, Window
+from rollscope.core.traced.window import ARRAYS, ONE_UPDATE, Key, Window, capacity_for
 from rollscope.reducers.columns import Columns
 from rollscope.reducers.counter import Counter
 from rollscope.reducers.reducer import Reducer, choose
-from rollscope.reducers.sample import CAPACITY
+from rollscope.reducers.rings import Samples
 from rollscope.reducers.statistics import Statistics
 from rollscope.reducers.tree import Tree
 
@@ -59,6 +58,7 @@ class Monitor:
             raise InputError(f"`autoreset` must be 'same_step' or 'next_step', not {autoreset!r}.")
         self.callbacks = tuple(callbacks)
         self.members = members_of(self.callbacks)
+        self.places = {place for member in self.members.values() for place in member.places}
         self._presets = [callback for callback in self.callbacks if isinstance(callback, Preset)]
         intervals = {preset.report_every for preset in self._presets} - {1}
         if len(intervals) > 1:
@@ -83,7 +83,7 @@ class Monitor:
             step: Env steps that were taken before.
         """
         examples = traceable(examples)
-        check_names(examples, {place for member in self.members.values() for place in member.places})
+        check_names(examples, self.places)
 
         def blank(leaf: Tree) -> jax.Array:
             return jnp.zeros(getattr(leaf, "shape", ()), jnp.result_type(leaf))
@@ -121,7 +121,7 @@ class Monitor:
         """
         return self._drain[bool(force)](state)
 
-    def decode(self, packet: Packet, errors: list[Exception] | None = None) -> list[Record]:
+    def decode(self, packet: Packet, errors: list[BaseException] | None = None) -> list[Record]:
         """One record for each report and seed, from a packet that may be stacked, vmapped or both.
 
         Args:
@@ -132,7 +132,7 @@ class Monitor:
             record = Record(step, run=run, num_runs=num_runs)
             for name, values in window.result().items():
                 try:
-                    _absorb(record, self.members[name].summarize(values), name)
+                    _absorb(record, self.members[name].summarize(values, run), name)
                 except Exception as error:
                     if errors is None:
                         raise
@@ -142,7 +142,9 @@ class Monitor:
 
     def _first_state(self, examples: dict[str, Tree], step: int) -> MonitorState:
         carry = Carry(Clock.start(step), {}, jnp.uint32(0), jnp.uint32(0), None)
-        _, places = by_place(carry, examples, None, bound_axes(self.replica_axes), self._skips_dummy_steps)
+        _, places = by_place(
+            carry, examples, examples, None, bound_axes(self.replica_axes), self._skips_dummy_steps
+        )
         everything = Signals(carry.clock, {place: signals.given[place] for place, signals in places.items()})
         members = self._select(everything)
         for member in members:
@@ -152,17 +154,20 @@ class Monitor:
         if self._skips_dummy_steps and everything.rollout:
             carry = carry.replace(resetting=jnp.zeros_like(agent_flags(everything.rollout)[0][0]))
 
-        _, window = _measure(members, carry.callbacks, places)
+        _, window, samples = _measure(members, carry.callbacks, places)
         series = getattr(window.reducers.get(ARRAYS), "series", ())
         keys = [(one.owner, key) for one in series for key in one.logged_keys()]
         check_distinct((self.members[owner], key) for owner, key in [*keys, *window.reducers] if owner)
-        room = ROOM_FOR_ONE_UPDATE if self.report_every == "auto" else CAPACITY
+        capacity = capacity_for(self.report_every)
+        if self.report_every == "auto":  # the reporter keeps the long window
+            capacity = ONE_UPDATE._replace(updates=32, samples=capacity.samples)
         return MonitorState(
             signals=tuple(sorted(examples)),
             report_every=self.report_every,
-            room=room,
+            capacity=capacity,
             carry=carry,
-            window=window.emptied(room),
+            window=window.emptied(capacity),
+            samples=samples.emptied(capacity),
             unreported=jnp.bool_(False),
             progress=jnp.int32(IDLE),
             replica=jnp.int32(0),
@@ -181,13 +186,14 @@ class Monitor:
         if step and "rollout" not in state.signals:
             carry = carry.replace(clock=choose(step.low != clock.steps.low, clock.after_update(0), clock))
         axes = bound_axes(self.replica_axes)
-        carry, places = by_place(carry, given, step, axes, self._skips_dummy_steps)
-        own, window = _measure(
+        carry, places = by_place(carry, given, state.signals, step, axes, self._skips_dummy_steps)
+        own, window, samples = _measure(
             [self.members[name] for name in state.window.callbacks], carry.callbacks, places
         )
         return state.replace(
             carry=carry.replace(callbacks=own),
             window=state.window.merge(window),
+            samples=state.samples.merge(samples),
             unreported=state.unreported | True,
             progress=jnp.maximum(state.progress, STEPPED if step else OBSERVED),
             replica=replica_index(axes) if axes else state.replica,
@@ -201,30 +207,29 @@ class Monitor:
         carry = state.carry.replace(drains=index + (is_update if force else 1), clock=clock)
         state = state.replace(carry=carry, progress=jnp.full_like(state.progress, IDLE))
         if force or state.report_every in (1, "auto"):
-            packet = Packet.open(
-                state.window, index, state.replica, state.unreported if force else True, clock.steps
-            )
+            packet = Packet.open(state, index, state.unreported if force else True)
             return state.emptied(), packet if state.report_every == "auto" and not force else packet.sealed()
 
         due = (index + 1) % state.report_every == 0
-        packet = Packet.open(state.window, index, state.replica, due, clock.steps)
+        packet = Packet.open(state, index, due).replace(samples=None)
 
-        def report() -> tuple[MonitorState, Packet]:
-            return choose(due, state.emptied(), state), packet.sealed()
+        def report() -> tuple[Window, Packet]:
+            return choose(due, state.emptied().window, state.window), packet.sealed()
 
-        def go_on() -> tuple[MonitorState, Packet]:
+        def go_on() -> tuple[Window, Packet]:
             shapes = jax.eval_shape(packet.sealed)
-            return state, shapes.replace(
-                words=jnp.pad(packet.words, (0, shapes.words.size - packet.words.size))
-            )
+            words = jnp.pad(packet.words, (0, shapes.words.size - packet.words.size))
+            return state.window, shapes.replace(words=words)
 
-        return lax.cond(_for_any_seed(due), report, go_on)
+        window, sealed = lax.cond(for_any_seed(due), report, go_on)
+        state = state.replace(window=window, unreported=state.unreported & ~due)
+        return state, sealed.replace(samples=state.samples)
 
 
 def _measure(
     members: list[Member], carries: Mapping[str, Tree], places: Mapping[str, Signals]
-) -> tuple[dict[str, Tree], Window]:
-    """The callbacks' new carries, and a window of these signals alone."""
+) -> tuple[dict[str, Tree], Window, Window]:
+    """Give the callbacks' new carries, a window of these signals alone, and their raw samples."""
     carries = dict(carries)
     columns: list[Columns] = []
     reducers: dict[Key, Reducer] = {}
@@ -239,16 +244,8 @@ def _measure(
                 reducers.update({(member.name, key): reducer for key, reducer in own.items()})
     if columns:
         reducers[ARRAYS] = Statistics.of(columns)
-    return carries, Window(tuple(member.name for member in members), reducers)
-
-
-@custom_vmap
-def _for_any_seed(flag: jax.Array) -> jax.Array:
-    """One flag for all seeds. With a flag for each, `vmap` would run both branches of a `cond` every time."""
-    return flag
-
-
-_for_any_seed.def_vmap(lambda size, batched, flags: (_for_any_seed(flags.any(axis=0)), False))
+    samples = {key: reducers.pop(key) for key, each in [*reducers.items()] if isinstance(each, Samples)}
+    return carries, Window(tuple(member.name for member in members), reducers), Window((), samples)
 
 
 def _strongly_typed(leaf: Tree) -> jax.Array:
@@ -264,6 +261,7 @@ def _absorb(record: Record, part: Record, owner: str) -> None:
         entries.update(new)
     record.alarms += part.alarms
     record.checks += part.checks
+    record.stages += part.stages
 
 
 @cache

@@ -1,10 +1,10 @@
 """One report as one small array."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise
-from typing import Self
+from operator import itemgetter
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,11 @@ from flax import struct
 from jax import lax
 from jax.tree_util import PyTreeDef
 
-from rollscope.core.traced.window import ROOM_UNDER_AUTO, Window
-from rollscope.reducers.counter import Counter
+from rollscope.core.traced.state import MonitorState
+from rollscope.core.traced.window import Window, capacity_for
+from rollscope.reducers.kernels import stacked
+
+T = TypeVar("T")
 
 _INDEX, _REPLICA, _DUE, _STEP_LOW, _STEP_HIGH = range(_HEADER := 5)
 
@@ -28,72 +31,79 @@ class Packet(struct.PyTreeNode):
     Attributes:
         window: Only while the packet is open, which is how `report_every="auto"` sends it. Open packets stay
             on the device and merge there, until the reporter finds that a report is due and seals one.
+        samples: The latest raw samples. The packets of one scan share them, so their time axis has size 1.
     """
 
     words: jax.Array
     window: Window | None
+    samples: Window | None
     structure: PyTreeDef | None = struct.field(pytree_node=False, default=None)
     leaves: tuple[tuple[int, int, np.dtype, tuple[int, ...]], ...] = struct.field(
         pytree_node=False, default=()
     )
 
     @classmethod
-    def open(
-        cls, window: Window, index: jax.Array, replica: jax.Array, due: jax.Array | bool, step: Counter
-    ) -> Self:
-        header = (index, replica, due, step.low, step.high)
-        return cls(jnp.stack([jnp.asarray(word, jnp.uint32) for word in header]), window)
+    def open(cls, state: MonitorState, index: jax.Array, due: jax.Array | bool) -> Self:
+        header = (index, state.replica, due, state.step.low, state.step.high)
+        words = stacked([jnp.asarray(word).astype(jnp.uint32) for word in header])
+        return cls(words, state.window, state.samples)
 
     @property
     def due(self) -> jax.Array:
         return self.words[..., _DUE] > 0
 
     def followed_by(self, later: "Packet") -> "Packet":
-        """Two open packets as one."""
-        return _compiled(_merged, self.words.ndim - 1)(self, later)
+        """Merge a later open packet into this one, whose memory it takes over."""
+        return later.replace(window=_compiled(_merged, self.words.ndim - 1, 0)(self.window, later.window))
 
     def lengthened(self) -> "Packet":
-        """An open packet with room to be followed by many more."""
-        return _compiled(_lengthened, self.words.ndim - 1)(self)
+        """Give an open packet the capacity to be followed by many more."""
+        return self.replace(window=_compiled(_lengthened, self.words.ndim - 1)(self.window))
 
     def sealed(self) -> "Packet":
-        """Percentiles, histograms and singular values are computed here, and nowhere else."""
-        return _compiled(_sealed, self.words.ndim - 1)(self) if self.window else self
+        """Compute all that only a report needs, such as percentiles and singular values."""
+        if not self.window:
+            return self
+        sealed = _compiled(_sealed, self.words.ndim - 1)(self.replace(samples=None))
+        return sealed.replace(samples=self.samples)
 
     def by_time(self) -> Iterator[Self]:
-        """On the host: the packet of each drain in turn. The leading axes that are left are those of runs."""
+        """On the host, yield the packet of each drain in turn. The axes that are left are those of runs."""
         header = np.asarray(self.words)
         index, replica = header[..., _INDEX], header[..., _REPLICA]
         if not index.size:
             return
         time_axes = axes_of_change(index)
         copy_axes = axes_of_change(replica.max(tuple(time_axes), keepdims=True))
-        axes = [*copy_axes, *time_axes]
+        leaves, structure = jax.tree.flatten(jax.tree.map(np.asarray, self))
 
-        def ordered(leaf: jax.Array | np.ndarray) -> np.ndarray:
-            moved = np.moveaxis(np.asarray(leaf), axes, range(len(axes)))[(0,) * len(copy_axes)]
-            return moved.reshape(math.prod(moved.shape[: len(time_axes)]), *moved.shape[len(time_axes) :])
+        def at(moment: tuple[int, ...], leaf: np.ndarray) -> np.ndarray:
+            picks = dict.fromkeys(copy_axes, 0) | dict(zip(time_axes, moment, strict=True))
+            axes = enumerate(leaf.shape[: index.ndim])
+            return leaf[(*(picks[axis] % size if axis in picks else slice(None) for axis, size in axes), ...)]
 
-        leaves, structure = jax.tree.flatten(jax.tree.map(ordered, self))
-        drains = ordered(index)
-        for moment in np.argsort(drains.reshape(len(drains), -1)[:, 0], kind="stable"):
-            yield jax.tree.unflatten(structure, [leaf[moment] for leaf in leaves])
+        moments = np.ndindex(*(index.shape[axis] for axis in time_axes))
+        for moment in sorted(moments, key=lambda moment: at(moment, index).flat[0]):
+            yield jax.tree.unflatten(structure, [at(moment, leaf) for leaf in leaves])
 
     def run_shape(self) -> tuple[int, ...]:
-        """On the host: the size of each leading axis that has several runs."""
+        """On the host, give the size of each leading axis that has several runs."""
         return tuple(size for size in next(self.by_time()).words.shape[:-1] if size > 1)
 
     def unpack(self) -> Iterator[tuple[int, int, int, Window]]:
-        """`(step, run, number of runs, window)` for each report that was due, by time and then by run."""
+        """Yield `(step, run, number of runs, window)` for each due report, by time and then by run."""
         for moment in self.sealed().by_time():
-            rows = np.ascontiguousarray(moment.words).reshape(-1, moment.words.shape[-1])
-            for run, row in enumerate(rows):
+            runs = list(np.ndindex(moment.words.shape[:-1]))
+            for run, place in enumerate(runs):
+                row = np.ascontiguousarray(moment.words[place])
                 if row[_DUE] and moment.structure:
                     leaves = [
                         row[start:stop].view(dtype).reshape(shape)
                         for start, stop, dtype, shape in moment.leaves
                     ]
-                    yield _step(row), run, len(rows), jax.tree.unflatten(moment.structure, leaves)
+                    window = jax.tree.unflatten(moment.structure, leaves)
+                    samples = jax.tree.map(itemgetter(place), moment.samples).reducers
+                    yield _step(row), run, len(runs), window.replace(reducers=window.reducers | samples)
 
     def latest_step(self) -> int:
         return max(map(_step, np.asarray(self.words).reshape(-1, self.words.shape[-1])))
@@ -104,18 +114,18 @@ def axes_of_change(values: np.ndarray) -> list[int]:
 
 
 @cache
-def _compiled(function: Callable[..., Packet], leading_axes: int) -> Callable[..., Packet]:
+def _compiled(function: Callable[..., T], leading_axes: int, *donated: int) -> Callable[..., T]:
     for _ in range(leading_axes):
         function = jax.vmap(function)
-    return jax.jit(function)
+    return jax.jit(function, donate_argnums=donated)
 
 
-def _merged(earlier: Packet, later: Packet) -> Packet:
-    return later.replace(window=earlier.window and later.window and earlier.window.merge(later.window))
+def _merged(earlier: Window, later: Window) -> Window:
+    return earlier.merge(later)
 
 
-def _lengthened(packet: Packet) -> Packet:
-    return packet.replace(window=packet.window and packet.window.resized(ROOM_UNDER_AUTO))
+def _lengthened(window: Window) -> Window:
+    return window.resized(capacity_for("auto"))
 
 
 def _sealed(packet: Packet) -> Packet:
@@ -126,7 +136,7 @@ def _sealed(packet: Packet) -> Packet:
     spans = tuple(
         (*span, array.dtype, array.shape) for span, array in zip(pairwise(ends), arrays, strict=True)
     )
-    return Packet(jnp.concatenate([packet.words, *parts]), None, structure, spans)
+    return Packet(jnp.concatenate([packet.words, *parts]), None, None, structure, spans)
 
 
 def _widened(array: jax.Array) -> jax.Array:

@@ -2,16 +2,14 @@
 
 from typing import Self
 
-import jax
-import jax.numpy as jnp
 from flax import struct
 
+from rollscope.core.callback import Interval
 from rollscope.core.errors import InputError
 from rollscope.reducers.percentiles import BLOCK
-from rollscope.reducers.reducer import Reducer
-from rollscope.reducers.sample import CAPACITY
-from rollscope.reducers.statistics import Digest, Statistics
-from rollscope.reducers.stats import Series
+from rollscope.reducers.reducer import Capacity, Reducer
+from rollscope.reducers.statistics import Digest
+from rollscope.reducers.stores import MOST_VALUES
 
 Key = tuple[str, str]
 """The callback's name and the value's."""
@@ -19,10 +17,16 @@ Key = tuple[str, str]
 ARRAYS: Key = ("", "")
 """The key of the one reducer that all callbacks' plain arrays share."""
 
-ROOM_FOR_ONE_UPDATE, ROOM_UNDER_AUTO = BLOCK, CAPACITY // 4
+ONE_UPDATE = Capacity(values=BLOCK, updates=2, samples=1)
 """A report reads the whole of each store, so one that need not be full-size is not."""
 
-_ONCE_AN_UPDATE = ("rollout", "activations", "params")
+
+def capacity_for(every: Interval) -> Capacity:
+    """Size the reducers for a report that covers `every` calls of `drain`."""
+    if every == "auto":
+        return Capacity(values=MOST_VALUES // 4, updates=512, samples=4)
+    # A loop may observe several updates for each call.
+    return Capacity(values=MOST_VALUES, updates=min(every + 31, 512), samples=min(every.bit_length() + 1, 8))
 
 
 class Window(Reducer):
@@ -35,24 +39,14 @@ class Window(Reducer):
     callbacks: tuple[str, ...] = struct.field(pytree_node=False)
     reducers: dict[Key, Reducer]
 
-    def emptied(self, room: int) -> Self:
-        """With `room` for that many values in each sample, or for one observation if that is more."""
+    def emptied(self, capacity: Capacity) -> Self:
+        return self.replace(reducers={key: each.emptied(capacity) for key, each in self.reducers.items()})
 
-        def room_for(series: Series, size: int) -> int:
-            return room if series.place in _ONCE_AN_UPDATE or size == 1 else CAPACITY
-
-        def empty(reducer: Reducer) -> Reducer:
-            if isinstance(reducer, Statistics):
-                return reducer.emptied(room_for)
-            return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.result_type(leaf)), reducer)
-
-        return self.replace(reducers={key: empty(reducer) for key, reducer in self.reducers.items()})
-
-    def resized(self, room: int) -> Self:
-        return self.emptied(room).merge(self)
+    def resized(self, capacity: Capacity) -> Self:
+        return self.emptied(capacity).merge(self)
 
     def merge(self, later: Self) -> Self:
-        """`later` may have only some of the reducers."""
+        """Absorb a window that may have only some of the reducers."""
         if strays := {key: later.reducers[key] for key in later.reducers.keys() - self.reducers.keys()}:
             arrays = strays.pop(ARRAYS, None)
             names = [one.name for one in getattr(arrays, "series", ())] + [name for _, name in strays]
@@ -64,7 +58,7 @@ class Window(Reducer):
         return self.replace(reducers={key: reducer.finish() for key, reducer in self.reducers.items()})
 
     def result(self) -> dict[str, dict[str, object]]:
-        """What each callback summarises."""
+        """Give each callback the values that it summarises."""
         found: dict[str, dict[str, object]] = {name: {} for name in self.callbacks}
         for (owner, name), reducer in self.reducers.items():
             if isinstance(reducer, Digest):

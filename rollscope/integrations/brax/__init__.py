@@ -8,10 +8,9 @@ from typing import Any, cast
 
 import jax
 
-from rollscope.core.callback import Callback
+from rollscope.core.callback import Callback, Host
 from rollscope.core.errors import InputError, require
 from rollscope.core.host.pace import warn_of_fixed_interval
-from rollscope.core.host.reporter import Reporter
 from rollscope.core.levels import BASIC, Level
 from rollscope.core.logger import Logger
 from rollscope.core.records import Record
@@ -175,7 +174,7 @@ class _LengthsInEnvSteps(Callback):
     def __init__(self, action_repeat: int) -> None:
         self._repeat = action_repeat
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         for key in record.scalars:
             if key.startswith("episode/length/"):
                 record.scalars[key] *= self._repeat
@@ -189,7 +188,7 @@ class _OneLoop(Callback):
 
     _GIVEN = ("params", "rollout", "rollout.action", "rollout.obs")
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         record.checks[:] = [
             replace(check, detail=", ".join(missing)) if check.status == "not run" else check
             for check in record.checks

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from rollscope.callbacks.episodes.finished import Episode
 from rollscope.callbacks.episodes.live import Episodes
 from rollscope.callbacks.metrics import MetricsCallback
-from rollscope.core.callback import Callback, Preset, Signals
+from rollscope.core.callback import Callback, Host, Preset, Signals
 from rollscope.core.errors import InputError
-from rollscope.core.host.reporter import Reporter
 from rollscope.core.levels import Level
 from rollscope.core.logger import Logger, checked_loggers
 from rollscope.core.records import Record
+from rollscope.core.reporter import Reporter
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.state import MonitorState
 from rollscope.integrations.shared.coverage import Coverage
@@ -150,6 +150,6 @@ class _Additions(Callback):
     def __init__(self) -> None:
         self.values: dict[str, object] = {}
 
-    def on_report(self, record: Record, reporter: Reporter) -> None:
+    def on_report(self, record: Record, reporter: Host) -> None:
         values, self.values = self.values, {}
         record.add(values)

@@ -1,0 +1,146 @@
+"""What a run's rows have shown so far, which the watches share so that one can heed another."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import msgspec
+import numpy as np
+
+Row = Mapping[str, Any]
+"""One signal in one update, as `callbacks/health/rows.py` measures it, with its `update` and `names`."""
+
+_SURE = 4
+"""Standard errors."""
+_CATCHING_UP = 100
+"""Within how many updates a critic's mean must reach that of its targets, at its pace so far."""
+_NETWORKS = {"all": "", "actor": "actor|policy", "critic": "critic|value"}
+
+
+class Notes(msgspec.Struct):
+    """The latest word on each question.
+
+    Attributes:
+        improved: The policy has got better. It may then have little entropy left, and its critic may lag.
+        sparse: Few steps have any reward.
+        constant_reward: That reward, and the updates, time and steps for which it is all the run has seen.
+        cut: The networks, of `all`, `actor` and `critic`, that get no gradient at all. Where no names show
+            the critic, `some` says that an array which may belong to it gets none.
+        rounding: The largest error of the first ratio that was put down to rounding.
+        spike: The update and the size of a KL spike that has cost nothing so far.
+        push: The size of the updates, or else the gradients, since the parameters were observed.
+        fingerprint: Of the parameters as they were then.
+    """
+
+    improved: bool = False
+    sparse: bool = False
+    constant_reward: tuple[float, int, float, float] | None = None
+    explained_variance: float = 1.0
+    critic_moves: bool = False
+    critic_catches_up: bool = False
+    cut: tuple[str, ...] = ()
+    continuous_dimensions: int | None = None
+    policy_is_still: bool = False
+    sixteen_bits: bool = False
+    rounding: float | None = None
+    spike: tuple[int, float] | None = None
+    push: float = 0.0
+    fingerprint: int = 0
+
+
+def _note_rollout(row: Row, notes: Notes) -> None:
+    if "progress" not in row:
+        return
+    early, late = row["progress"]
+    if early[1] > 0 and late[1] > 0:
+        notes.improved, notes.sparse = _has_improved(early, late), late[4] / late[1] < 0.02
+    if row.get("continuous_dimensions", math.nan) >= 0:
+        notes.continuous_dimensions = int(row["continuous_dimensions"])
+    _note_precision(row, notes, "acting")
+    _note_critic(row, notes)
+
+    # Only from a run's start, since a solved task may have one reward and one length too.
+    earlier = (row["first_reward"], 0, 0, 0) if row["update"] == 0 else notes.constant_reward
+    notes.constant_reward = None
+    if earlier and earlier[0] == row["first_reward"] and not row["other_rewards"]:
+        reward, updates, time, steps = earlier
+        if not (reward and row["lone_ends"]):
+            notes.constant_reward = reward, updates + 1, time + row["length"], steps + row["steps"]
+
+
+def _has_improved(early: Sequence[float], late: Sequence[float]) -> bool:
+    """Say whether steps earn clearly more than at first, or there are clearly more of those that earn."""
+    rates, endings, rate_variance, ending_variance = [], [], 0.0, 0.0
+    for _, steps, reward, squares, _, ends in (early, late):
+        rates.append(reward / steps)
+        endings.append(ends / steps)
+        rate_variance += max(squares / steps - rates[-1] ** 2, 0) / steps
+        ending_variance += ends / steps**2
+    if rates[1] - rates[0] > _SURE * math.sqrt(rate_variance) + 0.1 * abs(rates[0]):
+        return True
+    lasts_better = math.copysign(1, rates[1]) * (endings[0] - endings[1]) > _SURE * math.sqrt(ending_variance)
+    # With a reward only at the end, longer episodes earn no more.
+    return lasts_better and late[4] / late[1] > 0.5 and rates[0] * rates[1] > 0
+
+
+def _note_critic(row: Row, notes: Notes) -> None:
+    """Note the worst agent's explained variance, and whether the values are on their way to their targets."""
+    agents = [sums for sums in row.get("critic", ()) if sums[0] > 0]
+    if not agents or not math.isfinite(sum(map(sum, agents))):
+        return
+    notes.explained_variance, level, bias, deviation = 1.0, 0.0, 0.0, 0.0
+    for count, *sums in agents:
+        target, target_square, error, error_square = (each / count for each in sums)
+        spread = max(target_square - target**2, 0)
+        if spread > (0.05 * target) ** 2:  # once a task is solved, targets may leave nothing to explain
+            notes.explained_variance = min(notes.explained_variance, 1 - (error_square - error**2) / spread)
+        level, bias, deviation = level + target - error, bias + error, deviation + math.sqrt(spread)
+    moved = level - row["first_value"]
+    pace = moved / max(row["update"], 1)
+    notes.critic_moves = abs(moved) > 0.02 * abs(bias)
+    notes.critic_catches_up = _CATCHING_UP * pace * bias > bias**2 and abs(bias) > 0.3 * deviation
+
+
+def _note_precision(row: Row, notes: Notes, name: str) -> None:
+    """Note when outputs fit in 16 bits, although they are not round numbers."""
+    if row["update"] < 32 or not row["update"] % 32:
+        for values in filter(None, (row.get(f"{name}/0"), row.get(f"{name}/1"))):
+            bits = int(np.bitwise_or.reduce(np.float32(values).view(np.uint32)))
+            notes.sixteen_bits |= not bits & 0x1FFF and bool(bits & 0x3E000)
+
+
+def _note_minibatch(row: Row, notes: Notes) -> None:
+    _note_precision(row, notes, "learning")
+    if not math.isnan(kl := row.get("later_kl", math.nan)):
+        notes.policy_is_still = kl < 1e-12
+
+
+def _note_gradients(row: Row, notes: Notes) -> None:
+    norms, networks = row["grad_norms"], _networks(row["names"])
+    notes.cut = ()
+    if 0 in norms:
+        notes.cut = tuple(name for name, own in networks.items() if not any(norms[at] for at in own))
+        notes.cut += ("some",) * ("critic" not in networks)
+    # An off-policy loop may take gradients in vain.
+    is_on_policy = not row["given"].isdisjoint(("minibatch.log_ratio", "rollout.log_prob"))
+    push = sum(row.get("update_norms", norms if is_on_policy else ()))
+    notes.push = push if 0 < push < math.inf else 0.0
+
+
+@cache
+def _networks(names: tuple[str, ...]) -> dict[str, list[int]]:
+    """Give the indices of each network's arrays, as far as their names show."""
+    found = {
+        network: [at for at, name in enumerate(names) if re.search(words, name, re.IGNORECASE)]
+        for network, words in _NETWORKS.items()
+    }
+    return {network: own for network, own in found.items() if own}
+
+
+NOTE: dict[str, Callable[[Row, Notes], None]] = {
+    "rollout": _note_rollout,
+    "minibatch": _note_minibatch,
+    "gradients": _note_gradients,
+}
