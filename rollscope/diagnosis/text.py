@@ -11,7 +11,7 @@ from rollscope.core.settings import plain
 from rollscope.core.wording import printable
 from rollscope.diagnosis.findings import keys
 from rollscope.diagnosis.findings.course import number
-from rollscope.diagnosis.grpo.keys import REWARD, SEE
+from rollscope.diagnosis.findings.group_keys import REWARD, SEE
 from rollscope.diagnosis.summary import Diagnosis, Finding, Result
 
 _WIDTH = 100

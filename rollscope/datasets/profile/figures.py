@@ -9,7 +9,7 @@ from rollscope.datasets.profile.estimates import interval_of_mean, majority_chan
 from rollscope.datasets.profile.report import Report
 from rollscope.datasets.profile.tally import MOST_COMPONENTS, Floats, Tally
 from rollscope.datasets.profile.verdicts import Rules, verdict_counts
-from rollscope.diagnosis.grpo.keys import ACCURACY
+from rollscope.diagnosis.findings.group_keys import ACCURACY
 
 _TOKENS = {
     "avg_input_tokens": "input_tokens",

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rollscope.core.records import HISTOGRAM_BINS, Histogram
 from rollscope.datasets.formats.batch import UNMARKED, Extra, TaskId
 from rollscope.datasets.profile.verdicts import VERDICTS, Rules, judge, passes, same
-from rollscope.diagnosis.grpo.keys import ACCURACY
+from rollscope.diagnosis.findings.group_keys import ACCURACY
 from rollscope.reducers.histograms import bin_indices
 
 Floats = NDArray[np.float64]

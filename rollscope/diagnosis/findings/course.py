@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollscope.diagnosis.findings import keys
+from rollscope.diagnosis.findings.group_keys import REWARD
 from rollscope.diagnosis.findings.history import Curve, Seed
 from rollscope.diagnosis.findings.trend import Trend
-from rollscope.diagnosis.grpo.keys import REWARD
 
 LEAST_REPORTS = 8
 FAIR_TRIAL_STEPS = 200_000

@@ -8,8 +8,8 @@ import numpy as np
 
 from rollscope.core.records import SUMMARY_RUN, CheckState, Record, StageState, seed_of
 from rollscope.core.settings import plain
+from rollscope.diagnosis.findings import group_keys
 from rollscope.diagnosis.findings.keys import RETURN, watched
-from rollscope.diagnosis.grpo import keys as group_keys
 
 _OPENING_ROWS = 16  # never merged, since a long run may do all its learning in them
 _MOST_ROWS = _OPENING_ROWS + 128

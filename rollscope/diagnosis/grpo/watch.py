@@ -7,9 +7,10 @@ from contextlib import suppress
 import numpy as np
 
 from rollscope.core.records import Alarm, Record, StageState, Table
+from rollscope.diagnosis.findings import group_keys as keys
 from rollscope.diagnosis.findings.course import CannotTell, Course, number
 from rollscope.diagnosis.findings.history import Seed
-from rollscope.diagnosis.grpo import findings, keys
+from rollscope.diagnosis.grpo import findings
 from rollscope.diagnosis.grpo.advantages import Advantages
 from rollscope.diagnosis.grpo.sampling import Sampler, Variety, drift_of, entropy_of
 from rollscope.diagnosis.grpo.step import Floats, Step, Verdict, centred, group_sums
