@@ -37,7 +37,7 @@ class Standing(TypedDict):
 
     Attributes:
         formulas: What matches, by the question that it answers. `reasons` has the questions that are open.
-        departure: The example that stands, if any. A second one, or an alarm, settles it.
+        departure: The example that stands, if any. A second one, or a final one, settles it.
     """
 
     formulas: dict[str, str]
@@ -126,9 +126,9 @@ def _standing(earlier: Standing | None, verdicts: list[Verdict]) -> Standing:
     )
     departure, departures = earlier["departure"], earlier["departures"]
     if found := [each for each in verdicts if each.status == "departs"]:
-        named = next((each for each in found if each.alarm), None)
-        departure = departure if departures > 1 else (named or found[0]).detail
-        departures += 2 if named else 1
+        final = next((each for each in found if each.is_final), None)
+        departure = departure if departures > 1 else (final or found[0]).detail
+        departures += 2 if final else 1
     elif departures < 2 and formulas.keys() >= earlier["formulas"].keys() and formulas:
         departure = ""
     formulas = earlier["formulas"] | formulas

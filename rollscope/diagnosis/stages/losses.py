@@ -44,28 +44,30 @@ class _Loss(NamedTuple):
         their own.
         """
         found = np.array([rows.numbers[self.name] for rows in self.minibatches])
-        expected, doubts = np.array([self.estimate(formula, rows) for rows in self.minibatches]).T
+        expected, chance, rounding = np.array([self.estimate(formula, rows) for rows in self.minibatches]).T
+        doubts = chance + rounding
         columns = [
             expected,
             *(np.array([extra(rows).mean() for rows in self.minibatches]) for extra in extras),
         ]
-        if not np.isfinite([*columns, doubts]).all():
+        if not np.isfinite([*columns, doubts]).all() or 4 * chance.max() > abs(expected).max():
             return None
         line = fit(found / doubts, *(column / doubts for column in columns))
         weight = float(line.weights[0])
-        is_plain = not extras or abs(weight - 1) < 0.01  # or there would be too many weights to test
+        # With extra terms the weight must be 1, or there would be too many weights to test.
+        is_plain = not extras or (abs(weight - 1) < 0.01 and line.weights[1] > 0)
         return weight if weight and is_plain and line.error <= abs(weight) else None
 
-    def estimate(self, formula: Formula, rows: Rows) -> tuple[float, float]:
-        """Give the formula's mean over the whole minibatch, and how far off that may be."""
+    def estimate(self, formula: Formula, rows: Rows) -> tuple[float, float, float]:
+        """Give the mean over the whole minibatch, and how far off chance and rounding may put it."""
         textbook = self.textbook(rows)
         changes = formula(rows) - textbook
         if not (changes := changes[np.isfinite(changes)]).size:
-            return np.nan, np.nan
+            return np.nan, np.nan, np.nan
         unseen = max(1 - changes.size / rows.numbers["count"], 0)
         rounding = precision(*rows.arrays.values()) / 2 + 2e-6
-        doubt = 4 * changes.std() * np.sqrt(unseen / changes.size) + rounding * abs(textbook).mean()
-        return self.exact(rows) + changes.mean(), doubt + 1e-30
+        chance = 4 * changes.std() * np.sqrt(unseen / changes.size)
+        return self.exact(rows) + changes.mean(), chance, rounding * abs(textbook).mean() + 1e-30
 
     def example(self, words: str) -> str:
         """Work through the first and the last minibatch, whose weights cannot both be right."""
@@ -113,7 +115,7 @@ def _log_prob(update: Update, rows: Rows) -> np.ndarray:
 
 def _actor_formulas(update: Update, given: float | None) -> Iterator[tuple[str, list[Formula]]]:
     """List the right formulas, each with any extra terms. A loop that gives a clip range must use it."""
-    base = f"the clipped objective, ε = {given:.3g}" if given else "the objective without clipping"
+    base = f"the clipped objective, ε = {given:.3g}" if given else "the objective, with no ratio clipped"
     yield base, [_surrogate]
     for limit in () if given else (*configured(update, "ε").values(), *_CLIP_RANGES):
         yield f"the clipped objective, ε = {limit:.3g}", [partial(_surrogate, low=limit)]
@@ -124,11 +126,11 @@ def _actor_formulas(update: Update, given: float | None) -> Iterator[tuple[str, 
     for estimator in (
         _divergence,
         lambda rows: rows.arrays["log_ratio"] ** 2,
-        lambda rows: rows.arrays["log_ratio"],
+        lambda rows: -rows.arrays["log_ratio"],
     ):
         yield f"{base}, with a KL penalty", [_surrogate, estimator]
     if not update.lacks("Minibatch.entropy"):
-        yield f"{base}, with the entropy", [_surrogate, lambda rows: np.array(rows.numbers["mean_entropy"])]
+        yield f"{base}, with the entropy", [_surrogate, lambda rows: -np.array(rows.numbers["mean_entropy"])]
     yield "the plain policy gradient", [lambda rows: -_log_prob(update, rows) * rows.arrays["advantage"]]
 
 
@@ -171,6 +173,9 @@ def _actor_formula(update: Update, loss: _Loss) -> Verdicts:
             yield not_judged("the objective fits, but no ratio has reached the clip range")
         else:
             yield matches(words + f", × {weight:.3g}" * (abs(weight - 1) > 0.01))
+        return
+    if given and loss.weight(partial(_surrogate, low=np.inf)):
+        yield departs(f"The actor's loss is not clipped, although it gives a clip range. {example}")
         return
     if loss.weight(partial(_surrogate, pick=np.maximum)):
         fault = "takes the maximum of the clipped and the plain objective, so nothing limits a step"

@@ -101,7 +101,11 @@ def _advantage_pairs(update: Update, rows: Rows) -> tuple[np.ndarray, np.ndarray
         return np.zeros(0), np.zeros(0)
     raw = update.looked_up(arrays, "advantage")
     old_value = arrays.get("old_value", arrays.get("value") if rows.step == 0 else None)
-    if np.isfinite(raw).sum() < 2 * _LEAST_ROWS and old_value is not None and "mean_gap" in rollout:
+    if (
+        np.isfinite(raw).sum() < 2 * _LEAST_ROWS
+        and old_value is not None
+        and rollout.keys() >= {"value", "value_target"}
+    ):
         # Most rows of a large rollout are not in the sample, but G − V gives their advantages back.
         gaps = rollout["value_target"] - rollout["value"]
         is_exact = "old_value" in arrays or gaps.std() > 0.1 * abs(old_value).mean()

@@ -84,7 +84,10 @@ def _rule(update: Update) -> Verdicts:
                 "optimiser_mismatch",
             )
     elif error < _CLOSE and rate < 0:
-        yield departs(f"The updates are those of {words}, at a rate of {rate:.3g}, so they climb the loss.")
+        yield departs(
+            f"The updates are those of {words}, at a rate of {rate:.3g}, so they climb the loss.",
+            is_final=True,
+        )
     elif error < _CLOSE:
         clipping = f", gradients clipped to a norm of {limit:g}" * is_clipped
         yield matches(f"{words}{clipping}" if error < _EXACT else f"close to {words.partition(',')[0]}")
@@ -92,13 +95,17 @@ def _rule(update: Update) -> Verdicts:
         if error < _EXACT and wanted > 0 and (arrays["grad_norm"][:_STEPS] > 1.5 * min(wanted, limit)).any():
             yield from against_config(update, "the gradient's limit", limit, 0.01 * wanted)
     elif (abs(updates) > 0.9 * abs(updates).max(axis=1, keepdims=True)).mean() > 0.8:
-        yield departs("Every coordinate moves by the same amount at each step, as with a new Adam each time.")
+        yield departs(
+            "Every coordinate moves by the same amount at each step, as with a new Adam each time.",
+            is_final=True,
+        )
     elif is_fresh:
         step, column = np.unravel_index(abs(updates).argmax(), updates.shape)
         yield departs(
             f"No usual optimiser gives these updates: the nearest, {words}, is off by {error:.0%}. One "
             f"parameter had the gradients {_listed(grads[: step + 2, column])} and the updates "
-            f"{_listed(updates[: step + 2, column])}."
+            f"{_listed(updates[: step + 2, column])}.",
+            is_final=True,
         )
     else:
         yield not_judged("its rule, since it began with a state, or mixes coordinates")

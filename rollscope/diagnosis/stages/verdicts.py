@@ -24,12 +24,14 @@ class Verdict(NamedTuple):
     Attributes:
         detail: With an alarm, its message.
         about: Which of the stage's questions it answers, so that a later sample can fill in an open one.
+        is_final: Whether a departure stands at once, since no later sample can test it again.
     """
 
     status: Status
     detail: str
     alarm: AlarmName | None = None
     about: str = ""
+    is_final: bool = False
 
 
 Verdicts = Iterator[Verdict]
@@ -39,9 +41,9 @@ def matches(formula: str, about: str = "") -> Verdict:
     return Verdict("matches", formula, about=about)
 
 
-def departs(example: str, alarm: AlarmName | None = None) -> Verdict:
+def departs(example: str, alarm: AlarmName | None = None, *, is_final: bool = False) -> Verdict:
     """Say that no right formula fits. Name an alarm only if a known wrong one does."""
-    return Verdict("departs", example, alarm)
+    return Verdict("departs", example, alarm, is_final=is_final or alarm is not None)
 
 
 def not_judged(reason: str, about: str = "") -> Verdict:

@@ -1,0 +1,358 @@
+"""The stages, on updates made in NumPy. tests/test_planted_bugs.py has them in training."""
+
+import json
+import re
+from functools import cache
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from rollscope import Minibatch, Rollout
+from rollscope.diagnosis.alarms import CONSEQUENCES, AlarmName
+from rollscope.diagnosis.stages import STAGES, replay
+from tests.diagnosis.sampled import cut, replayed, samples_of
+
+TIME, ENVS, STEPS = 24, 16, 8
+ADAM = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(1e-3, eps=1e-5))
+CUT = jax.jit(cut)
+
+
+def standardised(values):
+    return (values - values.mean()) / values.std()
+
+
+def clipped(ratio, advantage, low=0.8, high=1.2):
+    return -np.minimum(ratio * advantage, ratio.clip(low, high) * advantage)
+
+
+def rounded(values):
+    return np.asarray(values).astype(jax.numpy.bfloat16).astype(float)
+
+
+def rollout_of(
+    rng, envs=ENVS, gamma=0.97, lam=0.8, seen=lambda r: r, at_limits=1, cut_at_ends=True, cast=np.asarray
+):
+    reward, final = rng.normal(size=(2, TIME, envs))
+    value = cast(5 + np.cumsum(0.1 * rng.normal(size=(TIME + 1, envs)), axis=0))
+    terminated = rng.random((TIME, envs)) < 0.04
+    truncated = (rng.random((TIME, envs)) < 0.04) & ~terminated
+    advantage, earned = np.zeros((TIME + 1, envs)), seen(reward)
+    for t in reversed(range(TIME)):
+        ended = (terminated[t] | truncated[t]) & cut_at_ends
+        bootstrap = (value[t] + 0.1 * final[t]) * truncated[t] * at_limits
+        error = earned[t] + gamma * np.where(ended, bootstrap, value[t + 1]) - value[t]
+        advantage[t] = cast(error + gamma * lam * ~ended * advantage[t + 1])
+    fields = {
+        "reward": reward,
+        "value": value[:-1],
+        "advantage": advantage[:-1],
+        "log_prob": -1 - final**2 / 2,
+    }
+    return Rollout(
+        terminated=terminated, truncated=truncated, value_target=(value + advantage)[:-1], **fields
+    )
+
+
+def minibatches_of(
+    rng,
+    rollout,
+    order=lambda rng, rows: rng.permutation(rows),
+    normalise=standardised,
+    actor=clipped,
+    critic=lambda value, old, target: (value - target) ** 2 / 2,
+    log_ratio=lambda new, old: new - old,
+    entropy_weight=-0.01,
+    drift=0.05,
+):
+    """Two epochs of four steps, over which the policy and the critic move the right way."""
+    rows, steps = rollout.value.size, []
+    for step, picks in enumerate(np.concatenate([order(rng, rows), order(rng, rows)]).reshape(STEPS, -1)):
+        raw, old, target, old_log_prob = (
+            each.ravel()[picks]
+            for each in (rollout.advantage, rollout.value, rollout.value_target, rollout.log_prob)
+        )
+        log_prob = old_log_prob + drift * step * (0.5 * standardised(raw) + rng.normal(size=raw.size))
+        value, entropy = old + 0.1 * step * rng.normal(size=raw.size), 1 - 0.01 * step
+        shift, advantage = log_ratio(log_prob, old_log_prob), normalise(raw)
+        losses = {
+            "actor": actor(np.exp(shift), advantage).mean(),
+            "critic": critic(value, old, target).mean(),
+        }
+        losses["total"] = losses["actor"] + 0.5 * losses["critic"] + entropy_weight * entropy
+        optional = {"advantage": advantage, "log_prob": log_prob, "old_value": old}
+        steps.append(Minibatch(losses, shift, 0.2, entropy, value, target, **optional))
+    return jax.tree.map(lambda *each: np.stack(each), *steps)
+
+
+@cache
+def learner(optimizer):
+    def step(carry, grads):
+        updates, state = optimizer.update(grads, carry[1], carry[0])
+        return (carry[0] + updates, state), updates
+
+    return jax.jit(lambda params, state, grads: jax.lax.scan(step, (params, state), grads))
+
+
+def samples(gae=None, change=lambda rollout: rollout, optimizer=ADAM, carries_state=True, **loss):
+    rng, params, updates = np.random.default_rng(0), np.full(64, 0.1, "float32"), []
+    state = optimizer.init(params)
+    for _ in range(2):
+        rollout = change(rollout_of(rng, **gae or {}))
+        grads = np.float32(rng.normal(size=(STEPS, 64)) * rng.uniform(0.02, 0.2, size=(STEPS, 1)))
+        (params, later), steps = learner(optimizer)(params, state, grads)
+        state = later if carries_state else state
+        updates.append(
+            CUT(rollout, minibatches_of(rng, rollout, **loss).replace(grads=grads, updates=steps), params)
+        )
+    return samples_of(updates)
+
+
+usual_samples = cache(samples)
+
+
+def departures(stages):
+    return [name for name, stage in stages.items() if stage.status == "departs"]
+
+
+def value_clipped(value, old, target):
+    return np.maximum((value - target) ** 2, (old + (value - old).clip(-0.2, 0.2) - target) ** 2)
+
+
+SOUND = [
+    ("advantages", "GAE, γ = 0.97, λ = 0.8; cut at ends", {}),
+    ("advantages", "γ = 1, λ = 0, rewards × 20", {"gae": {"gamma": 1, "lam": 0, "seen": lambda r: 20 * r}}),
+    ("advantages", "rewards clipped to ±1", {"gae": {"seen": lambda r: r.clip(-1, 1)}}),
+    ("advantages", "running scale", {"gae": {"seen": lambda r: r / np.linspace(1, 2, TIME)[:, None]}}),
+    ("advantages", "cut at ends", {"gae": {"cast": rounded}}),
+    ("advantages", "normalised values", {"change": lambda r: r.replace(value=(r.value - 5) / 3)}),
+    ("targets", "normalised", {"change": lambda r: r.replace(value_target=standardised(r.value_target))}),
+    ("sampling", "an epoch of 4 covers it once", {}),
+    ("normalisation", "by minibatch", {}),
+    ("normalisation", "none", {"normalise": lambda a: a}),
+    ("normalisation", "not centred", {"normalise": lambda a: a / a.std()}),
+    ("ratio", "new ÷ old", {}),
+    ("actor_loss", "ε = 0.2", {"gae": {"envs": 512}}),
+    ("actor_loss", "0.28 above", {"actor": lambda r, a: clipped(r, a, high=1.28)}),
+    ("actor_loss", "KL penalty", {"actor": lambda r, a: clipped(r, a) + 0.3 * (r - 1 - np.log(r))}),
+    (
+        "actor_loss",
+        "dual clip",
+        {
+            "actor": lambda r, a: np.where(a < 0, np.minimum(clipped(r, a), -2 * a), clipped(r, a)),
+            "drift": 0.1,
+        },
+    ),
+    ("critic_loss", "clipped at 0.2 around the old value", {"critic": value_clipped}),
+    ("critic_loss", "Huber's loss, δ = 1", {"critic": lambda v, _, g: optax.huber_loss(v, g)}),
+    ("optimiser", "Adam, β = (0.9, 0.999), ε = 1e-05, gradients clipped to a norm of 0.5; updates reach", {}),
+    ("optimiser", "Adam", {"optimizer": optax.adamw(optax.linear_schedule(0, 1e-3, 9), weight_decay=0.01)}),
+    ("optimiser", "RMSProp, decay 0.9", {"optimizer": optax.rmsprop(1e-3)}),
+    ("optimiser", "SGD, momentum 0.9", {"optimizer": optax.sgd(0.1, momentum=0.9)}),
+]
+
+
+@pytest.mark.parametrize(("stage", "words", "options"), SOUND, ids=[words for _, words, _ in SOUND])
+def test_a_right_formula_is_named_and_nothing_departs(stage, words, options):
+    alarms, stages = replayed(samples(**options))
+    assert (alarms, departures(stages), list(stages)) == ({}, [], list(STAGES))
+    assert (stages[stage].status, words in stages[stage].detail) == ("matches", True), stages[stage]
+
+
+FAULTY = {
+    "ends ignored": ("advantages", "advantage_mismatch", {"gae": {"cut_at_ends": False}}),
+    "other rewards": ("advantages", None, {"gae": {"seen": lambda r: r[::-1]}}),
+    "lambda above 1": ("advantages", None, {"gae": {"lam": 1.1}}),
+    "twice the advantage": (
+        "targets",
+        None,
+        {"change": lambda r: r.replace(value_target=r.value + 2 * r.advantage)},
+    ),
+    "with replacement": ("sampling", None, {"order": lambda rng, rows: rng.integers(rows, size=rows)}),
+    "divided by the variance": ("normalisation", None, {"normalise": lambda a: (a - a.mean()) / a.var()}),
+    "inverted": ("ratio", "ratio_mismatch", {"log_ratio": lambda new, old: old - new}),
+    "ratio of logs": ("ratio", None, {"log_ratio": lambda new, old: np.log(abs(old / new))}),
+    "one-sided clip": ("actor_loss", None, {"actor": lambda r, a: clipped(r, a, low=0)}),
+    "no clip in a large minibatch": (
+        "actor_loss",
+        None,
+        {"actor": lambda r, a: -r * a, "gae": {"envs": 512}},
+    ),
+    "entropy in the total": ("actor_loss", "entropy_sign", {"entropy_weight": 0.01}),
+    "old value": ("critic_loss", None, {"critic": lambda value, old, target: (old - target) ** 2}),
+    "state lost": ("optimiser", "optimiser_mismatch", {"carries_state": False}),
+    "betas swapped": ("optimiser", None, {"optimizer": optax.adam(1e-3, b1=0.999, b2=0.5)}),
+}
+
+
+@pytest.mark.parametrize("case", FAULTY)
+def test_a_fault_departs_at_its_stage_and_is_an_alarm_only_if_it_is_known(case):
+    stage, alarm, options = FAULTY[case]
+    alarms, stages = replayed(samples(**options))
+    assert (departures(stages)[:1], alarm in alarms if alarm else not alarms) == ([stage], True), (
+        alarms,
+        stages,
+    )
+
+
+def test_a_worked_example_quotes_the_rollout_and_adds_up():
+
+    detail = replayed(samples(gae={"cut_at_ends": False}))[1]["advantages"].detail
+    example = detail[detail.index("For env") :]
+    env, time, r, gamma, following, value, decay, later, expected, found = map(
+        float, re.findall(r"-?\d+(?:\.\d+)?", example)[:10]
+    )
+    rollout, at = rollout_of(np.random.default_rng(0), cut_at_ends=False), (int(time), int(env))
+    assert (r, value, found) == pytest.approx(
+        (rollout.reward[at], rollout.value[at], rollout.advantage[at]), 1e-3
+    )
+    assert r + gamma * following - value + decay * later == pytest.approx(expected, abs=2e-3)
+    assert abs(expected - found) > 1
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"GAMMA": 0.97, "ppo/gae_lambda": 0.8, "clip_eps": 0.2, "max_grad_norm": 0.5}, None),
+        ({"gamma": 0.97, "scheduler/gamma": 0.1, "lam": "high", "clip_range": None}, None),
+        ({"discounting": 0.8, "gae_lambda": 0.97}, "γ = 0.97, but the config says discounting = 0.8"),
+        ({"CLIP_EPS": 0.1}, "ε = 0.2, but the config says CLIP_EPS = 0.1"),
+        ({"max_grad_norm": 10}, "limit = 0.5, but the config says max_grad_norm = 10"),
+    ],
+)
+def test_settings_are_compared_with_the_config(config, words):
+    alarms, _ = replayed(usual_samples(), config)
+    assert list(alarms) == ["config_mismatch"] * bool(words)
+    assert all(words in message for _, message in alarms.values())
+
+
+@pytest.mark.parametrize(
+    ("update", "improved", "fires"),
+    [(127, False, True), (127, True, False), (127, None, False), (63, False, False)],
+)
+def test_a_departure_is_an_alarm_once_the_run_has_failed_to_learn(update, improved, fires):
+    first, second = samples(**FAULTY["one-sided clip"][2])
+    memory = json.loads(json.dumps(replay([first], config={}, improved=improved).memory))
+    late = type(second)(**vars(second) | {"update": update})
+    alarms = replay([first, late], config={}, improved=improved, memory=memory).alarms
+    assert list(alarms) == ["stage_departs"] * fires
+    assert all("actor_loss is the first" in message for message in alarms.values())
+
+
+def test_an_ignored_alarm_still_shows_as_a_departure():
+    alarms, stages = replayed(samples(gae={"cut_at_ends": False}), ignore=["advantage_mismatch"])
+    assert (alarms, departures(stages)) == ({}, ["advantages"])
+
+
+def of_rollouts(*rollouts):
+    return replayed(samples_of(map(CUT, rollouts)))
+
+
+def test_a_stage_that_lacks_signals_says_which():
+    _, stages = of_rollouts(rollout_of(np.random.default_rng(0)))
+    assert vars(stages["ratio"]) == {
+        "stage": "ratio",
+        "status": "not judged",
+        "detail": "pass Minibatch.log_ratio",
+    }
+
+
+@pytest.mark.parametrize("holds_the_value", [False, True])
+def test_a_time_limit_needs_a_bootstrap_unless_the_reward_holds_it(holds_the_value):
+    rollout = rollout_of(np.random.default_rng(0), seen=lambda r: 0.1 * r)
+    future = 9.7 * rollout.value * rollout.truncated
+    if holds_the_value:  # the step's own value, as in RSL-RL
+        rollout = rollout_of(np.random.default_rng(0), seen=lambda r: 0.1 * (r + future), at_limits=0)
+        rollout = rollout.replace(reward=rollout.reward + future)
+    else:
+        rollout = rollout_of(np.random.default_rng(0), seen=lambda r: 0.1 * r, at_limits=0)
+    alarms, stages = of_rollouts(rollout)
+    assert (list(alarms), departures(stages)) == (["time_limit_as_terminal"] * (not holds_the_value), [])
+    assert ("the env's own reward" in stages["advantages"].detail) == holds_the_value
+
+
+@pytest.mark.parametrize(
+    ("together", "name"),
+    [(lambda *pair: dict(zip("ab", pair, strict=True)), "b"), (lambda *pair: np.stack(pair, axis=-1), "[1]")],
+)
+def test_the_agent_with_the_bug_is_named(together, name):
+    rng = np.random.default_rng(0)
+    alarms, _ = of_rollouts(jax.tree.map(together, rollout_of(rng), rollout_of(rng, cut_at_ends=False)))
+    assert alarms["advantage_mismatch"][1].startswith(f"For {name}: The advantages ignore the ends")
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_steps_that_are_not_valid_may_hold_anything(is_sound):
+    valid = np.arange(TIME)[:, None] < np.arange(ENVS) + 12
+    rollout = rollout_of(np.random.default_rng(0), cut_at_ends=is_sound)
+    rollout = jax.tree.map(
+        lambda leaf: np.where(valid, leaf, np.nan) if leaf.dtype == float else leaf, rollout
+    )
+    alarms, stages = of_rollouts(rollout.replace(valid=valid))
+    assert (list(alarms), stages["targets"].status) == (["advantage_mismatch"] * (not is_sound), "matches")
+
+
+def test_a_bandit_is_no_env_that_fails_to_reset_and_is_not_asked_for_ppos_signals():
+    def pulls(seed):
+        action, always = (
+            np.random.default_rng(seed).integers(3, size=(TIME, ENVS)),
+            np.ones((TIME, ENVS), bool),
+        )
+        return Rollout(np.float32(action == 1), always, obs=np.float32(always), action=action)
+
+    alarms, stages = of_rollouts(*map(pulls, range(4)))
+    assert (alarms, list(stages), departures(stages)) == ({}, ["rollout", "optimiser"], [])
+
+
+@pytest.mark.parametrize(
+    ("env", "words"), [("positions", "have an effect"), ("late", "step before"), ("deaf", "none of")]
+)
+def test_only_an_action_without_any_effect_is_an_alarm(env, words):
+    def steps(seed):
+        force, other = np.random.default_rng(seed).normal(size=(2, 64, ENVS, 1))
+        speed = np.cumsum(force, axis=0) - force
+        obs = {
+            "positions": np.cumsum(speed, 0) - speed,
+            "late": np.roll(speed, 1, 0),
+            "deaf": other.cumsum(0),
+        }
+        return Rollout(np.zeros((60, ENVS)), np.zeros((60, ENVS), bool), obs=obs[env][4:], action=force[4:])
+
+    alarms, stages = of_rollouts(steps(0), steps(1))
+    assert (list(alarms), words in stages["rollout"].detail) == (["action_ignored"] * (env == "deaf"), True)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_sample_breaks_the_replay(seed):
+    """Arrays go missing, shrink to a step or two, or hold odd values."""
+    rng, whole = np.random.default_rng(seed), usual_samples()
+    lost, steps = (
+        set(rng.choice(["value", "value_target", "advantage", "log_ratio", "log_prob", "update"], 2)),
+        rng.integers(1, 4),
+    )
+    odd, where = (
+        rng.choice([0, np.nan, np.inf, 1e30]),
+        rng.choice(["rollout", "minibatches", "steps", "optimiser", "params"]),
+    )
+    damaged = []
+    for sample in whole:
+        parts = {
+            part: dict(getattr(sample, part))
+            for part in ("rollout", "minibatches", "steps", "optimiser", "params")
+        }
+        parts["rollout"] = {
+            k: x[-steps:] if x.shape[:1] == (TIME,) and seed % 2 else x
+            for k, x in parts["rollout"].items()
+            if k not in lost
+        }
+        name = rng.choice(sorted(parts[where]))
+        parts[where][name] = np.full_like(parts[where][name], odd)
+        damaged.append(type(sample)(**vars(sample) | parts))
+    assert {stage.status for stage in replayed(damaged)[1].values()} <= {"matches", "departs", "not judged"}
+
+
+def test_causes_come_before_what_follows_from_them():
+    order = list(CONSEQUENCES)
+    assert set(order) == set(AlarmName.__args__)
+    assert all(order.index(cause) < order.index(each) for cause in order for each in CONSEQUENCES[cause])
