@@ -12,7 +12,7 @@ from rollscope.datasets.formats.batch import LARGEST_FIGURE
 from rollscope.datasets.profile.tally import Floats, Indices
 from rollscope.diagnosis.grpo.step import Tokens
 
-MOST_TOKENS = 2**21
+MOST_TOKENS = 2**20
 """A step with more token slots than this is judged by whole groups of about so many."""
 
 _LEAST_LOG_PROB = -100.0
@@ -50,18 +50,19 @@ def tokens_of(
         raise InputError(f"These must have the same number of tokens, and have {widths}.")
     stride = max(math.ceil(len(groups) * max(widths.values()) / MOST_TOKENS), 1)
     rollouts = np.flatnonzero(groups % stride == 0)
+    flags = _as_flags(rows.pop("mask")) if "mask" in rows else None
     taken = {
         name: _as_float32(name, values[rollouts] if stride > 1 else values) for name, values in rows.items()
     }
-    if (flags := taken.pop("mask", None)) is not None:
-        mask = flags > 0
-    else:  # any padding is then on the right
-        mask = ~(np.arange(max(widths.values())) >= lengths[rollouts, None])
+    if flags is None and np.isnan(lengths).all():
+        flags = _as_flags(next(iter(rows.values())) < np.inf)  # all but the padding of ragged lists
+    if flags is None:  # any padding is then on the right
+        flags = ~(np.arange(max(widths.values())) >= lengths[:, None])
+    elif np.isnan(lengths).all():
+        lengths = np.count_nonzero(flags, axis=1).astype(float)
+    mask = flags[rollouts]  # a copy, so the user's own is left alone
     for values in taken.values():
         mask &= ~np.isnan(values)
-    if np.isnan(lengths).all():
-        values = rows.get("mask", next(iter(rows.values())))
-        lengths = numbers("mask", (values > 0 if "mask" in rows else values > -np.inf).sum(1))
     # A token that a sampler's top-p has ruled out has a log-probability of minus infinity.
     masked = {name: np.where(mask, np.maximum(values, _LEAST_LOG_PROB), 0) for name, values in taken.items()}
     return Tokens(rollouts, mask, *map(masked.get, ("log_probs", "sampler_log_probs", "entropy"))), lengths
@@ -71,8 +72,7 @@ def _by_rollout(name: str, values: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Give a row of tokens for each rollout, on the tensor's own device. Ragged lists are padded with NaN."""
     if not hasattr(values, "shape"):
         values = _padded(name, plain(values), shape)
-    elif not hasattr(values, "detach"):
-        values = np.asarray(values)
+    values = values.detach() if hasattr(values, "detach") else np.asarray(values)
     if tuple(values.shape[:-1]) not in (shape, (math.prod(shape),)):
         raise InputError(
             f"`{name}` has the shape {tuple(values.shape)}. It needs that of `rewards`, {shape}, "
@@ -95,8 +95,12 @@ def _padded(name: str, rows: Any, shape: tuple[int, ...]) -> Floats:
     return padded
 
 
+def _as_flags(values: Tensor) -> NDArray[np.bool_]:
+    return np.asarray(values.bool().cpu()) if hasattr(values, "detach") else values > 0
+
+
 def _as_float32(name: str, values: Tensor) -> NDArray[np.float32]:
     try:
-        return np.asarray(values.detach().float().cpu() if hasattr(values, "detach") else values, np.float32)
+        return np.asarray(values.float().cpu() if hasattr(values, "detach") else values, np.float32)
     except (TypeError, ValueError) as error:
         raise InputError(f"`{name}` must be an array of numbers: {error}") from None

@@ -1,6 +1,5 @@
 """Read files and folders bit by bit, while a trainer or a collector is still writing them."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +14,7 @@ from rollscope.datasets.read.lines import MAX_LINE_BYTES, Progress, RowError, is
 from rollscope.datasets.read.rows import BadLines, parse_row, strip_line
 
 _LOOK_BACK_BYTES = 2**16
+_FILES_A_TURN = 100
 
 
 @dataclass
@@ -51,6 +51,7 @@ class Feed:
         self._paths, self._grouping, self._keeps_rows = list(paths), grouping, keeps_rows
         self._scanner = Scanner(grouping.keys, grouping.bad_lines, by_offset=not keeps_rows)
         self._files: dict[str, _File] = {}
+        self._turn = 0
         self._unread: set[str] = set()
         self.unfinished: set[str] = set()
         self._gone: dict[str, _File] = {}
@@ -63,7 +64,8 @@ class Feed:
     ) -> Iterator[tuple[str, Batch]]:
         """Yield new rollouts. Raises `FileChangedError` where those before no longer hold."""
         try:
-            due = self._follow_moves(self._changes()) | (self.unfinished if to_the_end else set())
+            changes = self._changes(of_all=to_the_end or not self._keeps_rows)
+            due = self._follow_moves(changes) | (self.unfinished if to_the_end else set())
             self._unread |= {path for path in due if self._find_end(path, to_the_end)}
             paths = sorted(self._unread, key=self._order)
             cursors = {path: self._files[path].cursor for path in paths}
@@ -76,10 +78,15 @@ class Feed:
             if not (self._keeps_rows and "gone" in self._changes().values()):
                 raise
 
-    def _changes(self) -> dict[str, str]:
+    def _changes(self, *, of_all: bool = True) -> dict[str, str]:
+        """Look for new files, and at the known ones: all, or else the newest and some others in turn."""
         listed = (name for path in self._paths for name in files_in(path) if name not in self._files)
-        new = {path: "new" for path in listed if path == STDIN or os.path.exists(path)}  # noqa: PTH110
-        changes = ((path, file.stamp.change(path)) for path, file in self._files.items() if file.stamp)
+        new = {path: "new" for path in listed if path == STDIN or Path(path).exists()}
+        known = list(self._files.items())
+        if not of_all and len(known) > 2 * _FILES_A_TURN:
+            self._turn = self._turn + _FILES_A_TURN if self._turn < len(known) else 0
+            known = known[self._turn : self._turn + _FILES_A_TURN] + known[-_FILES_A_TURN:]
+        changes = ((path, file.stamp.change(path)) for path, file in known if file.stamp)
         return new | {path: change for path, change in changes if change != "none"}
 
     def _order(self, path: str) -> tuple[int, str]:
