@@ -6,6 +6,7 @@ Run with `python -m benchmarks.profile_speed`. It writes about 1.5 GB to the tem
 import argparse
 import json
 import math
+import os
 import random
 import re
 import statistics
@@ -23,6 +24,7 @@ import psutil
 
 from rollscope.datasets import ProfileConfig, profile_rewards
 
+ROOT = Path(__file__).parents[1]
 ROLLOUTS_PER_TASK = 8
 ROW_BYTES = 7000
 # `json.loads` pays for each value and a profile for each byte, so the ratio depends on the rows' shape.
@@ -128,10 +130,11 @@ READERS = {
 }
 
 
-def timed(reader: str, path: Path) -> tuple[float, float]:
-    """Seconds and the mean reward, from a process of its own so that no reader's threads outlive it."""
-    command = [sys.executable, "-m", "benchmarks.profile_speed", "--one", reader, str(path)]
-    return tuple(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout))
+def timed(reader: str, path: Path, tree: Path = ROOT) -> tuple[float, float]:
+    """Time a reader in a process of its own, which its threads cannot outlive. Also give its mean reward."""
+    command = [sys.executable, "-P", __file__, "--one", reader, str(path)]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tree)})
+    return tuple(json.loads(output.splitlines()[-1]))  # DuckDB may draw a progress bar first
 
 
 def time_one(reader: str, path: Path) -> None:
@@ -187,7 +190,7 @@ def spread(values: list[float], digits: int = 1) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}–{max(values):.{digits}f})"
 
 
-def compare(folder: Path, megabytes: int, rounds: int) -> None:
+def compare(folder: Path, megabytes: int, rounds: int, baseline: Path | None) -> None:
     large, small, wordy = (folder / f"{name}.jsonl" for name in ("large", "small", "wordy"))
     write_rollouts(large, megabytes)
     write_rollouts(small, megabytes // 10)
@@ -200,6 +203,8 @@ def compare(folder: Path, megabytes: int, rounds: int) -> None:
             if not math.isclose(mean, results["json"][1]):
                 raise SystemExit(f"{reader} gives a mean reward of {mean}, not {results['json'][1]}.")
             seconds[reader].append(elapsed)
+        if baseline:
+            seconds["baseline"].append(timed("rollscope", large, baseline)[0])
         seconds["small"].append(timed("rollscope", small)[0])
         for reader in ("json", "rollscope"):
             seconds[f"wordy_{reader}"].append(timed(reader, wordy)[0])
@@ -218,6 +223,8 @@ def compare(folder: Path, megabytes: int, rounds: int) -> None:
     rows["Profile's speed ÷ DuckDB's"] = (
         ratio("duckdb", "rollscope", 2) if "duckdb" in readers else "unmeasured: duckdb is not installed"
     )
+    if baseline:
+        rows[f"Profile's speed ÷ that of {baseline.name}"] = ratio("baseline", "rollscope", 2)
     rows[f"Time at {megabytes} MB ÷ at {megabytes // 10} MB"] = ratio("rollscope", "small")
     rows[f"Peak memory at {megabytes // 10} MB and at {megabytes} MB"] = (
         f"{peak_megabytes(small):.0f} MB, {peak_megabytes(large):.0f} MB"
@@ -233,13 +240,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=700)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--baseline", type=Path, help="the checkout of another version, to time beside this")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
         time_one(options.one[0], Path(options.one[1]))
         return
     with tempfile.TemporaryDirectory() as folder:
-        compare(Path(folder), options.megabytes, options.rounds)
+        compare(Path(folder), options.megabytes, options.rounds, options.baseline)
 
 
 if __name__ == "__main__":

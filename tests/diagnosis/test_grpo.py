@@ -17,6 +17,7 @@ from rollscope.diagnosis.summary import diagnoses_of
 from rollscope.loggers import JsonlLogger, MemoryLogger
 from tests.datasets.files import as_parquet, verl_rollout, write
 from tests.diagnosis.grpo_loop import Loop
+from tests.helpers import ROOT
 from tests.viewer.serving import viewing
 
 pytestmark = pytest.mark.filterwarnings("ignore:Nothing says which reward passes")
@@ -314,3 +315,13 @@ def test_the_viewer_opens_what_a_finding_points_to(tmp_path, capsys):
     (finding,) = diagnosed(capsys, tmp_path / "a run" / "verl")["findings"]
     with viewing(*shlex.split(finding["message"].partition("rollscope view ")[2]), "--port", 0) as address:
         assert re.search(r'class="reward \w+">2<', httpx.get(address, trust_env=False).text)
+
+
+def test_the_manuals_loop_gives_the_diagnosis_that_it_shows(tmp_path, monkeypatch, capsys):
+    code, shown = re.findall(
+        r"(?s)```(?:python|console)\n(.*?)```", (ROOT / "docs" / "grpo.md").read_text("utf-8")
+    )
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+    command, _, output = shown.partition("\n")
+    assert (main(command.split()[2:]), capsys.readouterr().out) == (0, output)
