@@ -25,7 +25,7 @@ _NAMES = {
 }
 TAGS = (RANKING_TAG, SCORE_TAG, OUTCOME_TAG, *(part + name for part in SECTIONS for name in _NAMES.values()))
 
-_WIDTH, _LINE_HEIGHT, _LEAST_LINES, _COLUMNS, _RANKED = 800, 40, 8, 50, 6
+_WIDTH, _LINE_HEIGHT, _LEAST_LINES, _COLUMNS, _RANKED = 624, 38, 8, 40, 6
 
 
 def copies(keys: Collection[str], member: str) -> Iterator[tuple[str, str]]:
@@ -88,5 +88,6 @@ def _card(paragraphs: Sequence[str]) -> Video:
     picture = Image.new("RGB", (_WIDTH, _LINE_HEIGHT * (max(len(lines), _LEAST_LINES) + 1)), "white")
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default(28)
     for row, (line, is_bold) in enumerate(lines):
-        pen.text((20, 20 + row * _LINE_HEIGHT), line, "black", font, stroke_width=0.7 * is_bold)
+        weight = 1 if is_bold else 0.4  # the page shrinks pictures without smoothing, which breaks thin lines
+        pen.text((10, 20 + row * _LINE_HEIGHT), line, "black", font, stroke_width=weight)
     return Video.of([np.asarray(picture)])

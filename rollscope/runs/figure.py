@@ -1,6 +1,7 @@
 """A ranking as a figure for a paper: the curves of each env, and across envs the performance profiles."""
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,7 +42,7 @@ _DASHES = ("-", "--", ":", "-.")
 _MARKERS = "os^Dv*xP<+"
 _MOST_BANDS, _POINTS = 6, 100
 _AXIS_NAMES = {"episode/return/mean": "Episode return", "eval/episode/return/mean": "Evaluation return"}
-_LEAST_PANEL_WIDTH, _LINE_HEIGHT, _LETTERS_AN_INCH = 1.6, 0.15, 15
+_LEAST_PANEL_WIDTH, _LINE_HEIGHT, _LETTERS_AN_INCH = 1.6, 0.15, 19
 
 
 def draw(ranking: Ranking, path: Path, suffix: str, width: float, *, by_time: bool) -> None:
@@ -85,13 +86,13 @@ def draw(ranking: Ranking, path: Path, suffix: str, width: float, *, by_time: bo
 def _legend(ranking: Ranking) -> list[str]:
     """Return its title, and a line for each setting that has a pen of its own."""
     heading, *rows = cells_of(ranking)
-    lines = [
-        f"{row[0].replace(',', ', ')}: {row[2] or 'lacks an env'}" + f" [{row[3]}]" * bool(row[3])
-        for row in rows
-    ]
+    lines = []
+    for name, seeds, score, ends, *_ in rows:
+        remarks = [f"[{ends.replace(' to ', ', ')}]"] * bool(ends) + re.findall(r"\(.*\)", seeds)
+        lines.append(" ".join([f"{name.replace(',', ', ')}:", score or "lacks an env", *remarks]))
     if len(lines) > len(_MARKERS):
         lines[len(_MARKERS) :] = [f"{len(lines) - len(_MARKERS)} more"]
-    return [f"{heading[2]} of the final scores [{heading[3]}]", *lines]
+    return [f"{heading[2]} score [{heading[3]}]", *lines]
 
 
 def _pen(place: int, *, is_short: bool = False) -> dict[str, Any]:
@@ -120,6 +121,8 @@ def _draw_curves(axes: "Axes", ranking: Ranking, env: str, y_name: str, by_time:
     for place, (x, values) in lined_up.items():
         middle = interquartile_mean(values) / unit
         axes.plot(x, middle, **_pen(place, is_short=bool(np.isfinite(middle).sum() < 2)))
+    if not by_time and ranking.last_steps[env] < 0.99 * max(x[-1] for x, _ in lined_up.values()):
+        axes.axvline(ranking.last_steps[env], color="0.4", linewidth=0.5)  # where the runs are scored
     axes.margins(x=0.02, y=0.12)
     axes.set_ylim(axes.get_ylim())  # the interval of two seeds would flatten the curves
     for place, (x, values) in lined_up.items():
@@ -176,7 +179,7 @@ def _draw_profiles(axes: "Axes", standings: Sequence[Standing]) -> None:
     axes.set(
         title="Performance profile",
         xlabel="Normalised score",
-        ylabel="Share of runs above it",
+        ylabel="Share of runs above",
         ylim=(-0.04, 1.04),
     )
 
@@ -185,12 +188,15 @@ def _with_fonts(texts: Sequence[str]) -> tuple[list[str], list[str]]:
     """Choose installed fonts that have the texts' letters, and spell out the letters that none has."""
     from matplotlib import font_manager
 
-    families, missing = [], {letter for text in texts for letter in text} | {"a"}
-    for family in dict.fromkeys(["DejaVu Sans", *sorted(font_manager.get_font_names())]):
-        if missing and "Last Resort" not in family:
-            font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))
-            if found := {letter for letter in missing if font.get_char_index(ord(letter))}:
-                families.append(family)
+    families, missing = ["DejaVu Sans"], {letter for text in texts for letter in text if not letter.isascii()}
+    regular = (
+        font for font in font_manager.fontManager.ttflist if (font.style, font.weight) == ("normal", 400)
+    )
+    for font in sorted(regular, key=lambda font: (font.name != families[0], font.name)):
+        if missing and "Last Resort" not in font.name:  # that one has a placeholder for every letter
+            has = font_manager.get_font(font.fname).get_char_index
+            if found := {letter for letter in missing if has(ord(letter))}:
+                families.append(font.name)
                 missing -= found
     spelt = {ord(letter): f"[U+{ord(letter):04X}]" for letter in missing}
     return families, [text.translate(spelt) for text in texts]

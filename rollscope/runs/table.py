@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable
 
+import numpy as np
 from rich.cells import cell_len
 
 from rollscope.core.host.scores import estimate, first_scored, score_text
@@ -33,11 +34,11 @@ def cells_of(ranking: Ranking) -> list[list[str]]:
     measure = "Normalised IQM" if ranking.scales else "IQM"
     rows = [["Setting", "Seeds", measure, "95% interval", "P(best beats it)", *map(printable, envs)]]
     for standing in ranking.standings:
-        most, chance = max(map(len, standing.by_env.values())), ranking.chance_that_the_best_beats(standing)
+        chance = ranking.chance_that_the_best_beats(standing)
         rows.append(
             [
                 printable(standing.name),
-                str(standing.seeds) + f" to {most}" * (most > standing.seeds),
+                _seeds_cell(standing),
                 _score_cell(standing.score, digits),
                 " to ".join(score_text(end, digits) for end in standing.interval or ()),
                 "" if chance is None else f"{chance:.2f}",
@@ -45,6 +46,16 @@ def cells_of(ranking: Ranking) -> list[list[str]]:
             ]
         )
     return rows
+
+
+def _seeds_cell(standing: Standing) -> str:
+    most = max(map(len, standing.by_env.values()))
+    diverged = sum(int(np.isneginf(own).sum()) for own in standing.scores.values())
+    return (
+        str(standing.seeds)
+        + f" to {most}" * (most > standing.seeds)
+        + f" ({diverged} diverged)" * bool(diverged)
+    )
 
 
 def _score_cell(score: float | None, digits: int) -> str:

@@ -57,7 +57,7 @@ def test_the_figure_keeps_text_as_text_and_fits_a_column(tmp_path, capsys):
     texts = "".join(ElementTree.parse(written(tmp_path, "a.svg", "--wall-time")).getroot().itertext())
     for text in ("_a=$x^$<b>&: 1.500", "_a=\\x1b[2J", "_a=broken: diverged", "Seconds of training"):
         assert text in texts
-    assert cells(capsys)[-1] == ["_a=broken", "2", "diverged", "1.00"]
+    assert cells(capsys)[-1] == ["_a=broken", "2 (2 diverged)", "diverged", "1.00"]
     pdf = written(tmp_path, "new/a.PDF").read_bytes()
     assert re.search(rb"/MediaBox \[ 0 0 (\S+)", pdf)[1] == b"234"  # points, of which 72 make an inch
     assert (b"/Type3" in pdf, b"/FontFile2" in pdf) == (False, True)
