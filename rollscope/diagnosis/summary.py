@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from rollscope.core.host.scores import final_score
 from rollscope.core.records import CheckState, StageState
 from rollscope.diagnosis.alarms import CONSEQUENCES, EFFECTS, SYMPTOMS
 from rollscope.diagnosis.findings import causes, outcomes
@@ -46,7 +47,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Result:
-    """The mean return of a seed's first reports, and that of the last tenth of its steps."""
+    """The mean return of a seed's first reports, and its final score."""
 
     seed: int
     key: str
@@ -92,7 +93,7 @@ def _diagnosis_of(group: str, history: History, config: Mapping[str, Any]) -> Di
         if not has_groups and (odd := judge.ask(outcomes.seed_differs, runs)):
             findings.append(_finding("seed_differs", *odd))
     results = [
-        Result(index, f"{returns.name}/mean", returns.start, returns.end)
+        Result(index, f"{returns.name}/mean", returns.start, final_score(*returns.curve, history.last_step))
         for index, run in runs.items()
         if (returns := run.any_returns)
     ]

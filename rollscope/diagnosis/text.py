@@ -7,6 +7,9 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
+from rollscope.core.host.seeds import interquartile_mean
 from rollscope.core.settings import plain
 from rollscope.core.wording import printable
 from rollscope.diagnosis.findings import keys
@@ -56,7 +59,7 @@ def _verdict(diagnosis: Diagnosis) -> str:
             )
     if not diagnosis.results or "never_learnt" in diagnosis.not_judged:
         return "The records do not show whether it learns."
-    start = number(statistics.median(result.start for result in diagnosis.results))
+    start = number(float(interquartile_mean(np.array([result.start for result in diagnosis.results]))))
     if statistics.median(result.end - result.start for result in diagnosis.results) > 0:
         return f"It learns: the return rose from {start}."
     return f"The return did not rise from {start}."
@@ -102,12 +105,12 @@ def _stages(diagnosis: Diagnosis) -> Iterator[str]:
 
 def _result(results: list[Result]) -> str:
     ends = [result.end for result in results]
-    start, end = statistics.median(result.start for result in results), statistics.median(ends)
+    start, end = interquartile_mean(np.array([(result.start, result.end) for result in results]))
     name = "return" if results[0].key.startswith(keys.RETURN) else "evaluation return"
     name = "reward" if results[0].key.startswith(REWARD) else name
     line = f"The {name} went from {number(start)} to {number(end)}"
     if len(results) > 1:
-        line += f" (medians; the seeds ended between {number(min(ends))} and {number(max(ends))})"
+        line += f" (IQMs; the seeds ended between {number(min(ends))} and {number(max(ends))})"
     return f"{line}."
 
 
