@@ -9,7 +9,6 @@ from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
-import rich.progress
 import rich.table
 from pydantic import BaseModel, ValidationError
 from rich import box
@@ -19,6 +18,7 @@ from rich.text import Text
 from rollscope.core.errors import InputError
 from rollscope.core.host.delivery import Delivery
 from rollscope.core.logger import Logger, RunInfo
+from rollscope.core.progress import task_display
 from rollscope.core.records import Table
 from rollscope.core.wording import format_cell, printable
 from rollscope.datasets.profile.schema import ProfileConfig
@@ -56,16 +56,8 @@ def weights_in(values: Iterable[str] | None) -> dict[str, str] | None:
 
 @contextmanager
 def progress_bar(paths: Sequence[str]) -> Iterator[Callable[[int], None]]:
-    """A bar on standard error, where that is a terminal. It has no thread, which would rule out forking."""
-    console = Console(stderr=True)
-    columns = (
-        *rich.progress.Progress.get_default_columns(),
-        rich.progress.DownloadColumn(),
-        rich.progress.TransferSpeedColumn(),
-    )
-    with rich.progress.Progress(
-        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    ) as bar:
+    """Yield a function that moves a bar by a number of bytes."""
+    with task_display(counts_bytes=True, has_thread=False) as bar:
         task, drawn = bar.add_task("Reading", total=total_bytes(paths)), 0.0
 
         def advance(size: int) -> None:

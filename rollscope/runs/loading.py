@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress
 
 from rollscope.core.errors import InputError
+from rollscope.core.progress import task_display
 from rollscope.loggers.jsonl_reader import Opener
 from rollscope.loggers.names import OWN_EVENTS, SUMMARY_MEMBERS
 from rollscope.runs.jsonl import runs_in_jsonl
@@ -142,10 +141,8 @@ def _place_of(event_file: Path) -> Path:
 @contextmanager
 def progress(sources: Sequence[Source]) -> Iterator[Opener]:
     """Yield a way to open the sources' files that moves a bar, where standard error is a terminal."""
-    console = Console(stderr=True)
     total = sum(os.path.getsize(file) for each in sources for file in each.files if os.path.isfile(file))  # noqa: PTH113, PTH202
-    columns = *Progress.get_default_columns(), DownloadColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with task_display(counts_bytes=True) as bar:
         task = bar.add_task("Reading", total=total)
         yield lambda path: io.BufferedReader(bar.open(path, "rb", total=total, task_id=task), 2**20)  # type: ignore[arg-type]
 

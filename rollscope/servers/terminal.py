@@ -6,17 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
 from rich.table import Column, Table
 from rich.text import Text
 
+from rollscope.core.progress import task_display
 from rollscope.core.wording import printable
 
 _errors = Console(stderr=True)
@@ -43,9 +36,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 @contextmanager
 def progress_bar(total: int, description: str, completed: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yield `show(completed, description)`. Away from a terminal it prints a line every ten seconds."""
-    counts = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
-    label = TextColumn("{task.description}", markup=False)
-    progress = Progress(*counts, label, console=_errors, transient=True, disable=not _errors.is_terminal)
+    progress = task_display()
     bar = progress.add_task(_plain(description).plain, total=total, completed=completed)
     next_line = 0.0
 
