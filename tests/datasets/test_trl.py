@@ -60,6 +60,7 @@ def test_the_advantages_show_the_weights(weights, scale, size, profile_of):
         ({"reward": [[1, 1]], "format_reward": [[1, 0]]}, "mixed"),
         ({"accuracy": [[0, 1]], "gold": [[72, 72]]}, "mixed"),
         ({"accuracy": [[1, 1]], "format": [[1, 1]]}, "constant"),
+        ({"accuracy": [[0, 0]], "format": [[1, 1]]}, "constant"),
     ],
 )
 def test_a_weight_that_does_not_show_leaves_the_reward_out_and_the_verdict_in(scores, verdict, profile_of):

@@ -38,13 +38,15 @@ def read(row: Fields, reading: Reading) -> None:
     if row.extracted_answer is not UNSET:
         reading.answer = row.extracted_answer
     masked = type(row.instance_config) is Instance and row.instance_config.mask_sample
+    if not (masked or row.mask_sample or row.no_persist or row.failure_class):
+        return
     for name, flag in (
         ("instance_config.mask_sample", masked),
         ("mask_sample", row.mask_sample),
         ("_ng_no_persist", row.no_persist),
         ("_ng_failure_class", row.failure_class),
     ):
-        if flag and is_set(flag):
+        if is_set(flag):
             reading.failure = f"{name} is {as_label(flag)[:300]}"
 
 

@@ -116,7 +116,11 @@ class RolloutReader:
     def _pick(self, line: bytes, check: int, number: int, place: object) -> list[tuple[object, ...]]:
         if len(line) > _MOST_CONTAINERS:
             count_containers(line, _MOST_CONTAINERS)
-        row, chosen, samples = _decode(line), self._chosen(line), list[tuple[object, ...]]()
+        row, chosen, samples = (
+            _decode(line),
+            self._chosen(line) if self._roots else {},
+            list[tuple[object, ...]](),
+        )
         for reading in _readings(row, line):
             attempt, own_id = self._attempt(reading), self._name_task(reading, row, chosen)
             context, reward = self._context(reading, chosen), self._reward(reading, chosen)
@@ -128,7 +132,7 @@ class RolloutReader:
 
     def _chosen(self, line: bytes) -> Row:
         """Parse the top-level fields that the user's paths lead into."""
-        values = msgspec.structs.astuple(self._decode_chosen(line)) if self._roots else ()
+        values = msgspec.structs.astuple(self._decode_chosen(line))
         return {name: value for name, value in zip(self._roots, values, strict=True) if value is not None}
 
     def _attempt(self, reading: Reading) -> int:
@@ -147,9 +151,10 @@ class RolloutReader:
         if key or reading.task is not None:
             reading.truth, reading.draw, reading.turns = None, None, ()
             return None
-        names = SPARE_IDS if reading.draw or not reading.prompt else (*SPARE_IDS, "uid")
-        ids = ((name, as_id(getattr(row, name), name)) for name in names)
-        own_id = next(((name, value) for name, value in ids if value is not None), None)
+        names, own_id = SPARE_IDS if reading.draw or not reading.prompt else (*SPARE_IDS, "uid"), None
+        for name in reversed(names):
+            if (given := getattr(row, name)) is not None and (value := as_id(given, name)) is not None:
+                own_id = name, value
         if task := reading.prompt and self._prompt_id(reading.prompt):
             reading.field, reading.task = PROMPT, task
             return own_id
@@ -162,7 +167,8 @@ class RolloutReader:
             step = None if keys.step == POOLED else dig(chosen, keys.step)
         if keys.group:
             group = None if (label := dig(chosen, keys.group)) is None else as_label(label)
-        step = None if isinstance(step, list | dict) else as_id(step, "step")
+        if type(step) is not int:
+            step = None if isinstance(step, list | dict) else as_id(step, "step")
         step = evaluation_step(step) if reading.is_evaluation else step
         context = Context(
             reading.field,
@@ -193,7 +199,7 @@ class RolloutReader:
     ) -> Extra | None:
         keys = self._keys
         answer = dig(chosen, keys.answer) if keys.answer else reading.answer
-        for scores in filter(None, (reading.components, reading.columns)):
+        for scores in filter(None, (reading.components, reading.columns)) if chosen else ():
             for name in scores.keys() & chosen.keys() - {keys.reward}:
                 del scores[name]  # the user says that it is an id, a step or the like
         extra = Extra(

@@ -21,7 +21,7 @@ _UNKNOWN = (
     "no total reward, as TRL logs none and the advantages do not show the weights of {}: rewards are left "
     "out, and verdicts come from the advantages. Give --reward-weights or --reward-key."
 )
-_SUMMED = "no total reward, as TRL logs none: the advantages show it to be {}."
+_SUMMED = "no total reward, as TRL logs none: by the advantages, it is {}."
 
 
 def read(row: Fields, line: bytes, reading: Reading) -> None:
@@ -71,8 +71,8 @@ class Run:
     def __init__(self, *, with_totals: bool) -> None:
         self.layout, self._with_totals = Layout(), with_totals
         self._steps: dict[Hashable, _Step] = defaultdict(_Step)
-        self._columns: dict[str, None] = {}  # those that are not always 0
-        self._inferred_from = 0, 0
+        self._columns: dict[str, bool] = {}  # whether each has been other than 0
+        self._inferred_from: tuple[int, dict[str, bool]] = 0, {}
 
     def add(self, path: str, batch: Batch) -> None:
         for sample in batch.samples():
@@ -81,14 +81,14 @@ class Run:
                 step.tasks.append(sample.task)
                 step.advantages.append(sample.extra.advantage)
                 step.scores.append(scores)
-                self._columns |= {name: None for name, score in scores.items() if score}
+                self._columns |= {name: bool(x) for name, x in scores.items() if not self._columns.get(name)}
 
     def infer(self) -> bool:
         """Work out the layout, and say whether rows that were settled before would now come out otherwise."""
         steps, columns = self._inferred_from
-        if len(self._steps) < 1.25 * steps and len(self._columns) == columns:
+        if len(self._steps) < 1.25 * steps and self._columns == columns:
             return False  # a run that is followed is looked at less and less often
-        self._inferred_from, before = (len(self._steps), len(self._columns)), self.layout
+        self._inferred_from, before = (len(self._steps), dict(self._columns)), self.layout
         self.layout = _layout(list(self._steps.values()), list(self._columns))
         return self.layout != before and any(step.settled for step in self._steps.values())
 
@@ -123,7 +123,7 @@ class Run:
         if (weights := self.layout.weights) is None:
             return (_UNKNOWN.format(", ".join(self._columns)),)
         terms = [name if weight == 1 else f"{weight:g} × {name}" for name, weight in weights.items()]
-        return (_SUMMED.format(" + ".join(terms)),) if terms not in ([], ["reward"]) else ()
+        return (_SUMMED.format(" + ".join(terms)),) if len(self._columns) > 1 and terms != ["reward"] else ()
 
 
 def _total(extra: Extra, weights: dict[str, float] | None, has_signal: bool) -> tuple[float, Extra]:

@@ -49,6 +49,8 @@ def as_label(value: Json) -> str:
 
 
 def as_reward(value: Any) -> float:
+    if type(value) is float:
+        return value
     if value is None or value is UNSET:
         return math.nan
     text = value.strip().lower() if isinstance(value, str) else None
@@ -94,7 +96,7 @@ def numbers_in(fields: Json) -> dict[str, float]:
         name: float(number)
         for name, value in (fields.items() if isinstance(fields, dict) else ())
         for number in [_BOOLEANS.get(value.lower()) if isinstance(value, str) else value]
-        if isinstance(number, int | float) and abs(number) <= LARGEST_FIGURE
+        if isinstance(number, (int, float)) and abs(number) <= LARGEST_FIGURE
     }
 
 

@@ -46,7 +46,7 @@ def _reward(row: Fields, columns: Row) -> float:
     One that returns a number leaves the total alone, and that number goes to `acc`.
     """
     score, penalty, acc = as_reward(row.score), columns.get("overlong_reward"), columns.get("acc", "")
-    if not isinstance(penalty, float | int):
+    if penalty is None or isinstance(penalty, str | list | dict):
         return score
     has_it = row.pred is UNSET and type(acc) in (int, float) and isclose(score, acc + penalty, abs_tol=1e-6)
     return score if has_it else score + penalty

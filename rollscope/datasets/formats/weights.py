@@ -3,11 +3,11 @@
 An advantage is the weighted sum, less its group's mean, divided by 1 or by a deviation plus `_EPSILON`.
 """
 
-import numpy as np
-from numpy.typing import NDArray
+from itertools import compress
 
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
+import numpy as np
+
+from rollscope.diagnosis.grpo.step import Floats, Indices, centred, group_sums
 
 _EPSILON = 1e-4
 _TOLERANCE = 0.01
@@ -20,14 +20,13 @@ def fit_weights(
 
     `scores` has a column for each name. A column that never varies within a group does not show its weight.
     """
-    groups = np.unique(groups, return_inverse=True)[1]
-    centred = scores - _means(scores, groups)
-    varies = np.abs(centred).max(axis=0, initial=0) > 1e-9 * np.abs(scores).max(axis=0, initial=0)
+    gaps = np.array([centred(column, groups) for column in scores.T]).T.reshape(scores.shape)
+    varies = np.abs(gaps).max(axis=0, initial=0) > 1e-9 * np.abs(scores).max(axis=0, initial=0)
     if not (varies.any() and np.isfinite(advantages).all() and advantages.any()):
         fits, weights = not (varies.any() or advantages.any()), None
     else:
-        fits, weights = _fit(scores[:, varies], centred[:, varies], advantages, groups, batches)
-    if len(names) <= 1:
+        fits, weights = _fit(scores[:, varies], gaps[:, varies], advantages, groups, batches)
+    if len(names) == 1 or not scores.any():
         return fits, dict.fromkeys(names, 1.0 if weights is None else float(weights[0]))
     if (
         "reward" in names
@@ -35,15 +34,16 @@ def fit_weights(
         at = names.index("reward")
         siblings = np.array([name != "reward" and "reward" in name for name in names])
         alone = fit_weights(["reward"], scores[:, [at]], advantages, groups, batches)[0]
-        if (alone and not (siblings & ~varies).any()) or not (fits or siblings.any()):
+        if (alone and not (siblings & ~varies & scores.any(axis=0)).any()) or not (fits or siblings.any()):
             return alone, {"reward": 1.0}
-    if weights is None or not varies.all():
+    if weights is None or scores[:, ~varies].any():
         return fits, None
-    return fits, {name: weight for name, weight in zip(names, weights.tolist(), strict=True) if weight}
+    shown = zip(compress(names, varies), weights.tolist(), strict=True)
+    return fits, {name: weight for name, weight in shown if weight}
 
 
 def _fit(
-    scores: Floats, centred: Floats, advantages: Floats, groups: Indices, batches: Indices
+    scores: Floats, gaps: Floats, advantages: Floats, groups: Indices, batches: Indices
 ) -> tuple[bool, Floats | None]:
     spread, sizes = _deviations(advantages, groups), np.bincount(groups)[groups]
     has_signal = spread > 1e-6
@@ -56,34 +56,38 @@ def _fit(
     if by_group and is_precise and np.median(1 - spread[has_signal]) > 5e-6 and (spread < 1).all():
         divisors = _EPSILON / (1 - spread)
         divisors[~has_signal] = np.median(divisors[has_signal])
-        scaled = centred / divisors[:, None]
+        scaled = gaps / divisors[:, None]
         weights, _, rank, _ = np.linalg.lstsq(scaled, advantages)
         if np.linalg.norm(scaled @ weights - advantages) < _TOLERANCE * np.linalg.norm(advantages):
+            # Weights in the hundreds mean that some other loop wrote this, with a smaller epsilon.
+            weights /= largest if (largest := np.abs(weights).max()) > 50 else 1
             return True, _tidy(weights.astype(float), scaled) if rank == len(weights) else None
     for blocks in [groups] if by_group else [batches, groups]:
-        fits, direction = _direction(centred, advantages, blocks)
+        fits, direction = _direction(gaps, advantages, blocks)
         if fits:
             break
     if direction is None or by_group:
-        return fits, None if direction is None else _tidy(direction, centred)
-    divisors = _slopes((centred @ direction)[:, None], advantages, groups)[has_signal, 0]
+        return fits, None if direction is None else _tidy(direction, gaps)
+    divisors = _slopes(gaps @ direction, advantages, groups)[has_signal]
     deviations = _deviations(scores @ direction, batches)[has_signal]
     if _are_mostly_one(divisors / deviations):  # scaled by the batch
         gap = np.median(divisors - deviations)
-        return True, _tidy(direction * (_EPSILON / gap if is_precise and gap > 2e-6 else 1), centred)
+        return True, _tidy(direction * (_EPSILON / gap if is_precise and gap > 2e-6 else 1), gaps)
     is_unscaled = np.ptp(divisors) < _TOLERANCE * np.median(divisors)
-    return True, _tidy(direction / (np.median(divisors) if is_unscaled else 1), centred)
+    return True, _tidy(direction / (np.median(divisors) if is_unscaled else 1), gaps)
 
 
-def _direction(centred: Floats, advantages: Floats, blocks: Indices) -> tuple[bool, Floats | None]:
+def _direction(gaps: Floats, advantages: Floats, blocks: Indices) -> tuple[bool, Floats | None]:
     """Find the weights, with the largest at 1, that make the rewards proportional in each block."""
-    norms = np.linalg.norm(centred, axis=0)
-    rest = (centred - _slopes(centred, advantages, blocks) * advantages[:, None]) / norms
+    norms = np.linalg.norm(gaps, axis=0)
+    rest = (
+        np.array([column - _slopes(column, advantages, blocks) * advantages for column in gaps.T]).T / norms
+    )
     squares, vectors = np.linalg.eigh(rest.T @ rest)
     if (count := (squares < _TOLERANCE**2).sum()) != 1:
         return bool(count), None
     weights = vectors[:, 0] / norms
-    slopes = _slopes((centred @ weights)[:, None], advantages, blocks)[advantages != 0, 0]
+    slopes = _slopes(gaps @ weights, advantages, blocks)[advantages != 0]
     if not ((slopes > 1e-9).all() or (slopes < -1e-9).all()):
         return False, None
     return True, weights * np.sign(slopes[0]) / np.abs(weights).max()
@@ -101,22 +105,12 @@ def _are_mostly_one(values: Floats) -> bool:
     return bool(np.quantile(np.abs(values - 1), 0.8) < _TOLERANCE)
 
 
-def _means(columns: Floats, blocks: Indices) -> Floats:
-    """Give each row the means of its block."""
-    sums = np.zeros((blocks.max(initial=0) + 1, columns.shape[1]))
-    np.add.at(sums, blocks, columns)
-    return sums[blocks] / np.bincount(blocks)[blocks, None]
-
-
 def _deviations(values: Floats, blocks: Indices) -> Floats:
     """Give each row the sample standard deviation of its block."""
-    column, sizes = values[:, None], np.bincount(blocks)[blocks]
-    return np.sqrt(
-        _means((column - _means(column, blocks)) ** 2, blocks)[:, 0] * sizes / np.maximum(sizes - 1, 1)
-    )
+    squares = group_sums(centred(values, blocks) ** 2, blocks)
+    return np.sqrt(squares / np.maximum(np.bincount(blocks)[blocks] - 1, 1))
 
 
-def _slopes(columns: Floats, advantages: Floats, blocks: Indices) -> Floats:
-    """Give each row the least-squares slopes of its block's columns against the advantages."""
-    advantages = advantages[:, None]
-    return _means(columns * advantages, blocks) / np.maximum(_means(advantages**2, blocks), 1e-30)
+def _slopes(values: Floats, advantages: Floats, blocks: Indices) -> Floats:
+    """Give each row the least-squares slope of its block's values against the advantages."""
+    return group_sums(values * advantages, blocks) / np.maximum(group_sums(advantages**2, blocks), 1e-30)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -92,7 +93,7 @@ class Tally:
         ]:
             votes = tally._columns[_VOTES] = _blank(_VOTES, len(values))
             for at, answer in voters:
-                votes[at] = Counter({(answer, bool(passed[at])): 1})
+                votes[at] = _one_vote(answer, bool(passed[at]))
         return tally
 
     @property
@@ -174,6 +175,11 @@ class Tally:
 
     def _mean_or_zero(self, groups: Indices | slice) -> Floats:
         return self["total"][groups] / np.maximum(self["scored"][groups], 1)
+
+
+@lru_cache(maxsize=2**10)
+def _one_vote(answer: TaskId, passed: bool) -> Votes:
+    return Counter({(answer, passed): 1})
 
 
 def _blank(name: str, size: int) -> NDArray[Any]:
