@@ -50,15 +50,19 @@ def _without_collections(node: Tree) -> Tree:
     return {key: _without_collections(child) for key, child in node.items()}
 
 
+def coordinate_places(sizes: Sequence[int]) -> list[tuple[int, int]]:
+    """Choose `COORDINATES` places in arrays of these sizes, each as an array's index and a flat index."""
+    filled = [index for index, size in enumerate(sizes) if size]
+    filled = filled[:: math.ceil(len(filled) / _MOST_ARRAYS) or 1]
+    rng = np.random.default_rng(0)
+    return [(array, int(rng.integers(sizes[array]))) for array in islice(cycle(filled), COORDINATES)]
+
+
 def coordinates_of(*trees: Sequence[jax.Array]) -> jax.Array:
     """Pick the same `COORDINATES` values of each list of arrays. Complex ones count by their magnitude."""
     sizes = [array.size for array in trees[0]]
-    filled = [index for index, size in enumerate(sizes) if size]
-    filled = filled[:: math.ceil(len(filled) / _MOST_ARRAYS) or 1]
-    if not filled:
+    if not (places := coordinate_places(sizes)):
         return jnp.zeros(len(trees) * COORDINATES, float)
-    rng = np.random.default_rng(0)
-    places = [(array, int(rng.integers(sizes[array]))) for array in islice(cycle(filled), COORDINATES)]
     shifted = [(tree * len(sizes) + array, at) for tree in range(len(trees)) for array, at in places]
     return values_at([array for tree in trees for array in tree], shifted)
 
