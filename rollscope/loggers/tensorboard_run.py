@@ -121,7 +121,7 @@ def _opening_events(info: RunInfo, name: RunName) -> Iterator[Message]:
     yield Event(wall_time=time.time(), file_version=_FILE_VERSION)
     # The Python loader voids all points from a START's step on, but only from the second START in a run.
     first_step = 0 if info.resume_step is None else info.resume_step + 1
-    about = json.dumps(plain({**vars(info), "group": name.group}))  # for `load_runs`
+    about = json.dumps(plain(vars(info) | name._asdict()))  # for `load_runs`
     yield Event(wall_time=time.time(), step=first_step, session_log={"status": "START", "msg": about})
 
 

@@ -1,7 +1,6 @@
 """Read a folder of TensorBoard event files as a run."""
 
 import html
-import re
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
@@ -32,6 +31,7 @@ Points = np.ndarray
 
 class _OwnStart(Start):
     group: str = ""
+    member: str = ""
 
 
 @dataclass
@@ -91,9 +91,18 @@ class _Folder:
 
 
 def run_in_events(
-    files: Sequence[Path], source: str, wanted: Sequence[str] | None, opener: Opener, notes: list[str]
+    files: Sequence[Path],
+    place: Path,
+    source: str,
+    wanted: Sequence[str] | None,
+    opener: Opener,
+    notes: list[str],
 ) -> Run | None:
-    """Return the run in the event files of one folder, or None if they hold no number."""
+    """Return the run in the event files of one folder, or None if they hold no number.
+
+    Args:
+        place: That folder or, for our own files, the one above those that look like a group's and a seed's.
+    """
     folder = _Folder()
     for number, path in enumerate(files):
         try:
@@ -122,16 +131,18 @@ def run_in_events(
         run = Run(source, identity, settings, curves, _clock(points), library=library.name)
         run.total_steps = total if isinstance(total := settings.get("total_timesteps"), int) else None
     else:
-        starts = folder.starts or [_OwnStart(settings, id=identity, group=_group_of(files[0].parent))]
-        member = re.fullmatch(r"seed_(-?\d+)", files[0].parent.name)
+        inner = [part for part in files[0].parent.relative_to(place).parts if part != "tensorboard"]
+        starts = folder.starts or [_OwnStart(settings, None, identity, None, *_name_in(inner))]
+        group, member = starts[-1].group, starts[-1].member
+        users_own = inner[: max(len(inner) - bool(group) - bool(member), 0)]
         run = Run(
-            source,
+            "/".join([source, *users_own]),
             str(starts[-1].id),
             dict(flattened(starts[-1].config, ".")),
             curves,
             _clock(points),
-            starts[-1].group,
-            int(member[1]) if member else None,
+            group,
+            int(member.removeprefix("seed_")) if member else None,
             resume_step=starts[0].resume_step,
             total_steps=starts[-1].total_steps,
         )
@@ -142,9 +153,10 @@ def run_in_events(
     return run
 
 
-def _group_of(folder: Path) -> str:
-    name = (folder.parent if folder.name.startswith("seed_") else folder).name
-    return unquote(name) if "=" in name else ""
+def _name_in(folders: Sequence[str]) -> tuple[str, str]:
+    """Take the group and the seed from the folders' names, where the files do not state them."""
+    group = next((unquote(name) for name in folders if "=" in name), "")
+    return group, next((name for name in folders if "=" not in name), "")
 
 
 def _rewound(points: Points) -> Points:

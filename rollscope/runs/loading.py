@@ -57,7 +57,7 @@ def load(
             if source.is_events:
                 from rollscope.runs.events import run_in_events  # protobuf is slow to import
 
-                run = run_in_events(source.files, name, keys, opener, notes)
+                run = run_in_events(source.files, source.place, name, keys, opener, notes)
                 by_source[file] = [run] if run else []
                 if run and twin:
                     notes.append(f"{name} has no times in its {JSONL}, so its event files are read.")

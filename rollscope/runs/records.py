@@ -34,6 +34,8 @@ def records_in(path: Path) -> list[tuple[list[Record], Mapping[str, object]]]:
         if stored:
             return [(run.lines, run.latest.config) for run in stored]
     runs, _ = load(file for source in sources for file in source.files)
+    if len({run.source for run in runs}) > 1:
+        raise InputError(f"{path} holds several runs. Name one run, such as {sources[0].files[0].parent}.")
     return [([record for run in runs for record in _records_of(run, runs)], {})]
 
 

@@ -247,3 +247,11 @@ def test_wandb_may_be_disabled(tmp_path):
             delivery.send(Record(step).add({"x": 1, "text": "a", "table": Table(("a",), ((1,),))}))
     assert delivery.dropped == 0
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["wandb", "mlflow"])
+def test_a_tracker_keeps_the_final_score(tmp_path, kind):
+    destination = Destination(kind, tmp_path)
+    destination.log(*(Record(step, {"episode/return/mean": step}) for step in (50, 100)))
+    run = destination.read()
+    assert (run.summary["final_score"] if kind == "wandb" else run.values("final_score")[-1]) == 95

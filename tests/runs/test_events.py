@@ -162,6 +162,17 @@ def test_our_own_event_files_load_as_the_jsonl_and_once_beside_it(tmp_path, runs
         assert len(load_runs(tmp_path)) == 8
 
 
+def test_a_users_folders_that_look_like_ours_stay_runs_of_their_own(tmp_path, capsys):
+    names = [f"runs/lr={lr}/seed_{seed}" for lr in (1, 2) for seed in (1, 2)]
+    for name in names:
+        loggers = [TensorBoardLogger(tmp_path / name)]
+        store(tmp_path, 1, [1], loggers=loggers, lr=int(name[8]), seed=int(name[-1]), seeds=1)
+    frame = load_runs(tmp_path / "runs")
+    assert (frame["run"].tolist(), frame["seed"].tolist()) == (names, [1, 2, 1, 2])
+    assert main(["diagnose", str(tmp_path / "runs")]) == 2
+    assert "Name one run" in capsys.readouterr().err
+
+
 def test_event_files_stand_in_for_a_jsonl_that_lacks_records_or_times(tmp_path):
     write(tmp_path, curve(SB3_RETURN, 1, [1, 2]))
     (file := tmp_path / "metrics.jsonl").write_text("")
