@@ -6,7 +6,7 @@ import pytest
 from rollscope.datasets import profile_rewards
 from rollscope.datasets.formats.conversation import conversation_of
 from rollscope.datasets.formats.prompts import prompt_of
-from tests.datasets.files import episode, notes, rollout, task, trace, verl_rollout, write
+from tests.datasets.files import EXAMPLE, episode, notes, rollout, task, trace, verl_rollout, write
 
 
 def test_a_failure_is_unscored_and_never_zero(profile_of):
@@ -261,6 +261,13 @@ def test_gyms_mask_in_the_instance_config(profile_of):
     rewards = [(1, False), (1, None), (0, False), (0, True), (0, True)]
     summary = profile_of([rollout(0, x, instance_config={"mask_sample": m}) for x, m in rewards]).summary
     assert (summary["avg_reward"], summary["unscored"]) == (2 / 3, 2)
+
+
+def test_a_task_file_among_the_rollouts_is_skipped_and_named():
+    profile = profile_rewards(EXAMPLE)
+    assert profile.summary["rollouts"] == 108
+    assert "tasks.jsonl:1: the whole file" in profile.bad_lines.describe()
+    assert profile_rewards(EXAMPLE, EXAMPLE / "tasks.jsonl").bad_lines.count == 0
 
 
 def test_gyms_plan_beside_its_rollouts_is_not_read(tmp_path):

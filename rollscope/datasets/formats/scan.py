@@ -19,15 +19,18 @@ from typing import NamedTuple
 from rollscope.datasets.formats import trl, verl
 from rollscope.datasets.formats.batch import Batch
 from rollscope.datasets.formats.identity import Identities
+from rollscope.datasets.formats.prompts import prompt_of
 from rollscope.datasets.formats.reader import Keys, RolloutReader
-from rollscope.datasets.read.files import FileChangedError, total_bytes
+from rollscope.datasets.read.files import FileChangedError, is_regular, total_bytes
 from rollscope.datasets.read.lines import Chunk, Line, Progress, chunks_in_span, is_plain, lines_in
-from rollscope.datasets.read.rows import BadLines
+from rollscope.datasets.read.rows import BadLines, read_rows
 
 SPAN_BYTES = 8 * 2**20
 """A file is cut in the same places for any number of workers, so the result is the same to the last bit."""
 
 _SPAN_ROWS = 20_000  # a batch of very short rows is larger in memory than on disk
+_ROWS_OF_TASKS = 200
+_OUTCOMES = {"reward", "score", "response", "output", "completion", "choices", "traces", "_ng_failure_class"}
 _MOST_WORKERS = 8
 _SPANS_PER_WORKER = 2  # fewer do not repay starting a process
 
@@ -77,6 +80,11 @@ class Scanner:
 
         Raises `FileChangedError` if new rows change the meaning of rows that an earlier scan gave.
         """
+        of_tasks = set(filter(_holds_tasks, paths)) if len(paths) > 1 and not self._keys.reward else set()
+        if 0 < len(of_tasks) < len(paths):
+            for path in sorted(of_tasks):
+                self._bad_lines.add(path, 1, "the whole file, as it holds tasks and no rollouts")
+            paths = [path for path in paths if path not in of_tasks]
         held, folders = 0, set[Path]()
         with tempfile.TemporaryFile() as spool:
             for path, batch in self._batches(paths, cursors or {}, workers, progress):
@@ -138,6 +146,13 @@ class Scanner:
             if progress:
                 progress(span.end - span.start)
             yield span.path, batch
+
+
+def _holds_tasks(path: str) -> bool:
+    """Say whether a file starts with prompts that have no outcome, as a task file does."""
+    rows = (row for _, row in islice(read_rows(path, BadLines()), _ROWS_OF_TASKS))
+    kinds = (bool(prompt_of(row)) and not row.keys() & _OUTCOMES for row in rows)
+    return is_regular(path) and next(kinds, False) and all(kinds)
 
 
 def available_workers() -> int:

@@ -114,7 +114,8 @@ def compare_profiles(
     matched = _match(first, second, trust_ids=reworded)
     pairs = [(old, new) for old, new in matched if "avg_reward" in old.figures.keys() & new.figures.keys()]
     if not pairs:
-        raise InputError("The two profiles have no scored task in common, by prompt or by id.")
+        problem = "The two profiles have no scored task in common, by prompt or by id."
+        raise InputError("\n".join(dict.fromkeys([problem, *notes])))
     tasks = [_change(old, new) for old, new in pairs]
     moves = Counter((task.verdict_before, task.verdict_after) for task in tasks)
     thresholds = {task.threshold for pair in pairs for task in pair} - {None}

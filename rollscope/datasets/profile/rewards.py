@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,7 @@ def profile_rewards(
     paths, tasks_path = as_paths(rollouts), None if tasks is None else os.fspath(tasks)
     if tasks_path == "-" and "-" in paths:
         raise InputError("Standard input can carry the rollouts or the tasks, not both.")
+    paths = [path for path in paths if not tasks_path or Path(path) != Path(tasks_path)] or paths
     grouping = Grouping(config or ProfileConfig(), tasks_path, progress, with_checksums=len(paths) > 1)
     scanner = Scanner(grouping.keys, grouping.bad_lines)
     for path, batch in scanner.scan(paths, workers=workers, progress=progress):
