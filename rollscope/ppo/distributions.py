@@ -1,6 +1,7 @@
 """The action distributions. Any object with their four methods will do, such as distrax's."""
 
 import math
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,9 @@ from flax import struct
 from rollscope.reducers.tree import Tree
 
 __all__ = ["Categorical", "Gaussian", "Joint", "MultiCategorical"]
+
+_FEW_ACTIONS = 4
+"""On a CPU, a reduction over so short an axis takes several times as long as its terms one by one."""
 
 
 class Categorical(struct.PyTreeNode):
@@ -24,11 +28,24 @@ class Categorical(struct.PyTreeNode):
 
     def log_prob(self, action: jax.Array) -> jax.Array:
         chosen = action[..., None] == jnp.arange(self.logits.shape[-1])
-        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0).sum(axis=-1)
+        return _sum(jnp.where(chosen, self._log_probs(), 0))
 
     def entropy(self) -> jax.Array:
-        log_probs = jax.nn.log_softmax(self.logits)
-        return -(jnp.exp(log_probs) * jnp.where(jnp.isneginf(log_probs), 0, log_probs)).sum(axis=-1)
+        log_probs = self._log_probs()
+        return -_sum(jnp.exp(log_probs) * jnp.where(jnp.isneginf(log_probs), 0, log_probs))
+
+    def _log_probs(self) -> jax.Array:
+        if self.logits.shape[-1] > _FEW_ACTIONS:
+            return jax.nn.log_softmax(self.logits)
+        top = jax.lax.stop_gradient(reduce(jnp.maximum, jnp.unstack(self.logits, axis=-1)))
+        shifted = self.logits - top[..., None]
+        return shifted - jnp.log(_sum(jnp.exp(shifted)))[..., None]
+
+
+def _sum(terms: jax.Array) -> jax.Array:
+    return (
+        terms.sum(axis=-1) if terms.shape[-1] > _FEW_ACTIONS else reduce(jnp.add, jnp.unstack(terms, axis=-1))
+    )
 
 
 class Gaussian(struct.PyTreeNode):

@@ -15,12 +15,18 @@ from rollscope.ppo.heads import head_for
 from rollscope.reducers.tree import Tree
 
 
+def _narrow_dot(inputs: jax.Array, kernel: jax.Array, *_: object, **__: object) -> jax.Array:
+    """Multiply by a kernel of few columns. On a CPU, its gradient is several times as fast by rows."""
+    return jnp.einsum("...i,oi->...o", inputs, jax.lax.optimization_barrier(kernel.T))
+
+
 class Tower(nnx.Module):
     """Perhaps convolutions, then hidden layers, perhaps a memory cell, and a linear head."""
 
     def __init__(self, obs: Tree, outputs: int, head_gain: float, config: PPOConfig, rngs: nnx.Rngs) -> None:
-        def linear(inputs: int, outputs: int, gain: float) -> nnx.Linear:
-            return nnx.Linear(inputs, outputs, kernel_init=nnx.initializers.orthogonal(gain), rngs=rngs)
+        def linear(inputs: int, outputs: int, gain: float, **options: Any) -> nnx.Linear:
+            initializer = nnx.initializers.orthogonal(gain)
+            return nnx.Linear(inputs, outputs, kernel_init=initializer, rngs=rngs, **options)
 
         channels = config.conv_channels
         self.conv = Convolutions(obs, channels, config.activation, rngs) if channels else None
@@ -29,7 +35,7 @@ class Tower(nnx.Module):
         self.hidden = nnx.List([linear(*pair, math.sqrt(2)) for pair in zip(sizes, sizes[1:], strict=False)])  # noqa: RUF007
         cells = {"gru": nnx.GRUCell, "lstm": nnx.OptimizedLSTMCell}
         self.cell = cells[config.recurrent](self.width, self.width, rngs=rngs) if config.recurrent else None
-        self.head = linear(self.width, outputs, head_gain)
+        self.head = linear(self.width, outputs, head_gain, dot_general=_narrow_dot)
 
     def initial_memory(self, batch: int) -> Tree:
         zeros = jnp.zeros((batch, self.width), jnp.float32)

@@ -83,28 +83,36 @@ def advance(
         The episodes that stay open; `[time, env]`, where one ends; and `[series, time, env]`, its totals.
     """
     finished, ended = _ends(episodes.finished, done & valid, valid, abandoned)
-    kinds = np.array([reductions, ["sum"] * len(reductions)])[..., None]
-    is_total, is_added = np.array([True, False])[:, None, None], np.isin(kinds, ["sum", "mean"])
+    kinds = np.array(reductions)[:, None]
 
-    def step(state: Pair, inputs: tuple[jax.Array, ...]) -> tuple[Pair, jax.Array]:
-        (sums, errors), (value, counted, over) = state, inputs
-        term = jnp.where(is_total, value, 1) - errors
-        added = sums + term
-        errors = jnp.where(counted & is_added, (added - sums) - term, errors)
+    # Totals and counts are arrays of their own, and the loop is not unrolled, so that it stays vector code.
+    def step(state: tuple[Pair, Pair], inputs: tuple[jax.Array, ...]) -> tuple[tuple[Pair, Pair], Pair]:
+        (earlier, count), (value, counted, over) = state, inputs
+        total, error = _added(earlier, value, counted)
         for kind in sorted(_COMBINERS.keys() & set(reductions)):
-            added = jnp.where(
-                kinds == kind, jnp.where(sums[1] > 0, _COMBINERS[kind](sums, value), value), added
-            )
-        sums = jnp.where(counted, added, sums)
+            combined = jnp.where(count[0] > 0, _COMBINERS[kind](earlier[0], value), value)
+            total = jnp.where((kinds == kind) & counted, combined, total)
+            error = jnp.where(kinds == kind, 0, error)
+        state = (total, error), _added(count, 1, counted)
         # `where`, so that a NaN cannot reach the next episode.
-        return (jnp.where(over, 0, sums), jnp.where(over, 0, errors)), sums
+        return jax.tree.map(lambda array: jnp.where(over, 0, array), state), (total, state[1][0])
 
-    steps = (values.swapaxes(0, 1), counted.swapaxes(0, 1), ended | abandoned)
-    (sums, errors), history = lax.scan(step, (episodes.sums, episodes.errors), steps, unroll=2)
-    totals, counts = jnp.moveaxis(history, 0, 2)
-    own = kinds[0, :, None]
-    totals = jnp.where((counts > 0) | (own == "sum"), totals / jnp.where(own == "mean", counts, 1), jnp.nan)
-    return OpenEpisodes(sums, errors, finished), ended & ~abandoned, totals
+    start = (episodes.sums[0], episodes.errors[0]), (episodes.sums[1], episodes.errors[1])
+    state, (totals, counts) = lax.scan(
+        step, start, (values.swapaxes(0, 1), counted.swapaxes(0, 1), ended | abandoned)
+    )
+    totals = jnp.where(
+        (counts > 0) | (kinds == "sum"), totals / jnp.where(kinds == "mean", counts, 1), jnp.nan
+    )
+    sums, errors = map(jnp.stack, zip(*state, strict=True))
+    return OpenEpisodes(sums, errors, finished), ended & ~abandoned, totals.swapaxes(0, 1)
+
+
+def _added(earlier: Pair, value: jax.Array | int, counted: jax.Array) -> Pair:
+    """Add to a sum and its rounding error, where the value counts."""
+    total, error = earlier
+    term = value - error
+    return jnp.where(counted, total + term, total), jnp.where(counted, (total + term - total) - term, error)
 
 
 def _ends(
