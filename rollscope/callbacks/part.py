@@ -6,7 +6,7 @@ from rollscope.core.callback import Callback
 
 
 class Part(Callback):
-    """The monitor drops an array of which no key is kept. Other work is for the part to skip, by `keeps`.
+    """One piece of `MetricsCallback`. It may use `keeps` to skip work for keys that are filtered out.
 
     Attributes:
         is_only_shown: Nothing depends on its arrays, so under `"auto"` they come from the reported update.

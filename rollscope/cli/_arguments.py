@@ -6,7 +6,7 @@ from cyclopts import Parameter
 
 
 def _refuse_options(_: object, value: str | tuple[str, ...] | None) -> None:
-    """Allowing `-` would otherwise make a mistyped option a file name."""
+    """Refuse a mistyped option, which would pass as a file name since `-` is allowed."""
     for name in (value,) if isinstance(value, str) else value or ():
         if name.startswith("-") and name != "-":
             raise ValueError(f"Unknown option {name}.")

@@ -111,7 +111,7 @@ def check_logdir(logdir: Path | None) -> None:
 
 @contextmanager
 def delivery_to(logdir: Path | None, config: ProfileConfig) -> Iterator[Delivery]:
-    """Carries a profile's records to the loggers of `logdir`, if there is one."""
+    """Carry a profile's records to the loggers of `logdir`, if there is one."""
     with ExitStack() as stack:
         loggers = stack.enter_context(loggers_for(logdir, "profile")) if logdir else []
         yield stack.enter_context(Delivery(loggers, RunInfo(config=config.model_dump(mode="json"))))
@@ -119,7 +119,7 @@ def delivery_to(logdir: Path | None, config: ProfileConfig) -> Iterator[Delivery
 
 @contextmanager
 def loggers_for(logdir: Path, name: str) -> Iterator[list[Logger]]:
-    """The usual loggers for a new folder. Where a run already is, a second run called `name` beside it."""
+    """Make the usual loggers for a folder. Where a run already is, start one called `name` beside it."""
     from rollscope.loggers import JsonlLogger, TensorBoardLogger, WandbLogger
     from rollscope.loggers.folder import how_to_open, loggers_in
 

@@ -4,7 +4,7 @@ from pydantic_core import ErrorDetails, ValidationError
 
 
 def explained(error: BaseException) -> str:
-    """The error in one line, in our own words if pydantic raised or caused it."""
+    """Put an error in one line, in our own words if pydantic raised or caused it."""
     for candidate in (error, error.__cause__):
         if isinstance(candidate, ValidationError):
             return "; ".join(map(_problem, candidate.errors()))

@@ -30,13 +30,13 @@ if TYPE_CHECKING:
 
 
 def _listed(value: Any) -> Any:
-    """`5,50`, `5 50` and `[5, 50]` alike."""
+    """Read `5,50`, `5 50` and `[5, 50]` alike."""
     items = value if isinstance(value, list | tuple) else [value]
     return [word for item in items if item is not None for word in str(item).replace(",", " ").split()]
 
 
 def _as_flags(sweep: Any) -> Any:
-    """A file may say `sweep: {learning_rate: [0.0001, 0.001]}`."""
+    """Turn a file's `sweep: {learning_rate: [0.0001, 0.001]}` into the values of flags."""
     if isinstance(sweep, dict):
         return [f"{name}={','.join(_listed(values))}" for name, values in sweep.items()]
     return [sweep] if isinstance(sweep, str) else sweep

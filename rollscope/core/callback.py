@@ -72,7 +72,7 @@ class Signals:
         return self.given.get(name)
 
     def has(self, path: str) -> bool:
-        """Whether a path such as `rollout.obs` leads to something."""
+        """Say whether a path such as `rollout.obs` leads to something."""
         place, *names = path.split(".")
         value = self.given.get(place)
         for name in names:
@@ -106,41 +106,41 @@ class Callback:
     # The traced half: pure, and it returns only the callback's own state.
 
     def init(self, signals: Signals) -> "Tree":
-        """The carry: a pytree that outlives reports and is checkpointed. Only shapes are real here."""
+        """Make the carry, a pytree that outlives reports and is checkpointed. Only shapes are real here."""
         return None
 
     def observe(self, carry: "Tree", signals: Signals) -> tuple["Tree", Mapping[str, "Tree"]]:
-        """The new carry, and what to add to the window."""
+        """Give the new carry, and what to add to the window."""
         return carry, self.measure(signals)
 
     def measure(self, signals: Signals) -> Mapping[str, "Tree"]:
-        """Arrays or `Stats` by key, where no carry is needed. A key that starts with `_` is not logged."""
+        """Give arrays or `Stats` by key, with no carry. A key that starts with `_` is not logged."""
         return {}
 
     # The host half.
 
     def summarize(self, window: Mapping[str, Any]) -> Mapping[str, object]:
-        """Named values from one report's window, in which each measured array is a summary.
+        """Derive named values from one report's window, in which each measured array is a summary.
 
         A summary has `count`, `nonfinite`, `mean`, `std`, `min`, `max`, `sum` and `percentiles`.
         """
         return window
 
     def on_start(self, reporter: Host) -> None:
-        """Before the first report."""
+        """Act before the first report."""
 
     def on_report(self, record: Record, reporter: Host) -> None:
-        """Before the loggers get `record`: read it, add to it, or call `reporter.stop`."""
+        """Read `record`, add to it or call `reporter.stop`, before the loggers get it."""
 
     def on_end(self, reporter: Host) -> None:
-        """After the last report, even when the loop raised."""
+        """Act after the last report, even when the loop raised."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What the host half must remember across a resume, as JSON values."""
+        """Give what the host half must remember across a resume, as JSON values."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The inverse of `state_dict`."""
+        """Restore what `state_dict` gave."""
 
 
 class RunFollower(Callback):
@@ -162,9 +162,9 @@ class Preset(Callback):
     report_every: Interval = 1
 
     def select(self, signals: Signals) -> Sequence[Callback]:
-        """The parts that run, given the loop's signals."""
+        """Choose the parts that can run on the loop's signals."""
         return self.parts
 
     def keeps(self, key: str) -> bool:
-        """Whether a key of one of the parts is logged."""
+        """Say whether a key of one of the parts is logged."""
         return True

@@ -29,7 +29,7 @@ class Level(Flag):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Names in any case, joined by commas. A leading `~` takes a flag out: `"all,~layers"`."""
+        """Read names in any case, joined by commas. A leading `~` takes a flag out: `"all,~layers"`."""
         level = ~cls(0) if text.lstrip().startswith("~") else cls(0)
         for word in re.findall(r"[^\s,|+]+", text) or [text]:
             name = word.removeprefix("~").replace("-", "_").upper()
@@ -50,6 +50,6 @@ NONE = Level.NONE
 
 
 def asked_by_name(level: Level, flag: Level) -> bool:
-    """Whether `flag` was chosen itself, rather than swept in by `BASIC` or by most of `ALL`."""
+    """Say whether `flag` was chosen itself, rather than swept in by `BASIC` or by most of `ALL`."""
     nearly_all = len(level) > len(~level) * 2
     return not (nearly_all or (BASIC in level and flag in BASIC))

@@ -101,7 +101,7 @@ class Logger:
 
 
 def checked_loggers(loggers: Logger | Iterable[Logger]) -> list[Logger]:
-    """One logger or several, as a list."""
+    """Turn one logger or several into a list, and refuse anything else."""
     listed = list(loggers) if isinstance(loggers, Iterable) and not isinstance(loggers, str) else [loggers]
     for index, logger in enumerate(listed):
         if not isinstance(logger, Logger):

@@ -24,7 +24,7 @@ class Histogram:
 
     @classmethod
     def between(cls, low: float, high: float, counts: Iterable[int]) -> Self:
-        """Equal bins from `low` to `high`, or a single bin where the range is too narrow to divide."""
+        """Make equal bins from `low` to `high`, or a single bin where the range is too narrow to divide."""
         counts = tuple(counts)
         shares = (index / len(counts) for index in range(len(counts) + 1))
         edges = tuple(low * (1 - share) + high * share for share in shares)
@@ -35,7 +35,7 @@ class Histogram:
 
     @classmethod
     def of(cls, values: Iterable[float], bins: int = HISTOGRAM_BINS) -> Self | None:
-        """The histogram of the finite values, or None when there are none."""
+        """Bin the finite values, or give None when there are none."""
         given = np.fromiter(values, np.float64)
         finite = given[np.isfinite(given)]
         if not finite.size:
@@ -185,12 +185,12 @@ class Record:
         return self
 
     def entries(self) -> tuple[dict[str, Any], ...]:
-        """The dictionaries of every type of keyed value."""
+        """Give the dictionaries of every type of keyed value."""
         return self.scalars, self.histograms, self.tables, self.media
 
 
 def seed_of(record: Record) -> int | None:
-    """What tells the record's run from the others of its group. None for a summary or a lone run."""
+    """Give the seed that tells a run from the others of its group, or None for a summary or a lone run."""
     if record.run == SUMMARY_RUN or record.num_runs == 1:
         return None
     return record.seed if record.group or record.seed is not None else record.run

@@ -228,7 +228,7 @@ class Reporter:
         self.stopwatch.stop()
 
     def _merge(self, packet: Packet) -> None:
-        """Under `"auto"`, add an update to those since the last report, and report them if that is due."""
+        """Add an update to those since the last report, and report them if that is due."""
         self._read_unread()
         if self._merged and self._merged.words.shape == packet.words.shape:
             # Waiting for the update before keeps the host's clock in step with the device.
@@ -283,7 +283,7 @@ class Reporter:
             self._send(records, shape)
 
     def _send(self, records: list[Record], shape: tuple[int, ...] | None) -> None:
-        """`shape` is that of the runs, or None for a record that names no run."""
+        """Show records to the callbacks and the loggers. `shape` is that of the runs, or None."""
         if self._early is not None:  # from `on_start`, before there is a logger
             self._early.append((records, shape))
             return
@@ -318,6 +318,6 @@ class Reporter:
 
 
 def _on_this_host(leaf: jax.Array) -> jax.Array:
-    """Every host has a whole copy of a packet, and may then merge and seal its own at its own pace."""
+    """Take this host's copy of a packet, which it may then merge and seal at its own pace."""
     is_shared = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable and leaf.is_fully_replicated
     return leaf.addressable_data(0) if is_shared else leaf

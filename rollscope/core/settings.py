@@ -189,7 +189,7 @@ def _settings_in(values: Mapping[Any, object], names: Container[object] | None) 
 
 
 def _resolved(config: Any) -> Any:
-    """An interpolation that cannot be resolved, such as Hydra's outside its job, stays as it was written."""
+    """Resolve a config's interpolations. One that fails, as Hydra's do outside a job, stays as written."""
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 

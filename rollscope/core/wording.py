@@ -10,7 +10,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """The text with control characters spelled out, so that a file cannot steer the terminal."""
+    """Spell out control characters, so that a file cannot steer the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -26,7 +26,7 @@ def format_cell(cell: Cell) -> str:
 
 
 def _rounded(number: float) -> str:
-    """Short, but never a whole number that it is not: 0.9996 must not read as full marks."""
+    """Round a number, but never to a whole one that it is not: 0.9996 must not read as full marks."""
     for more in range(10):
         is_plain = 1 <= abs(number) < 1e15
         text = f"{number:,.{2 + more}f}".rstrip("0").rstrip(".") if is_plain else f"{number:.{3 + more}g}"

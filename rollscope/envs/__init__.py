@@ -19,7 +19,7 @@ _LIBRARIES = ("brax", "gymnasium", "gymnax", "jaxmarl", "playground", "ray")
 
 
 def make(name: str, **options: object) -> BaseEnv:
-    """A built-in env such as `"cartpole"`, a library's such as `"gymnax:CartPole-v1"`, or `"module:Class"`.
+    """Make an env by name, such as `"cartpole"`, `"gymnax:CartPole-v1"` or `"module:Class"`.
 
     Args:
         **options: For that library's adapter, or for the class.

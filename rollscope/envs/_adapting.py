@@ -24,7 +24,7 @@ def unknown_task(library: str, task: str, tasks: Iterable[str]) -> InputError:
 
 @contextmanager
 def blaming_options(name: str, options: Mapping[str, object]) -> Iterator[None]:
-    """Around a library's constructor, whose errors rarely say which env or setting they are about."""
+    """Add the env and its options to an error from a library's constructor, which rarely names them."""
     try:
         yield
     except InputError:
@@ -37,7 +37,7 @@ def blaming_options(name: str, options: Mapping[str, object]) -> Iterator[None]:
 
 
 def check_own_env(name: str, env: object, needs: str, options: Mapping[str, object]) -> None:
-    """For an env that the user has made.
+    """Check the arguments that come with an env which the user has made.
 
     Args:
         needs: An attribute that only this library's envs have.
@@ -50,7 +50,7 @@ def check_own_env(name: str, env: object, needs: str, options: Mapping[str, obje
 
 
 def kind_of(space: object) -> str:
-    """Gymnasium, gymnax and JaxMARL each have their own classes of space, under the same names."""
+    """Name a space's kind. Gymnasium, gymnax and JaxMARL have their own classes under the same names."""
     names = [cls.__name__ for cls in type(space).__mro__]
     return next((kind for kind in ("Discrete", "MultiDiscrete", "Box", "Dict") if kind in names), names[0])
 

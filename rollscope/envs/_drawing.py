@@ -29,7 +29,7 @@ def figure_frame(figure: "Figure") -> np.ndarray:
 
 
 def grid_frame(grid: ArrayLike) -> np.ndarray:
-    """A `[height, width]` or `[height, width, channel]` board, with a colour for each channel."""
+    """Draw a `[height, width]` or `[height, width, channel]` board, with a colour for each channel."""
     filled = np.atleast_3d(np.asarray(grid)) != 0
     channels = filled.shape[2]
     hues = [colorsys.hsv_to_rgb(channel / channels, 0.6, 255) for channel in range(channels)]
@@ -39,7 +39,7 @@ def grid_frame(grid: ArrayLike) -> np.ndarray:
 
 
 def check_mujoco_can_draw(name: str) -> None:
-    """Without a display, MuJoCo's default backend can abort the whole process."""
+    """Refuse to draw without a display, where MuJoCo's default backend can abort the process."""
     has_display = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     if not has_display and os.environ.get("MUJOCO_GL", "").lower() not in ("egl", "osmesa"):
         raise InputError(f"To film {name} without a display, start with MUJOCO_GL=egl or MUJOCO_GL=osmesa.")

@@ -79,7 +79,7 @@ class Worker:
         self.deadline = time.monotonic() + self._supervision.timeout
 
     def receive(self, answered: bool) -> Outcome | None:
-        """The outcome of its step, if it has made one."""
+        """Give the outcome of the worker's step, if it has made one."""
         if not answered:
             if time.monotonic() >= self.deadline:
                 limit = self._supervision.timeout if self.up else self._supervision.start_timeout
@@ -102,7 +102,7 @@ class Worker:
         return outcome.replace(valid=valid)
 
     def absent(self) -> Outcome:
-        """An invalid step that drops any open episode. `obs` is new if the worker has just come up."""
+        """Make an invalid step that drops any open episode. `obs` is new if the worker has just come up."""
         return self._absent.replace(obs=self._obs, final_obs=self._obs)
 
     def send_close(self) -> "ObjectRef | None":

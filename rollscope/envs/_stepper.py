@@ -53,7 +53,7 @@ class Stepper:
         return self._encoded(self.envs.reset(seed=seed)[0])
 
     def step(self, action: Any) -> dict[str, Any]:
-        """The fields of an `Outcome`."""
+        """Step the envs, and give the fields of an `Outcome`."""
         action = _shifted(self.envs.single_action_space, action, 1)
         obs, reward, terminated, truncated, info = self.envs.step(action)
         dummy, self._ended = self._ended, np.logical_or(terminated, truncated)
@@ -124,7 +124,7 @@ class Stepper:
 
 
 def unsupported_part(space: spaces.Space) -> spaces.Space | None:
-    """Of an observation space: one whose values have no fixed shape."""
+    """Find a part of an observation space whose values have no fixed shape."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.values() if isinstance(space, spaces.Dict) else space
         return next((found for found in map(unsupported_part, parts) if found is not None), None)
@@ -133,14 +133,14 @@ def unsupported_part(space: spaces.Space) -> spaces.Space | None:
 
 
 def _shifted(space: spaces.Space, action: Any, direction: int) -> Any:
-    """Our categories count from 0, and Gymnasium's from `start`."""
+    """Shift between our categories, which count from 0, and Gymnasium's, which count from `start`."""
     if isinstance(space, spaces.Dict):
         return {key: _shifted(part, action[key], direction) for key, part in space.items()}
     return np.array(action + direction * np.asarray(getattr(space, "start", 0), int), space.dtype)
 
 
 def _encoded(space: spaces.Space, batch: Any) -> Any:
-    """Categories become one-hot, since their numbers say nothing of which are alike."""
+    """Encode categories as one-hot, since their numbers say nothing of which are alike."""
     if isinstance(space, spaces.Dict):
         return {key: _encoded(part, batch[key]) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -162,20 +162,20 @@ def _vector_recorder(envs: VectorEnv) -> wrappers.vector.RecordEpisodeStatistics
 
 
 def _each_records(envs: VectorEnv) -> bool:
-    """Whether `RecordEpisodeStatistics` is around each single env."""
+    """Say whether `RecordEpisodeStatistics` is around each single env."""
     return isinstance(envs, SyncVectorEnv | AsyncVectorEnv) and all(
         envs.call("has_wrapper_attr", "return_queue")
     )
 
 
 def _start_episodes(recorder: wrappers.vector.RecordEpisodeStatistics, ended: np.ndarray) -> None:
-    """It takes the step after an end for a dummy in either mode, and would lose that step's reward."""
+    """Start the wrapper's episodes. It takes the step after an end for a dummy, and would lose its reward."""
     recorder.episode_returns[ended], recorder.episode_lengths[ended] = 0, 0
     recorder.episode_start_times[ended], recorder.prev_dones = time.perf_counter(), np.zeros_like(ended)
 
 
 def _episode_statistics(numbers: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """What that wrapper adds as `r`, `l` and `t`, under a key that its user may choose."""
+    """Find what that wrapper adds as `r`, `l` and `t`, under a key that its user may choose."""
     keys = [name[:-1] for name in numbers if name.endswith("/r") and f"{name[:-1]}l" in numbers]
     return {name: values for name, values in numbers.items() if name[:-1] in keys}
 

@@ -27,7 +27,7 @@ def make(
     action_repeat: int = 1,
     **options: object,
 ) -> Env:
-    """Behind `make("brax:<task>")`.
+    """Make the env for `make("brax:<task>")`.
 
     Args:
         env: A `brax.envs.Env` of your own, neither batched nor resetting. `task` is then only its name.
@@ -57,6 +57,6 @@ class _Brax(PhysicsEnv):
         return self._env.render([jax.device_get(state.pipeline_state)], camera=self._camera())[0]
 
     def _camera(self) -> str | None:
-        """The one that follows the body, where the model has it."""
+        """Choose the camera that follows the body, where the model has it."""
         model = self._env.sys.mj_model
         return "track" if "track" in (model.camera(index).name for index in range(model.ncam)) else None

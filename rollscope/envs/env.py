@@ -47,14 +47,14 @@ class Env(BaseEnv):
     costly_reset = False
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
-        """A first state and its observation."""
+        """Give a first state and its observation."""
         raise NotImplementedError
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> Step:
         raise NotImplementedError
 
     def render(self, state: Any) -> np.ndarray:
-        """Optional, on the host: a uint8 frame shaped `[height, width, 3]`."""
+        """Draw a uint8 frame shaped `[height, width, 3]`, on the host. An env need not have this."""
         raise NotImplementedError
 
     @property
@@ -130,7 +130,7 @@ class Batched(VectorEnv):
 
 
 def _logged_score(metrics: Tree) -> jax.Array | None:
-    """What gymnax's `LogWrapper` has summed, inside any wrapper that changes the rewards."""
+    """Read what gymnax's `LogWrapper` has summed, inside any wrapper that changes the rewards."""
     if not (
         isinstance(metrics, Mapping) and {"returned_episode", "returned_episode_returns"} <= metrics.keys()
     ):
@@ -139,7 +139,7 @@ def _logged_score(metrics: Tree) -> jax.Array | None:
 
 
 def _keeping_scores(path: jax.tree_util.KeyPath, fresh: jax.Array, earlier: jax.Array) -> jax.Array:
-    """A `LogWrapper` remembers its last episode, which a reset from outside would clear."""
+    """Keep the last episode that a `LogWrapper` remembers, which a reset from outside would clear."""
     return earlier if getattr(path[-1], "name", "").startswith("returned_episode_") else fresh
 
 

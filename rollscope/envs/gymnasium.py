@@ -36,7 +36,7 @@ _MODES = {"same_step": gym.vector.AutoresetMode.SAME_STEP, "next_step": gym.vect
 
 
 def make(task: str, **options: Any) -> BaseEnv:
-    """Behind `make("gymnasium:<task>")`. See `GymnasiumEnv` for the options."""
+    """Make the env for `make("gymnasium:<task>")`. See `GymnasiumEnv` for the options."""
     return GymnasiumEnv("gymnasium", task, **options)
 
 
@@ -139,7 +139,7 @@ class GymnasiumEnv(BaseEnv):
         return self._vector, num_envs, self._metrics
 
     def blank(self, num_envs: int) -> Outcome:
-        """An outcome of zeros for that many envs."""
+        """Make an outcome of zeros for that many envs."""
         return jax.tree.map(lambda leaf: np.zeros((num_envs, *leaf.shape[1:]), leaf.dtype), self._example)
 
 
@@ -180,7 +180,7 @@ def _metrics_of_an_episode(stepper: Stepper, seconds: float) -> Metrics:
 
 
 def _spec(task: str, kind: Callable[..., gym.Env] | None) -> gym.envs.registration.EnvSpec:
-    """The spec travels to other processes, where a task that the user registered is unknown by name."""
+    """Look up a task's spec, which other processes need since they do not know a user's task by name."""
     if kind:
         return gym.envs.registration.EnvSpec("Own-v0", kind)
     module, _, name = task.rpartition(":")

@@ -31,7 +31,7 @@ def make(
     params: "EnvParams | None" = None,
     **options: object,
 ) -> Env:
-    """Behind `make("gymnax:<task>")`.
+    """Make the env for `make("gymnax:<task>")`.
 
     Args:
         env: An `Environment` of your own, wrapped or not. `task` is then only its name.
@@ -82,7 +82,7 @@ class _Gymnax(Env):
         return Step(state, self._encoded(obs), reward, terminated, truncated, metrics or None)
 
     def _encoded(self, obs: Any) -> Any:
-        """A state's number says nothing of its neighbours, so it is one-hot."""
+        """Encode a state's number as one-hot, since it says nothing of its neighbours."""
         return obs if self._categories is None else jax.nn.one_hot(obs, self._categories, dtype=bool)
 
     @property

@@ -46,7 +46,7 @@ class HostVector(VectorEnv):
         return self._call(self.step_on_host, self._shapes, state, self.clipped(action))
 
     def close(self) -> None:
-        """Raises what an env raised, of which XLA passes on only the text."""
+        """Close the envs, and raise what one of them raised, of which XLA passes on only the text."""
         with self._in_use:  # after an error elsewhere, an update may still be running
             if self._closed:
                 return

@@ -29,7 +29,7 @@ with contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stde
 
 
 def make(task: str, *, env: "MultiAgentEnv | JaxMARLWrapper | None" = None, **options: object) -> Env:
-    """Behind `make("jaxmarl:<task>")`.
+    """Make the env for `make("jaxmarl:<task>")`.
 
     Args:
         env: A `MultiAgentEnv` of your own, wrapped or not. `task` is then only its name.
@@ -90,7 +90,7 @@ class _JaxMarl(Env):
         return observed
 
     def _source_of_masks(self, state: Any) -> Callable[[Any], Mapping[str, jax.Array]] | None:
-        """A function from a state to each agent's legal actions, or None where all are always legal."""
+        """Give a function from a state to each agent's legal actions, or None if all are always legal."""
         sizes = {agent: space.n for agent, space in self._spaces.items() if isinstance(space, Discrete)}
         if not sizes:
             return None
@@ -105,7 +105,7 @@ class _JaxMarl(Env):
         return lambda _: {agent: jnp.ones(size, bool) for agent, size in sizes.items()}
 
     def _metrics(self, info: Mapping[str, Any]) -> dict[str, object] | None:
-        """Numbers for the env or for each agent. The rest is bookkeeping, such as a first state."""
+        """Keep the numbers for the env or for each agent. The rest is bookkeeping, such as a first state."""
         metrics: dict[str, object] = {}
         for key, value in info.items():
             if isinstance(value, Mapping):
@@ -132,7 +132,7 @@ class _JaxMarl(Env):
 
 
 def _shared_space(name: str, spaces: Mapping[str, Space]) -> Space:
-    """Agents with fewer discrete actions than others have the rest masked."""
+    """Find one space for all agents. Those with fewer discrete actions have the rest masked."""
     first, *others = spaces.values()
     sizes = [space.n for space in spaces.values() if isinstance(space, Discrete)]
     if len(sizes) == len(spaces):
@@ -152,7 +152,7 @@ def _shared_space(name: str, spaces: Mapping[str, Space]) -> Space:
 
 
 def _stacked(arrays: list[jax.Array]) -> jax.Array:
-    """Where their shapes differ, flattened and padded with zeros."""
+    """Stack the agents' arrays, flattened and padded with zeros where their shapes differ."""
     if len({array.shape for array in arrays}) > 1:
         size = max(array.size for array in arrays)
         arrays = [jnp.pad(array.ravel(), (0, size - array.size)) for array in arrays]

@@ -26,7 +26,7 @@ def make(
     action_repeat: int | None = None,
     **options: object,
 ) -> Env:
-    """Behind `make("playground:<task>")`.
+    """Make the env for `make("playground:<task>")`.
 
     Args:
         env: An `MjxEnv` of your own, neither batched nor resetting. `task` is then only its name.

@@ -34,7 +34,7 @@ def make(
     actor_options: Mapping[str, object] | None = None,
     **options: Any,
 ) -> BaseEnv:
-    """Behind `make("ray:<task>")`.
+    """Make the env for `make("ray:<task>")`.
 
     Args:
         workers: Actors, among which the envs are shared out.
@@ -125,7 +125,7 @@ class _RayVector(HostVector):
         return [worker for worker in self._workers if not (worker.up or worker.given_up)]
 
     def _await_someone(self) -> None:
-        """Or else the run would use up its steps on nothing."""
+        """Wait until some worker is up, or the run would use up its steps on nothing."""
         while not any(worker.up for worker in self._workers):
             if not (starting := self._starting()):
                 raise RuntimeError(f"No env worker is left. {self._workers[0].last_failure}")

@@ -15,12 +15,12 @@ from rollscope.reducers.tree import Tree
 
 
 def along(flags: jax.Array, leaf: jax.Array) -> jax.Array:
-    """`flags` with trailing axes of size one, to broadcast against `leaf`."""
+    """Give `flags` trailing axes of size one, to broadcast against `leaf`."""
     return flags.reshape(flags.shape + (1,) * (leaf.ndim - flags.ndim))
 
 
 def where_env(flags: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
-    """`where` over pytrees, with flags that line up with the leading axes."""
+    """Apply `where` to pytrees, with flags that line up with the leading axes."""
     return jax.tree.map(
         lambda first, second: jnp.where(along(flags, first), first, second), if_true, if_false
     )
@@ -56,7 +56,7 @@ class Outcome(struct.PyTreeNode):
         return self.replace(truncated=self.truncated | now, ended=self.ended | now)
 
     def only(self, envs: jax.Array) -> Self:
-        """With the steps of all other envs invalid."""
+        """Mark the steps of all other envs invalid."""
         valid = jnp.broadcast_to(along(envs, self.terminated), self.terminated.shape)
         return self.replace(valid=valid if self.valid is None else valid & self.valid)
 
@@ -130,11 +130,11 @@ class VectorEnv:
         raise NotImplementedError
 
     def render(self, state: Tree) -> np.ndarray:
-        """A frame of the first env."""
+        """Draw a frame of the first env."""
         raise NotImplementedError
 
     def status(self) -> dict[str, float]:
-        """Values to log beside each report."""
+        """Give the values to log beside each report."""
         return {}
 
     def close(self) -> None:
@@ -149,7 +149,7 @@ class VectorEnv:
         return jax.tree.map(within, self.action_space, action)
 
     def as_rollout(self, outcome: Outcome, **more: Tree) -> Rollout:
-        """One step or, where the arrays also lead with time, a whole rollout, with agents by name."""
+        """Make a `Rollout` of one step, or of many if the arrays lead with time, with agents by name."""
         axis = outcome.ended.ndim
 
         def by_name(tree: Tree) -> Tree:

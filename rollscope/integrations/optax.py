@@ -18,7 +18,7 @@ class WatchState(NamedTuple):
 def watch(
     optimizer: optax.GradientTransformation, *, steps: int = 512
 ) -> optax.GradientTransformationExtraArgs:
-    """The same optimiser, whose state also keeps each array's gradient and update norm.
+    """Wrap an optimiser so that its state also keeps each array's gradient and update norm.
 
     Give that state to the monitor as `optimizer=`, for `GRAD_NORM`, `LAYERS` and the gradient alarms. Wrap
     the whole chain, so that gradients are seen before they are clipped.

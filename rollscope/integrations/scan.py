@@ -37,7 +37,7 @@ def monitored_scan(
     stream: Reporter | None = None,
     final: bool = True,
 ) -> tuple[Tree, ...]:
-    """`lax.scan`, for an `update` whose second result is a dict of what `Monitor.observe` takes.
+    """Run `lax.scan` for an `update` whose second result is a dict of what `Monitor.observe` takes.
 
     The signals are reduced after each update and never stacked. A third result holds the loop's own outputs.
 

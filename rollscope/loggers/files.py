@@ -12,7 +12,7 @@ from rollscope.core.errors import InputError
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """The path made absolute, so that a later change of directory does not move the run."""
+    """Make a path absolute, so that a later change of directory does not move the run."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise InputError(f"Expected a path, not {path!r}.")
     if re.match(r"[\w+.-]{2,}:/|.*://", os.fspath(path)):  # pathlib leaves a URL one of its two slashes

@@ -14,7 +14,7 @@ from rollscope.loggers.wandb import WandbLogger
 def loggers_in(
     logdir: str | os.PathLike[str], *, project: str = "rollscope", intervals: Intervals = "overview"
 ) -> list[Logger]:
-    """Loggers that write `tensorboard/`, `metrics.jsonl` and `wandb/` under `logdir`."""
+    """Make loggers that write `tensorboard/`, `metrics.jsonl` and `wandb/` under `logdir`."""
     folder = local_path(logdir)
     return [
         TensorBoardLogger(folder / "tensorboard", intervals=intervals),
@@ -24,7 +24,7 @@ def loggers_in(
 
 
 def how_to_open(logdir: str | os.PathLike[str]) -> str:
-    """The commands that show the results, ready to paste into a shell."""
+    """Give the commands that show the results, ready to paste into a shell."""
     folder = Path(logdir).expanduser()
     line = f"Open the results: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}"
     if any(folder.glob("wandb/offline-run-*")):

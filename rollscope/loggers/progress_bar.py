@@ -51,7 +51,7 @@ class ProgressBar:
 
     @classmethod
     def on_terminal(cls, step: int, total_steps: int | None) -> Self | None:
-        """A bar, or None where the output cannot be redrawn."""
+        """Make a bar, or give None where the output cannot be redrawn."""
         console = Console(stderr=True)
         can_redraw = console.is_interactive and not console.is_jupyter
         return cls(console, step, total_steps) if can_redraw else None

@@ -111,7 +111,7 @@ class TensorBoardRun:
 
 
 def _next_file(folder: Path) -> Path:
-    """TensorBoard reads files in the order of their names, so this one sorts last whatever the clock says."""
+    """Name a file that sorts last whatever the clock says, since TensorBoard reads files in that order."""
     found = (re.search(r"tfevents\.(\d+)", file.name) for file in folder.iterdir())
     stamp = max([int(time.time()), *(int(match[1]) + 1 for match in found if match)])
     return folder / f"events.out.tfevents.{stamp}{OWN_EVENTS}"
@@ -138,7 +138,7 @@ def _replace_hyperparameters(folder: Path, config: Mapping[str, object]) -> None
 
 
 def _hyperparameters(config: Mapping[str, object]) -> Iterator[tuple[str, str | float]]:
-    """In TensorBoard, each is a number, a boolean or text."""
+    """Convert the settings to numbers, booleans and text, which are all that TensorBoard takes."""
     for key, value in flattened(plain(config), "/"):
         fits = isinstance(value, str | float) or (isinstance(value, int) and abs(value) <= 2**53)
         yield key, value if fits else json.dumps(value, ensure_ascii=False)

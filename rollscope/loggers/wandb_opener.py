@@ -84,13 +84,13 @@ class Opener:
         self._lacks_login = self._is_online and not _has_login(effective)
 
     def users_run(self) -> "wandb.Run | None":
-        """The run of the user's own `wandb.init`, if it has the id that ours would need."""
+        """Give the run of the user's own `wandb.init`, if it has the id that ours would need."""
         import wandb
 
         return wandb.run if wandb.run is not None and wandb.run.id == self._id else None
 
     def open(self, name: RunName, settings: Mapping[str, object]) -> "wandb.Run":
-        """The lone run, or one in a group of seeds."""
+        """Open the lone run, or one in a group of seeds."""
         import wandb
 
         identity = {"id": self._id}
@@ -127,7 +127,7 @@ class Opener:
 
 
 def _has_login(settings: "wandb.Settings") -> bool:
-    """Whether there are credentials in one of the places that `wandb.login` documents.
+    """Say whether there are credentials in one of the places that `wandb.login` documents.
 
     `wandb.login(prompt=False)` will not do: it calls the server, and says no while another run is active.
     """

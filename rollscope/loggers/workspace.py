@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def wandb_workspace(entity: str, project: str, *, seeds: bool = False) -> "Workspace":
-    """A saved view for a project. Call its `save()`, which prints the address.
+    """Make a saved view for a project. Call its `save()`, which prints the address.
 
     Args:
         seeds: Show only the runs that have several seeds, each group as its mean with a band from the least

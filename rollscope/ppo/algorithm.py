@@ -188,7 +188,7 @@ class PPO:
         return optax.chain(clip, optimizer)
 
     def _learning_rate(self, progress: jax.Array, optimizer: optax.OptState) -> jax.Array | None:
-        """A finished optimiser has a rate of its own, which only `optax.inject_hyperparams` reveals."""
+        """Give the present rate. Only `optax.inject_hyperparams` reveals that of a finished optimiser."""
         if self.optimizer is None or callable(self.optimizer):
             return self._rate_at(progress)
         found = optax.tree.get_all_with_path(optimizer, "learning_rate")
@@ -207,7 +207,7 @@ class PPO:
         by_env = jax.tree.map(lambda leaf: leaf.reshape(len(leaf), *envs.batch_shape, *leaf.shape[2:]), rows)
 
         def by_step(metric: jax.Array) -> jax.Array:
-            """A metric of the whole batch counts for each of its rows."""
+            """Shape a metric by env. One of the whole batch counts for each of its rows."""
             if metric.shape[:2] != experience.value.shape:
                 metric = jnp.broadcast_to(metric[:, None], (*experience.value.shape, *metric.shape[1:]))
             return metric.reshape(len(metric), *envs.batch_shape, *metric.shape[2:])
@@ -219,7 +219,7 @@ class PPO:
     def _activations(
         self, policy: Policy, batch: Batch, experience: acting.Experience, memory: Tree
     ) -> Activations:
-        """Of a probe spread over the rollout, with the first sample whose outputs are not finite."""
+        """Capture activations on samples spread over the rollout, the first non-finite one among them."""
         length, rows = experience.value.shape
         size = min(_PROBE_SIZE, length * rows)
         time, row = jnp.arange(size) % length, jnp.arange(size) * rows // size
@@ -232,7 +232,7 @@ class PPO:
 
 
 def _merged(tree: Tree) -> Tree:
-    """Time and rows as one axis."""
+    """Merge time and rows into one axis."""
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
 
 

@@ -49,7 +49,7 @@ def _stack(shape: tuple[int, ...], channels: tuple[int, ...], rngs: nnx.Rngs) ->
 
 
 def _as_image(leaf: jax.Array) -> jax.Array | None:
-    """`[batch, height, width, channels]`, or None for what is no image."""
+    """Shape an image as `[batch, height, width, channels]`, or give None for what is no image."""
     if leaf.ndim == 3:
         leaf = leaf[..., None]
     elif leaf.ndim == 4 and leaf.shape[1] <= _MOST_CHANNELS_FIRST:
@@ -58,5 +58,5 @@ def _as_image(leaf: jax.Array) -> jax.Array | None:
 
 
 def _floats(leaf: jax.Array) -> jax.Array:
-    """Bytes are taken for pixels."""
+    """Convert to floats. Bytes are taken for pixels."""
     return (leaf / 255 if leaf.dtype == jnp.uint8 else leaf).astype(jnp.float32)

@@ -26,7 +26,7 @@ class Batch(struct.PyTreeNode):
 
 
 def _replayed(policy: Policy, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The present log-probability, entropy and value of each sample."""
+    """Compute the present log-probability, entropy and value of each sample."""
 
     def step(memory: Tree, batch: Batch) -> tuple[Tree, tuple[jax.Array, jax.Array, jax.Array]]:
         distribution, value, memory, _ = policy.predict(batch.obs, memory)

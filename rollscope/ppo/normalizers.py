@@ -21,7 +21,7 @@ class Normalizer(struct.PyTreeNode):
 
     @classmethod
     def of(cls, batch: Tree) -> Self:
-        """One that has seen nothing, for trees like this `[batch, ...]` one."""
+        """Make a normaliser that has seen nothing, for trees like this `[batch, ...]` one."""
 
         def empty(leaf: jax.Array) -> Moments:
             count, zeros = Counter.of(jnp.zeros(leaf.shape[1:], int)), jnp.zeros(leaf.shape[1:], float)

@@ -47,12 +47,12 @@ class Policy(struct.PyTreeNode):
         return self.normalizer(obs) if self.normalizer else obs
 
     def initial_memory(self, batch_shape: tuple[int, ...] = ()) -> Tree:
-        """None, unless the network is recurrent."""
+        """Give the memory of a recurrent network at an episode's start, or None for any other."""
         network = self.network
         return network.initial_memory(math.prod(batch_shape)) if hasattr(network, "initial_memory") else None
 
     def act(self, obs: Tree, memory: Tree = None, key: jax.Array | None = None) -> tuple[Tree, Tree]:
-        """The action for raw observations with any leading axes, and the next memory.
+        """Choose an action for raw observations with any leading axes, and give the next memory.
 
         Without a key, it is the most likely action.
         """
@@ -65,7 +65,7 @@ class Policy(struct.PyTreeNode):
         return unflattened(action, batch_shape), memory
 
     def predict(self, normalized_obs: Tree, memory: Tree) -> Prediction:
-        """One call of the network on a flat batch, with what it sowed."""
+        """Call the network on a flat batch, and collect what it sowed."""
         arguments = (normalized_obs,) if memory is None else (normalized_obs, memory)
         outputs, sown = nnx.capture(self.network, nnx.Intermediate)(*arguments)
         if (
@@ -94,5 +94,5 @@ def unflattened(rows: Tree, batch_shape: tuple[int, ...]) -> Tree:
 
 
 def _unwrapped(sown: Tree) -> Tree:
-    """`sow` appends to a tuple, which mostly holds one value."""
+    """Unwrap the tuples to which `sow` appends, where they hold one value."""
     return sown[0] if isinstance(sown, tuple) and len(sown) == 1 else sown

@@ -141,7 +141,7 @@ class Program:
         return self._compiled[name].result()(*arguments)
 
     def over_seeds(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
-        """`function(policy, seed, *shared)` as a compiled function of `(policy, *shared)`."""
+        """Compile `function(policy, seed, *shared)` into a function of `(policy, *shared)`."""
 
         def for_each(policy: Policy, *shared: Tree) -> Tree:
             return self._batched(lambda policy, seed: function(policy, seed, *shared))(
@@ -183,7 +183,7 @@ class Program:
 
 
 def on_any_host(flag: bool) -> bool:
-    """Hosts that disagreed about stopping would wait for each other for ever."""
+    """Say whether any host has set the flag. Hosts that disagreed would wait for each other for ever."""
     if jax.process_count() == 1:
         return flag
     return bool(multihost_utils.process_allgather(np.array(flag)).any())

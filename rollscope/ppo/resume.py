@@ -111,7 +111,7 @@ def changes(saved: Settings, now: Settings) -> dict[str, str]:
 
 
 def refuse_undeclared(changed: Mapping[str, str], allowed: Collection[str]) -> None:
-    """A name allows each path that holds it, so `g` and `env_options` both allow `env_options.g`."""
+    """Refuse the changes that no name allows. `g` and `env_options` both allow `env_options.g`."""
     paths = [path for path in changed if not any(f".{name}." in f".{path}." for name in allowed)]
     names = list(dict.fromkeys(path.removeprefix("env_options.").partition(".")[0] for path in paths))
     flags = " ".join(f"--allow-change {name}" for name in names)
@@ -140,7 +140,7 @@ def refuse(differences: list[str], advice: str = "") -> None:
 def restored(
     checkpoint: Checkpoint, state: TrainState, metrics: MonitorState, envs_on_host: bool
 ) -> tuple[TrainState, MonitorState]:
-    """The fresh state, overwritten. Callbacks may have changed: those that do not fit start afresh.
+    """Fill a fresh state from the checkpoint. Callbacks whose arrays do not fit start afresh.
 
     Every stored array is restored, or named in a warning or a refusal.
     """

@@ -74,7 +74,7 @@ def collect(
 
 
 def restarts(outcome: Outcome) -> jax.Array:
-    """Where the next step owes nothing to this one: after an end, a dummy step, or an agent's death."""
+    """Mark where the next step starts anew: after an end, a dummy step, or an agent's death."""
     done = outcome.terminated | outcome.truncated
     return done if outcome.valid is None else done | ~outcome.valid
 
@@ -92,7 +92,7 @@ def advantages(
     gamma: float,
     gae_lambda: float,
 ) -> jax.Array:
-    """Generalised advantage estimation. `next_value` is of the true next observation."""
+    """Compute generalised advantage estimates. `next_value` is that of the true next observation."""
     errors = reward + gamma * jnp.where(terminated, 0, next_value) - value
 
     def step(later: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -7,7 +7,7 @@ _ROUNDS, _MIN_SIDE = 3, 4
 
 
 def shuffles(key: jax.Array, count: int, height: int, width: int) -> jax.Array:
-    """`count` random permutations of the `height * width` cells of a grid.
+    """Draw `count` random permutations of the `height * width` cells of a grid.
 
     `jax.random.permutation` sorts, which on a CPU is a third of a small update. Here each round rotates
     every column and then every row by its own random amount: a Feistel network, and so a bijection.

@@ -37,7 +37,7 @@ def checked_sweep(sweep: Mapping[str, Iterable[float | str]], config: PPOConfig)
 
 
 def runs_of(config: PPOConfig, sweep: Sweep) -> list[dict[str, float]]:
-    """Every combination of the values, with each seed."""
+    """List every combination of the swept values, with each seed."""
     seeds = range(config.seed, config.seed + config.seeds)
     combinations = itertools.product(*sweep.values(), seeds)
     return [dict(zip((*sweep, "seed"), values, strict=True)) for values in combinations]

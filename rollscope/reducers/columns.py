@@ -43,7 +43,7 @@ class Columns:
 def columns_of(
     stats: Stats, like: Series, keeps: Callable[[str], bool] = lambda _: True
 ) -> Iterator[Columns]:
-    """Each leaf that gives a key, as a series that is named under `like` and has its options."""
+    """Yield each leaf that gives a key, as a series that is named under `like` and has its options."""
     if isinstance(stats, Rows):
         series = tuple(replace(like, name=join(like.name, name), only=stats.only) for name in stats.names)
         yield Columns(series, [stats.values], stats.values.shape[1:], stats.mask)
@@ -80,7 +80,7 @@ def _sized(series: Series, size: int) -> Series:
 
 
 def as_keys(columns: Iterable[Columns]) -> list[Columns]:
-    """Those of one shape and mask are stacked first, so that one kernel makes all their keys."""
+    """Turn values into keys. Those of one shape and mask are stacked first, to share a kernel."""
 
     def kind(each: Columns) -> Hashable:
         return each.shape, each.sizes, id(each.mask), each.series[0].sampled, each.series[0].latest

@@ -16,7 +16,7 @@ class Counter(struct.PyTreeNode):
 
     @classmethod
     def of(cls, count: int | np.integer | jax.Array) -> Self:
-        """From a Python int of any size, or an array of counts below 2^32."""
+        """Count from a Python int of any size, or from an array of counts below 2^32."""
         if isinstance(count, int | np.integer):
             count = int(count)
             return cls(jnp.asarray(np.uint32(count % 2**32)), jnp.asarray(np.uint32(count >> 32)))
@@ -31,5 +31,5 @@ class Counter(struct.PyTreeNode):
         return self.low.astype(float) + self.high.astype(float) * 2.0**32
 
     def exact(self) -> Any:
-        """On the host: a Python int, or a list of them."""
+        """On the host, give a Python int, or a list of them."""
         return (np.asarray(self.high, np.int64) << 32 | np.asarray(self.low, np.int64)).tolist()

@@ -16,7 +16,7 @@ from rollscope.reducers.tree import Tree, join, named_arrays
 
 
 def describe(tree: Tree, *, percentiles: Iterable[float] = (), mask: Tree = None) -> dict[str, jax.Array]:
-    """Mean, standard deviation and exact percentiles of each leaf's finite, unmasked values.
+    """Compute the mean, standard deviation and exact percentiles of each leaf's finite, unmasked values.
 
     A boolean leaf gives the share that is true. A leaf with no such values gives only `nonfinite`, except
     under `jit` or `vmap`, where keys cannot depend on data and its statistics are NaN.

@@ -40,14 +40,14 @@ class OpenEpisodes(struct.PyTreeNode):
         return cls(sums, errors, jnp.zeros((envs, agents), bool))
 
     def of_unknown_start(self) -> Self:
-        """Episodes that were joined midway. They end as faulty, rather than with a return that is too low."""
+        """Mark episodes that were joined midway, so that they end as faulty and not with a low return."""
         return self.replace(sums=self.sums + jnp.array([jnp.nan, 1])[:, None, None])
 
     def only(self, series: np.ndarray) -> Self:
         return self.replace(sums=self.sums[:, series], errors=self.errors[:, series])
 
     def continued_by(self, part: Self, series: np.ndarray) -> Self:
-        """Where `part` has gone on with `only` those series, the others have missed steps."""
+        """Take over the series with which `part` has gone on. The others have missed steps."""
         sums, errors = self.of_unknown_start().sums.at[:, series], self.errors.at[:, series]
         return part.replace(sums=sums.set(part.sums), errors=errors.set(part.errors))
 
@@ -118,7 +118,7 @@ def _added(earlier: Pair, value: jax.Array | int, counted: jax.Array) -> Pair:
 def _ends(
     finished: jax.Array, done: jax.Array, valid: jax.Array, dropped: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The agents that are done when the rollout ends, and where the last agent of an episode finishes."""
+    """Give the agents that are done after the rollout, and the steps at which the last one finishes."""
     if done.shape[-1] == 1:
         return finished, done[..., 0]
 

@@ -13,7 +13,7 @@ Array = TypeVar("Array", np.ndarray, "jax.Array")
 
 
 def bin_indices(values: Array, low: Array | float, high: Array | float, bins: int = BINS) -> Array:
-    """The bin of each value, where the last one includes `high`."""
+    """Find the bin of each value. The last bin includes `high`."""
     half_range = high / 2 - low / 2  # halves cannot overflow
     shares = (values / 2 - low / 2) / (half_range + (half_range == 0))
     return (shares * bins).astype(np.int32).clip(0, bins - 1)

@@ -26,7 +26,7 @@ _BLOCK, _FEW_BLOCKS, _ONE_PASS = 512, 64, 2048
 
 
 def keys_of(values: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-    """Unsigned integers that sort as the floats do."""
+    """Turn floats into unsigned integers that sort as they do."""
     values = values.astype(float)
     bits = values.view(f"uint{8 * values.dtype.itemsize}")
     ordered = jnp.where(bits < _sign(bits), bits | _sign(bits), ~bits)
@@ -35,7 +35,7 @@ def keys_of(values: jax.Array, mask: jax.Array | None = None) -> jax.Array:
 
 
 def values_of(keys: jax.Array) -> jax.Array:
-    """The inverse of `keys_of`, with NaN for a value that does not count."""
+    """Turn keys back into floats, with NaN for a value that does not count."""
     return jnp.where(keys < _sign(keys), ~keys, keys ^ _sign(keys)).view(f"float{8 * keys.dtype.itemsize}")
 
 
@@ -44,14 +44,14 @@ def _sign(bits: jax.Array) -> np.ndarray:
 
 
 def neutral(kind: Kind, dtype: np.dtype) -> np.ndarray:
-    """The value that changes no result. Extremes are taken of integers only."""
+    """Give the value that changes no result. Extremes are taken of integers only."""
     return np.array(
         0 if kind == "sum" else getattr(np.iinfo(dtype), "max" if kind == "min" else "min"), dtype
     )
 
 
 def reduce_together(kinds: Sequence[Kind], arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """One pass over the last axis of arrays of one shape."""
+    """Reduce the last axis of arrays of one shape, in one pass."""
     if arrays[0].shape[-1] == 1:
         return [array[..., 0] for array in arrays]
 
@@ -63,7 +63,7 @@ def reduce_together(kinds: Sequence[Kind], arrays: Sequence[jax.Array]) -> Seque
 
 
 def in_blocks(rows: jax.Array) -> list[jax.Array]:
-    """The last axis as two, padded with zeros. A sum of sums rounds far less than one long sum."""
+    """Split the last axis in two, padded with zeros. A sum of sums rounds far less than one long sum."""
     *lead, size = rows.shape
     block = min(size, _BLOCK)
     if (rest := size % block) and size > LARGE:  # padding would copy it
@@ -76,13 +76,13 @@ def in_blocks(rows: jax.Array) -> list[jax.Array]:
 def reduce_each_block(
     kinds: Sequence[Kind], terms: Callable[[jax.Array], Sequence[jax.Array]], parts: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """`[..., block]` results for the blocks of all parts."""
+    """Reduce each block of all parts, and give `[..., block]` results."""
     partials = [reduce_together(kinds, terms(blocks)) for blocks in parts]
     return [jnp.concatenate(each, axis=-1) for each in zip(*partials, strict=True)]
 
 
 def over_blocks(kinds: Sequence[Kind], partials: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """Separate reductions take longer to compile, but add in a tree, which many blocks need."""
+    """Reduce the blocks' results. Many blocks need separate reductions, which add in a tree."""
     if partials[0].shape[-1] <= _FEW_BLOCKS:
         return reduce_together(kinds, partials)
     return [getattr(jnp, kind)(partial, axis=-1) for kind, partial in zip(kinds, partials, strict=True)]
@@ -90,7 +90,7 @@ def over_blocks(kinds: Sequence[Kind], partials: Sequence[jax.Array]) -> Sequenc
 
 @jax.jit
 def mean_of(values: jax.Array, mask: jax.Array | None) -> jax.Array:
-    """Of a vector, in one kernel if it is short. Unlike `Moments`, it lets a NaN through."""
+    """Average a vector, in one kernel if it is short. Unlike `Moments`, this lets a NaN through."""
     counted = ~jnp.isnan(values) if mask is None else mask  # a constant would not be vectorised
     terms = [counted.astype(jnp.int32), values if mask is None else jnp.where(mask, values, 0)]
     if len(values) <= _ONE_PASS:
@@ -111,7 +111,7 @@ def reduce_each(kind: Kind, arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def written_together(arrays: Sequence[jax.Array], axis: int) -> jax.Array:
-    """`concatenate`, but what computes each array stays vector code, and writes it in place."""
+    """Concatenate in place, so that what computes each array stays vector code."""
     if len(arrays) == 1 or sum(array.size for array in arrays) <= _ONE_PASS:
         return jnp.concatenate(arrays, axis)
     starts = np.cumsum([0, *(array.shape[axis] for array in arrays)]).tolist()

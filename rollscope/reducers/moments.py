@@ -40,7 +40,7 @@ class Moments(Reducer):
         return moments_of([[keys_of(rows, mask)]])
 
     def merge(self, later: Self) -> Self:
-        """The moments of both sets of values together (Chan, Golub and LeVeque's update)."""
+        """Combine the moments of two sets of values (Chan, Golub and LeVeque's update)."""
         ours, theirs = self.count.approximate(), later.count.approximate()
         weight = 1 / jnp.maximum(ours + theirs, 1)
         our_share, their_share = ours * weight, theirs * weight
@@ -66,7 +66,7 @@ class Moments(Reducer):
         )
 
     def as_table(self) -> jax.Array:
-        """All fields as the rows of one array of words, which one kernel can then write."""
+        """Stack all fields as the rows of one array of words, which one kernel can then write."""
         word, leaves = f"uint{8 * self.mean.dtype.itemsize}", jax.tree.leaves(self)
         return jnp.stack(
             [leaf.astype(word) for leaf in leaves[:4]] + [leaf.view(word) for leaf in leaves[4:]]
@@ -80,7 +80,7 @@ class Moments(Reducer):
 
 @jax.jit
 def moments_of(stacks: Sequence[Sequence[jax.Array]]) -> Moments:
-    """A row of moments for each row of each stack. A stack's keys may come in parts of the last axis."""
+    """Compute the moments of each row of each stack. A stack's keys may come in parts of the last axis."""
     sums = [_sums(parts) for parts in stacks]
     joined = sums[0] if len(sums) == 1 else map(jnp.concatenate, zip(*sums, strict=True))
     count, offered, low, high, rough_mean, offsets, squares = joined
@@ -94,7 +94,7 @@ def moments_of(stacks: Sequence[Sequence[jax.Array]]) -> Moments:
 
 
 def _sums(parts: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-    """Two passes over the last axis: for counts, extremes and a rough mean; then for the offsets from it."""
+    """Pass over the last axis for counts, extremes and a rough mean, and again for the offsets from it."""
     size = sum(part.shape[-1] for part in parts)
     if size == 1:  # a minibatch gives one value a row, many times an update, so this shortcut pays
         keys = parts[0][..., 0]
@@ -134,13 +134,13 @@ def _ones(flags: jax.Array) -> jax.Array:
 
 
 def _scale(size: jax.Array) -> jax.Array:
-    """A power of two, which divides without rounding, that keeps squares from overflowing or vanishing."""
+    """Choose a power of two, which divides without rounding, so that no square overflows or vanishes."""
     big, small = (2.0**80, 2.0**-80) if size.dtype == jnp.float32 else (2.0**600, 2.0**-600)
     return jnp.where(size > big**0.5, big, jnp.where(size < small**0.5, small, 1)).astype(size.dtype)
 
 
 def moments_by_group(values: jax.Array, groups: jax.Array, mask: jax.Array, num_groups: int) -> Moments:
-    """One row of moments for each group id below `num_groups`. The unmasked values must be finite."""
+    """Compute the moments of each group id below `num_groups`. The unmasked values must be finite."""
     ids = jnp.where(mask & (groups >= 0), groups, num_groups).ravel()  # the segment ops drop this id
     values = values.astype(float).ravel()
     count = jax.ops.segment_sum(jnp.ones_like(ids), ids, num_groups)

@@ -55,11 +55,11 @@ def _norms_of_small(flat: Sequence[jax.Array]) -> jax.Array:
 
 
 def norm(values: jax.Array) -> jax.Array:
-    """Over the last axis. Values are first brought near 1, so that no square overflows or vanishes."""
+    """Take the norm of the last axis. Values are brought near 1, so that no square overflows or vanishes."""
     limits = jnp.finfo(values.dtype)
 
     def scales(peak: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A power of two near the peak, and its inverse."""
+        """Give a power of two near the peak, and its inverse."""
         exponent, one = jnp.clip(peak >> limits.nmant, 1, 2 * limits.maxexp - 3), limits.maxexp - 1
         return (exponent << limits.nmant).view(values.dtype), (2 * one - exponent << limits.nmant).view(
             values.dtype
@@ -72,11 +72,11 @@ def norm(values: jax.Array) -> jax.Array:
 
 
 def largest_size(values: jax.Array) -> jax.Array:
-    """The greatest absolute value along the last axis, or NaN if there is one."""
+    """Find the greatest absolute value along the last axis, or NaN if there is one."""
     bits = _size_bits(values)  # as two operands, since a reduction of one takes several kernels
     return jnp.maximum(*reduce_together(["max", "min"], [bits, bits])).view(values.dtype)
 
 
 def _size_bits(values: jax.Array) -> jax.Array:
-    """Integers that sort as the absolute values do, with NaN on top."""
+    """Turn values into integers that sort as their absolute values do, with NaN on top."""
     return abs(values).view(f"int{8 * values.dtype.itemsize}")

@@ -25,7 +25,7 @@ def percentile_name(percentile: float) -> str:
 
 
 def checked_percentiles(percentiles: Iterable[float] | None) -> tuple[float, ...]:
-    """Sorted and distinct, or a ValueError."""
+    """Sort the distinct percentiles, and refuse what is none."""
     if isinstance(percentiles, str | numbers.Real):
         raise ValueError(f"Percentiles must be a sequence such as (5, 50, 95), not {percentiles!r}.")
     given = () if percentiles is None else tuple(percentiles)
@@ -36,7 +36,7 @@ def checked_percentiles(percentiles: Iterable[float] | None) -> tuple[float, ...
 
 
 def percentiles_of(stacks: Sequence[jax.Array], percentiles: tuple[float, ...]) -> jax.Array:
-    """`[series, percentiles]`, as NumPy's linear method gives them.
+    """Select `[series, percentiles]` values, as NumPy's linear method gives them.
 
     Args:
         stacks: Each is `[series, n]` keys. They are taken together because they share one loop.
@@ -57,7 +57,7 @@ def _counted(keys: jax.Array) -> jax.Array:
 
 
 def _position(count: jax.Array, percentiles: tuple[float, ...]) -> tuple[jax.Array, jax.Array]:
-    """The whole and fractional part of `(count - 1) * percentile / 100`, where float32 would round."""
+    """Split `(count - 1) * percentile / 100` into its whole and fractional part, with no rounding."""
     last = jnp.maximum(count - 1, 0)
     shares = [(Fraction(percentile) / 100).limit_denominator(10**6) for percentile in percentiles]
     top, bottom = np.array([share.as_integer_ratio() for share in shares], np.int32).T
@@ -67,7 +67,7 @@ def _position(count: jax.Array, percentiles: tuple[float, ...]) -> tuple[jax.Arr
 
 
 def _by_bit_planes(stacks: Sequence[jax.Array], ranks: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The keys at `[series, targets]` ranks, and those one rank higher. Other back ends' kernels go here.
+    """Find the keys at `[series, targets]` ranks, and those one rank higher.
 
     A plane holds one bit of every key, 32 keys to a word. Each step reads one plane and counts the ones among
     the keys that still match, so all steps together read the data once, in vector code and with no branch.
@@ -103,7 +103,7 @@ def _by_bit_planes(stacks: Sequence[jax.Array], ranks: jax.Array) -> tuple[jax.A
 
 
 def _bits_transposed(words: jax.Array) -> jax.Array:
-    """Bit `j` of `words[i]` becomes bit `i` of `words[j]`, by swapping ever smaller squares of bits.
+    """Move bit `j` of `words[i]` to bit `i` of `words[j]`, by swapping ever smaller squares of bits.
 
     Each round pairs the two halves of the rows and interleaves them, so one kernel serves all rounds.
     """
@@ -121,7 +121,7 @@ def _bits_transposed(words: jax.Array) -> jax.Array:
 
 
 def _by_counting(stacks: Sequence[jax.Array], ranks: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The same with a whole pass for each bit. It is slower, but needs no copy of millions of keys."""
+    """Find the same keys with a whole pass for each bit, which is slower but copies nothing."""
     width = 8 * stacks[0].dtype.itemsize
     ranks = jnp.concatenate([ranks, jnp.maximum(ranks - 1, 0)], axis=1)
 
@@ -144,5 +144,5 @@ def _split_like(rows: jax.Array, stacks: Sequence[jax.Array]) -> list[jax.Array]
 
 
 def _for_each(kind: Kind, targets: Sequence[jax.Array]) -> jax.Array:
-    """`[row, target]`, from one pass over each target's `[row, n]` terms."""
+    """Reduce each target's `[row, n]` terms in one pass, and give `[row, target]`."""
     return jnp.stack(reduce_together([kind] * len(targets), targets), axis=1)

@@ -44,7 +44,10 @@ class Statistics(Reducer):
         by_size = list(map(joined, grouped(exact, lambda stack: stack.sizes)))
 
         def store_of(stack: Columns) -> tuple[object, ...]:
-            """A sparse mask must not share a store with a dense one, which would crowd its values out."""
+            """Choose a store.
+
+            A sparse mask must not share one with a dense mask, which would crowd it out.
+            """
             first = stack.series[0]
             return (
                 first.place,
@@ -71,7 +74,7 @@ class Statistics(Reducer):
 
     def emptied(self, capacity: Capacity) -> Self:
         def room_for(series: Series, size: int) -> int:
-            """How many minibatches an update has is unknown, so their arrays always get the most room."""
+            """Size a store. A minibatch's arrays get the most room, since their number is unknown."""
             is_once = series.place in ("rollout", "activations", "gradients", "params")
             return capacity.values if is_once or size == 1 else max(capacity.values, MOST_VALUES)
 
@@ -170,7 +173,7 @@ class Digest(Reducer):
 
 
 def _spread(table: jax.Array, columns: np.ndarray, size: int) -> jax.Array:
-    """A wider table, which has these columns and is empty elsewhere. Each run of neighbours moves as one."""
+    """Place a table's columns in a wider one that is empty elsewhere. Neighbours move as one."""
     starts = np.flatnonzero(np.diff(columns, prepend=-2) != 1)
     runs = zip(jnp.split(table, starts[1:], axis=1), columns[starts].tolist(), strict=True)
     return reduce(
@@ -191,7 +194,7 @@ def _bin_counts(keys: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
 
 
 def _scaled(counts: np.ndarray, total: int) -> list[int]:
-    """A sample's bin counts, as an estimate of those of all `total` values."""
+    """Scale a sample's bin counts to an estimate of those of all `total` values."""
     sampled = int(counts.sum())
     if sampled in (0, total):
         return counts.tolist()

@@ -75,14 +75,14 @@ class Series:
         return self.histogram or bool(self.inner_percentiles)
 
     def logged_keys(self) -> list[str]:
-        """Every key that the series can give."""
+        """List every key that the series can give."""
         if self.only:
             return [self.name, join(self.name, "nonfinite")]
         suffixes = [*self.fields, *map(percentile_name, self.percentiles), "nonfinite"]
         return [join(self.name, suffix) for suffix in suffixes] + [self.name] * self.histogram
 
     def filtered(self, keeps: Callable[[str], bool]) -> Self | None:
-        """Without the percentiles and the histogram that nobody will see, or None if no key is left."""
+        """Drop the percentiles and the histogram that are not logged, or give None if no key is left."""
         if not any(map(keeps, self.logged_keys())):
             return None
         kept = tuple(level for level in self.percentiles if keeps(join(self.name, percentile_name(level))))
@@ -105,7 +105,7 @@ class Summary:
 
     @classmethod
     def of(cls, series: Series, values: ArrayLike) -> Self:
-        """From values that are on the host already."""
+        """Summarise values that are on the host already."""
         values = np.asarray(values, np.float64).ravel()
         finite = values[np.isfinite(values)]
         if not finite.size:
@@ -123,7 +123,7 @@ class Summary:
         return self.mean * self.count
 
     def scalars(self, name: str) -> dict[str, float]:
-        """The keys to log. No values give no statistics, rather than a placeholder."""
+        """Give the keys to log. With no values there are no statistics, rather than a placeholder."""
         series, prefix = self.series, name and f"{name}/"
         scalars = {f"{prefix}nonfinite": float(self.nonfinite)} if self.nonfinite else {}
         if series.only:

@@ -60,7 +60,7 @@ class Store(Reducer):
         return self.replace(keys=keys, seen=jnp.minimum(seen, _MAX_SEEN))
 
     def _with_batch(self, later: Self) -> tuple[jax.Array, jax.Array]:
-        """Each position in a batch is a reservoir of its own, so that nothing has to be scattered."""
+        """Offer a whole batch. Each position is a reservoir of its own, so nothing is scattered."""
         series, capacity = self.keys.shape
         # After batches of other sizes, the rest of a begun row of slots is given up.
         aligned = (self.seen + (self.batch - 1)) // self.batch * self.batch
@@ -77,7 +77,7 @@ class Store(Reducer):
         return keys.reshape(series, capacity), jnp.where(later.seen > 0, seen, self.seen)
 
     def _with_columns(self, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A column in which no value counts takes no room."""
+        """Offer the columns in which some value counts."""
         capacity, offered = self.keys.shape[1], keys.max(axis=0, initial=MASKED) > NONFINITE
         arrival = self.seen + jnp.cumsum(offered, dtype=jnp.uint32)
         slot = jnp.where(offered, jnp.minimum(_slot(arrival, capacity, seeds=arrival), capacity), capacity)
@@ -99,13 +99,13 @@ class Latest(Store):
 
 
 def _slot(arrival: jax.Array, capacity: int, seeds: jax.Array) -> jax.Array:
-    """Where the `arrival`-th entry goes, counting from one. At `capacity` or beyond, it is dropped."""
+    """Choose the slot of the `arrival`-th entry, counting from one. From `capacity` up, it is dropped."""
     drawn = (_scramble(seeds) * 2.0**-32 * arrival).astype(jnp.uint32)
     return jnp.where(arrival <= capacity, arrival - 1, drawn)
 
 
 def _scramble(bits: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser: random enough to sample with, and it needs no key from training."""
+    """Hash with MurmurHash3's finaliser, which is random enough to sample with and needs no key."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
     return bits ^ (bits >> 16)

@@ -31,7 +31,7 @@ def named_leaves(
 
 
 def named_arrays(tree: Tree, prefix: str = "") -> dict[str, jax.Array]:
-    """The same with each leaf checked. Random keys hold nothing to measure, and are left out."""
+    """Flatten a tree to checked arrays by name. Random keys hold nothing to measure, and are left out."""
     leaves = named_leaves(tree, prefix).items()
     return {name: as_array(name, leaf) for name, leaf in leaves if not is_random_key(leaf)}
 
@@ -43,7 +43,7 @@ def is_random_key(leaf: object) -> bool:
 
 
 def as_pytree(tree: Tree, name: str) -> Tree:
-    """The same tree in a form that `jit` takes: plain dataclasses and mappings become dicts."""
+    """Convert a tree to a form that `jit` takes, in which plain dataclasses and mappings are dicts."""
 
     def convert(path: jax.tree_util.KeyPath, leaf: Tree) -> Tree:
         if isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | float | int):
@@ -66,7 +66,7 @@ def as_array(name: str, leaf: Tree) -> jax.Array:
 
 
 def _without_overflow(leaf: Tree) -> Tree:
-    """Host integers that would wrap in JAX's 32 bits become floats."""
+    """Turn host integers that would wrap in JAX's 32 bits into floats."""
     if isinstance(leaf, np.ndarray | np.generic | int) and np.asarray(leaf).dtype in (np.int64, np.uint64):
         return np.asarray(leaf, np.float64) if np.any(np.asarray(leaf).astype(np.int32) != leaf) else leaf
     return leaf
@@ -97,7 +97,7 @@ def _children(node: Tree) -> list[tuple[str, Tree]] | None:
 
 
 def mask_for(name: str, shape: tuple[int, ...], mask: Tree) -> jax.Array:
-    """The part of `mask` that applies to one leaf, in the leaf's shape.
+    """Give the part of `mask` that applies to one leaf, in the leaf's shape.
 
     A mask lines up with the leading axes. Where it is finer than the leaf (one for each agent, say,
     while the leaf belongs to the whole env), a value counts when any part of the mask says so.

@@ -22,7 +22,7 @@ def without_masks(values: jax.Array) -> jax.Array:
 
 @jax.jit
 def idle_shares(layers: Sequence[jax.Array]) -> jax.Array:
-    """`[3, layer]`: the share of units that are dormant, that are saturated, and that are either.
+    """Give `[3, layer]` shares of the units that are dormant, that are saturated, and that are either.
 
     A dormant unit is nearly silent beside the others, and a saturated one nearly constant. One that holds
     an action mask is neither. A layer with any other non-finite activation gives NaN.
@@ -47,7 +47,7 @@ def idle_shares(layers: Sequence[jax.Array]) -> jax.Array:
 
 
 def effective_ranks(layers: Sequence[jax.Array]) -> jax.Array:
-    """For each layer, exp(entropy of the singular values scaled to sum 1)."""
+    """Compute exp(entropy of the singular values scaled to sum 1) for each layer."""
 
     @sequential_vmap  # two batched LAPACK calls at once can deadlock XLA's CPU threads
     def rank(features: jax.Array) -> jax.Array:
@@ -60,7 +60,7 @@ def effective_ranks(layers: Sequence[jax.Array]) -> jax.Array:
 
 
 def _by_stack(reduce: Callable[[jax.Array], jax.Array], layers: Sequence[jax.Array]) -> jax.Array:
-    """A row for each layer, from a `reduce` of `[layer, batch, units]`. Small ones of one shape share it."""
+    """Apply a `reduce` of `[layer, batch, units]` to all layers. Small ones of one shape share a call."""
     flat = [layer.astype(float).reshape(-1, layer.shape[-1]) for layer in layers]
     groups = grouped(range(len(flat)), lambda at: flat[at].shape if flat[at].size <= LARGE else at)
     rows = [reduce(jnp.stack([flat[at] for at in group])) for group in groups]

@@ -39,7 +39,7 @@ class Agent:
         return cls(url.copy_with(path=url.path.rstrip("/").removesuffix("/run") + "/run"), name, model)
 
     def signature(self) -> Row:
-        """The fields that say where a rollout came from."""
+        """Give the fields that say where a rollout came from."""
         reference: Row = {"agent_ref": {"type": AGENTS, "name": self.name}} if self.name else {}
         return reference | ({CONFIGURED_MODEL: self.model} if self.model else {})
 

@@ -60,7 +60,7 @@ def _server_folders(root: Path) -> Iterator[Path]:
 
 
 def _is_generated(name: str) -> bool:
-    """Building one of Gym's servers leaves an `.egg-info` folder beside it."""
+    """Say whether a name is hidden, a cache, or the `.egg-info` that building a server leaves behind."""
     return name.startswith((".", "__")) or name.endswith(".egg-info")
 
 

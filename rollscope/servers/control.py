@@ -14,7 +14,7 @@ from rollscope.servers.terminal import print_table, say
 
 
 def show_status(state_dir: Path, wait: float) -> int:
-    """Exit status 0 means that every server answers."""
+    """Show each server's status. Exit status 0 means that every server answers."""
     launch = _await_ready(state_dir, wait)
     if launch is None:
         say(_nothing_up(state_dir))

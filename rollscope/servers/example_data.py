@@ -36,7 +36,7 @@ def find_problems(folder: Path) -> list[str]:
 
 
 def gym_accepts(folder: Path) -> bool:
-    """NeMo Gym's own rules, for the places where it looks. They count the lines, and do not read them."""
+    """Apply NeMo Gym's own rules where it looks. They count the lines, and do not read them."""
     kind, data = folder.resolve().parent.name, folder / "data"
     try:
         dependency_file(folder)
@@ -97,7 +97,7 @@ def _check_metrics(file: Path, computed: dict[str, Any]) -> list[str]:
 
 
 def _differences(stored: dict[str, Any], computed: dict[str, Any]) -> Iterator[str]:
-    """The file's other keys are dataset configuration, and an older file's medians are estimates."""
+    """Compare the statistics, but not the dataset's configuration or an older file's estimated medians."""
     for name, value in computed.items():
         found = stored.get(name)
         if found is None:

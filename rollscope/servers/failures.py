@@ -7,7 +7,7 @@ _DETAILS = "_ng_failure_judge_error", "error_message"
 
 
 def cause_of_failure(answer: Row, task: Row) -> str | None:
-    """A verifier that failed often reports a reward of 0. A task's own `error` column is no failure."""
+    """Say why a rollout failed, even if its reward is 0. A task's own `error` column is no failure."""
     error = answer.get("error") if answer.get("error") != task.get("error") else None
     if not _is_flagged(answer):
         return str(error) if error else None
@@ -24,7 +24,7 @@ def is_kept(row: Row) -> bool:
 
 
 def is_final(row: Row) -> bool:
-    """Whether a failure is one that the agent says never to try again."""
+    """Say whether a failure is one that the agent says never to try again."""
     return is_kept(row) and bool(row.get(_TERMINAL))
 
 

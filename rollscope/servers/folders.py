@@ -24,7 +24,7 @@ _STAMP = "built-from"
 
 
 def find_folder(server: Server, config_files: Sequence[Path]) -> Path:
-    """`<type>/<folder>` in the working directory or around a config file, or the config's own folder."""
+    """Find `<type>/<folder>` in the working directory or around a config file, or the config's folder."""
     candidates = [root / server.type / server.folder for root in search_roots(config_files)]
     around = (parent for file in config_files for parent in file.resolve().parents)
     candidates += [parent for parent in around if parent.name == server.folder]
@@ -51,7 +51,7 @@ def python_of(folder: Path) -> str:
 
 
 def activation(folder: Path) -> dict[str, str]:
-    """The variables that put the folder's own interpreter and tools first."""
+    """Give the variables that put the folder's own interpreter and tools first."""
     tools = Path(python_of(folder)).parent
     variables = {"PATH": _put_first("PATH", tools, otherwise=os.defpath)}
     if dependency_file(folder):
@@ -76,7 +76,7 @@ def build_environments(folders: Iterable[Path], supervisor: Supervisor, values: 
 
 
 def add_pytest(folder: Path, supervisor: Supervisor) -> None:
-    """A server need not list pytest among its dependencies to be tested."""
+    """Install pytest, which a server need not list among its dependencies."""
     if (file := dependency_file(folder)) and not (folder / _VENV / "bin" / "pytest").exists():
         _run_uv({file: ["pip", "install", "--python", _VENV, "pytest"]}, supervisor)
 
@@ -88,7 +88,7 @@ class _Recipe(NamedTuple):
 
 
 def _recipe(file: Path, values: Mapping[str, Any]) -> _Recipe:
-    """The arguments of uv's two steps."""
+    """Give the arguments of uv's two steps."""
     create, install = ["venv", "--clear", "--force", _VENV], ["pip", "install", "--python", _VENV]
     is_project = file.name == "pyproject.toml"
     inputs = os.fsencode(file) + file.read_bytes()  # an environment holds absolute paths, and cannot move

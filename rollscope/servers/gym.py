@@ -24,7 +24,7 @@ _LONGEST_VARIABLE = 2**17 - 32  # Linux's limit, less the name
 
 
 def uses_gym(folder: Path) -> bool:
-    """Whether it imports or requires the library, whose servers all join a Ray cluster or start their own."""
+    """Say whether a server uses the library, whose servers all join a Ray cluster or start their own."""
     return any(map(_LIBRARY.search, _sources(folder)))
 
 
@@ -83,7 +83,7 @@ def as_yaml(values: dict[str, Any]) -> str:
 
 
 def _escaped(node: Json) -> Any:
-    """Gym resolves `${...}` once more, so what is plain text by now must say so."""
+    """Escape `${...}` in what is plain text by now, since Gym resolves it once more."""
     if isinstance(node, dict):
         return {key: _escaped(value) for key, value in node.items()}
     if isinstance(node, list):

@@ -147,7 +147,7 @@ class Launcher:
         return gym.with_defaults(values, self._gym_folders[0], list(ports.values()))
 
     def _remember(self, child: Child) -> None:
-        """Should we be killed outright, this record is how `down` finds the child."""
+        """Record the child, so that `down` finds it even if the launcher is killed outright."""
         with suppress(psutil.NoSuchProcess):
             self._launch.children.append(ProcessId.of(child.pid))
         self._launch.write(self._state_dir)

@@ -13,7 +13,7 @@ _NAMES_A_MODEL = re.compile(r"(^|_)model(_name|_id|_path)?$")
 
 
 def configured_model(agent: str, config: Mapping[str, Any]) -> str | None:
-    """The model names in the settings of an agent and its model servers. A model may move to a new URL."""
+    """Give the model names in the settings of an agent and its model servers. URLs may change."""
     servers = [str(each["name"]) for _, each in references(config[agent], agent) if each["type"] == MODELS]
     names = {
         value
@@ -32,7 +32,7 @@ class _Source(NamedTuple):
     asked_for: str | None  # a task may choose its own model
 
     def overlaps(self, other: "_Source") -> bool:
-        """An agent that was given as a URL has no name, and may be any."""
+        """Say whether two agents may be the same. One that was given as a URL has no name, and may be any."""
         same_agent = self.agent == other.agent or None in (self.agent, other.agent)
         return same_agent and (self.field, self.asked_for) == (other.field, other.asked_for)
 
@@ -49,7 +49,7 @@ class ModelLedger:
             self._names[source].add(name)
 
     def change_in(self, row: Row) -> str | None:
-        """Only an agent's first row is judged: later, a router or a fallback may well name another model."""
+        """Describe a change of model in an agent's first row. Later, a router may well name another."""
         for source, name in _models_in(row):
             if source not in self._checked:
                 earlier = {

@@ -27,7 +27,7 @@ def url_of(host: str, port: int) -> str:
 
 
 def answers(url: str) -> bool:
-    """Any status will do, even 404, except the 503 of a server that is still loading."""
+    """Say whether a server answers. Any status will do, except the 503 of one that is still loading."""
     try:
         with httpx.stream("GET", url, timeout=2, trust_env=False, verify=_tls()) as response:
             return response.status_code != httpx.codes.SERVICE_UNAVAILABLE
@@ -37,5 +37,5 @@ def answers(url: str) -> bool:
 
 @cache
 def _tls() -> ssl.SSLContext:
-    """Probes use plain HTTP; left alone, httpx would load every root certificate for each of them."""
+    """Make an empty TLS context. Probes use plain HTTP, and httpx would load every certificate for each."""
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -58,7 +58,7 @@ class Child:
         self._copier.start()
 
     def exit_code(self) -> int | None:
-        """None while it runs. Asking reaps it."""
+        """Give the exit code, or None while it runs. Asking reaps it."""
         return self._process.poll()
 
     def flush_log(self) -> None:
@@ -94,7 +94,7 @@ def stop_sessions(leaders: Collection[int], grace: float, hurry: Callable[[], bo
 
 
 def sessions_with(variable: str, value: str, leaders: Collection[int]) -> set[int]:
-    """Those of these sessions in which some process was started with this environment variable."""
+    """Keep the sessions in which some process was started with this environment variable."""
     sessions = set()
     for process in _members(leaders, set()):
         with suppress(OSError, psutil.Error):
@@ -110,7 +110,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def _members(leaders: Collection[int], known: set[psutil.Process]) -> set[psutil.Process]:
-    """Wider than a process group: Ray, for one, moves its workers into groups of their own."""
+    """List a session's processes, whatever their group. Ray moves its workers into groups of their own."""
     members = set(known)
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):

@@ -106,7 +106,7 @@ def try_lock(path: Path, stack: ExitStack) -> bool:
 
 @contextmanager
 def claim(state_dir: Path) -> Iterator[None]:
-    """Be the folder's only launcher, and clear up after one that was killed."""
+    """Become the folder's only launcher, and clear up after one that was killed."""
     with ExitStack() as stack:
         if not try_lock(state_dir, stack):
             raise InputError(

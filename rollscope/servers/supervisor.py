@@ -54,7 +54,10 @@ class Supervisor:
         *,
         is_job: bool = False,
     ) -> Child:
-        """A job is expected to end, with code 0. Any other child has crashed if it ends at all."""
+        """Start a child.
+
+        A job is expected to end with code 0, and any other has crashed if it ends at all.
+        """
         try:
             child = Child(name, command, folder, variables, self._logs / f"{name}.log", self._masker)
         except OSError as error:
@@ -69,7 +72,7 @@ class Supervisor:
         self.stop(self._children.copy())
 
     def stop(self, children: Sequence[Child]) -> None:
-        """A second Ctrl-C skips the grace periods."""
+        """Stop all children. A second Ctrl-C skips the grace periods."""
         stop_sessions(
             {child.pid for child in children}, self._grace, lambda: self._signals.count(signal.SIGINT) > 1
         )

@@ -63,7 +63,7 @@ def agent_named_in(row: Row) -> str | None:
 
 
 def _indexed_rows(path: str) -> Iterator[tuple[int, TaskId, Row]]:
-    """A task's index is the one on its row, else its rank among distinct lines, as in `profile`."""
+    """Give each task its index: the one on its row, or else its rank among distinct lines."""
     ranks: dict[bytes, int] = {}
     for number, _, line in lines_in(path):
         try:

@@ -53,7 +53,7 @@ def summarize_episodes(
     window: int = 0,
     previous_total: int = 0,
 ) -> dict[str, float | Histogram | Media]:
-    """The keys that `Level.EPISODES` gives inside jit, ready for `Reporter.log`.
+    """Compute the keys that `Level.EPISODES` gives inside jit, ready for `Reporter.log`.
 
     >>> summary = summarize_episodes([Episode(reward=1, length=4), Episode(reward=3, length=6)])
     >>> summary["episode/count"], summary["episode/return/mean"], summary["episode/length/max"]

@@ -32,7 +32,7 @@ _SUCCESS = "episode/is_success"
 
 
 def metric_key(name: str, reserved: tuple[str, ...] = ()) -> str:
-    """An env metric's key, kept apart from the built-in ones."""
+    """Name an env metric's key so that it cannot clash with a built-in one."""
     return join("episode/env" if name.split("/")[0] in (*_RESERVED, *reserved, "") else "episode", name)
 
 
@@ -52,7 +52,7 @@ class EpisodeCarry(struct.PyTreeNode):
 
 
 class Episodes(Part):
-    """See `MetricsCallback` for the arguments."""
+    """Counts episodes inside jit. `MetricsCallback` describes the arguments."""
 
     needs = ("rollout",)
 
@@ -135,7 +135,7 @@ class Episodes(Part):
     def _run(
         self, episodes: OpenEpisodes, rollout: Rollout
     ) -> tuple[OpenEpisodes, dict[str, jax.Array], jax.Array]:
-        """The episodes that stay open, each key's value at every step, and the steps that end an episode."""
+        """Give the episodes that stay open, each key's value at every step, and the steps that end one."""
         done, truncated, valid = agent_flags(rollout)
         if done.shape[1:] != episodes.finished.shape:
             found, expected = done.shape[1:], episodes.finished.shape
@@ -183,7 +183,7 @@ class Episodes(Part):
         return {key: jnp.stack(agents, axis=-1) for key, agents in by_policy.items()}
 
     def _metric_tracks(self, rollout: Rollout) -> dict[str, Track]:
-        """By key, with NaN on a step that does not count."""
+        """Give each env metric by key, with NaN on a step that does not count."""
         shape, tracks = time_and_envs(rollout), {}
         reserved = () if rollout.episode_return is None else (REWARD_SUM,)
         for name, metric in named_arrays(rollout.env_metrics).items():
@@ -207,7 +207,7 @@ def _with_total(key: str, terms: Mapping[str, jax.Array]) -> dict[str, jax.Array
 
 
 def _terms(rewards: Tree, valid: Tree = None) -> dict[str, jax.Array]:
-    """Each leaf, and each column of a leaf with more axes, with 0 where it does not count."""
+    """Split rewards into a `[time, env]` array for each leaf and column, with 0 where it does not count."""
     terms = {}
     for name, reward in named_arrays(rewards).items():
         if valid is not None:

@@ -19,7 +19,7 @@ log = logging.getLogger("rollscope")
 
 
 class HealthSummary(Part):
-    """Reads each record one report late, when the callbacks that follow it have added their values."""
+    """Sums up a run at its end. It reads each record one report late, when all values are in it."""
 
     def __init__(self) -> None:
         self._histories, self._run_id = Histories(), ""

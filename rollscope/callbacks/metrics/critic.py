@@ -12,7 +12,7 @@ from rollscope.reducers.tree import join
 
 
 class ExplainedVariance(Part):
-    """From the rollout, so it judges the critic before it has trained on this data."""
+    """Judges the critic on the rollout, before it has trained on that data."""
 
     needs = ("rollout.value", "rollout.value_target")
     is_only_shown = True
@@ -42,7 +42,7 @@ class ExplainedVariance(Part):
 
 
 class CriticR2(Part):
-    """From each minibatch, with the critic as it is then."""
+    """Judges the critic on each minibatch, as it is at that step."""
 
     needs = ("minibatch.value", "minibatch.value_target")
 

@@ -114,7 +114,7 @@ def _index(array: jax.Array, column: int) -> str:
 
 
 def _rows(array: jax.Array, steps: int) -> jax.Array:
-    """`[dimension, steps]`, spread over time, envs and an image's pixels."""
+    """Pick `[dimension, steps]` values, spread over time, envs and an image's pixels."""
     places = array.shape[: array.ndim - len(_features(array))]
     count = math.prod(places)
     if count > steps:

@@ -26,14 +26,14 @@ class PerLayer(Part):
         self._covers = covers
 
     def wanted(self, paths: Iterable[str], *statistics: str) -> list[str]:
-        """The paths for which any of these statistics is logged."""
+        """List the paths for which any of these statistics is logged."""
         covered = filter(self._covers, paths)
         return [path for path in covered if any(self.keeps(f"layers/{path}/{each}") for each in statistics)]
 
     def rows(
         self, statistic: str, paths: Sequence[str], values: jax.Array, mask: jax.Array | None = None
     ) -> dict[str, Rows]:
-        """Those of the `[path, n]` values that are logged, or that the update ratio needs."""
+        """Keep the `[path, n]` values that are logged, or that the update ratio needs."""
         ratio = ["update_ratio"] * (statistic in ("weight_norm", "update_norm"))
         if not (wanted := self.wanted(paths, statistic, *ratio)):
             return {}
@@ -77,7 +77,7 @@ class IdleUnits(PerLayer):
 
 
 class _LatestFeatures(Last):
-    """Singular values are dear, so they are taken only when a report is due."""
+    """Keeps the latest activations, since singular values are too dear to take before a report."""
 
     def finish(self) -> Last:
         ranks = effective_ranks(list(self.value.values()))

@@ -9,7 +9,7 @@ _GRADIENTS = "Minibatch.grads (or optimizer=)"
 
 
 def how_to_give(path: str) -> str:
-    """A signal's path, as it is written in a loop."""
+    """Spell a signal's path as a loop would write it."""
     place, _, field = path.partition(".")
     if place == "gradients":
         return _GRADIENTS
@@ -17,7 +17,7 @@ def how_to_give(path: str) -> str:
 
 
 def notice_of(missing: Mapping[Level, Sequence[str]]) -> str:
-    """A line for each signal, with the fields that it lacks and the flags that want them."""
+    """Write a line for each signal, with the fields that it lacks and the flags that want them."""
     paths, flags = defaultdict(list), defaultdict(list)
     for flag, wanted in missing.items():
         for path in wanted:

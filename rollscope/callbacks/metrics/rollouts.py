@@ -29,14 +29,14 @@ class RolloutField(Part):
         return measured
 
     def _is_bulky(self, leaf: jax.Array, rollout: Rollout) -> bool:
-        """Rewards may be sparse, so none of them is ever left out."""
+        """Say whether an array is to be thinned. Rewards may be sparse, so they never are."""
         is_image = self._field == "obs" and leaf.ndim >= 5
         has_frames = self._field != "reward" and leaf.ndim > 2 and leaf.shape[:2] == time_and_envs(rollout)
         return has_frames and leaf.size > (_THINNED_SIZE if is_image else _MOST_VALUES)
 
 
 def _thinned(key: str, values: jax.Array, valid: Tree) -> Stats:
-    """Whole frames, spread over time and envs. Only a frame that is too large by itself is thinned too."""
+    """Keep whole frames, spread over time and envs. Only a frame that is too large is thinned too."""
     time, envs = values.shape[:2]
     frames = max(1, _THINNED_SIZE * time * envs // values.size)
     picked = jnp.unravel_index(jnp.linspace(0, time * envs - 1, frames).astype(int), (time, envs))

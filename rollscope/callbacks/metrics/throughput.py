@@ -7,7 +7,7 @@ from rollscope.core.records import Record
 
 
 class Throughput(Part):
-    """The first packet gives no rate, since nobody knows when its work began."""
+    """Measures speed from the second packet on, since nobody knows when the first one's work began."""
 
     def on_start(self, reporter: Host) -> None:
         self._latest: Arrival | None = None

@@ -28,7 +28,7 @@ class Weights(Part):
         self._has_warned = False
 
     def on_report(self, record: Record, reporter: Host) -> None:
-        """Seeds never have the same weights, and replicas always do."""
+        """Warn when two runs have the same weights, as replicas always do and seeds never."""
         if self._has_warned or "weights/std" not in record.scalars:
             return
         seen = (record.step, record.group, record.scalars["weights/std"], record.scalars.get("weights/mean"))

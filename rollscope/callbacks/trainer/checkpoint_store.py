@@ -59,7 +59,7 @@ class Checkpoint:
         )
 
     def misfits(self, template: Tree, prefix: str) -> list[str]:
-        """How the arrays under `prefix` differ from those of `template`."""
+        """Describe how the arrays under `prefix` differ from those of `template`."""
         wanted = {name: _raw_shape(leaf) for name, leaf in named_leaves(template, prefix).items()}
         wanted = {name: shape for name, shape in wanted.items() if 0 not in shape}
         saved = {name: self.arrays[name].shape for name in self.names_under(prefix)}
@@ -70,7 +70,7 @@ class Checkpoint:
         ]
 
     def filled(self, template: Tree, prefix: str) -> Tree:
-        """`template`, whose arrays must fit, with the saved values."""
+        """Put the saved values into `template`, whose arrays must fit."""
         leaves, structure = jax.tree.flatten(template)
         positions = named_leaves(jax.tree.unflatten(structure, range(len(leaves))), prefix)
         for name, position in positions.items():
@@ -101,7 +101,7 @@ def _on_host(leaf: jax.Array) -> np.ndarray:
 
 
 def saved_steps(directory: str | PathLike[str]) -> list[int]:
-    """Those of the complete checkpoints: orbax gives a folder its plain name last."""
+    """List the steps of the complete checkpoints. orbax gives a folder its plain name last."""
     return sorted(int(path.name) for path in local_path(directory).glob("*") if path.name.isdigit())
 
 
@@ -156,7 +156,7 @@ def _rankings(folder: Path) -> dict[int, list[int]]:
 
 
 def load(directory: str | PathLike[str], *, best: bool = False) -> Checkpoint:
-    """The latest checkpoint that is whole, or the best."""
+    """Read the latest checkpoint that is whole, or the best."""
     folder = local_path(directory)
     if not (steps := saved_steps(folder)[::-1]):
         raise InputError(f"{directory} holds no checkpoint.")
@@ -171,7 +171,7 @@ def load(directory: str | PathLike[str], *, best: bool = False) -> Checkpoint:
 
 
 def set_aside_if_damaged(directory: Path, step: int) -> bool:
-    """Frees the step's name for a run that resumed from an earlier one, and deletes nothing."""
+    """Rename a damaged checkpoint, so that a run which resumed from an earlier one can save there."""
     try:
         _read(path := directory / str(step))
     except DamagedError:
@@ -205,7 +205,7 @@ def _read(path: Path) -> Checkpoint:
 
 
 def _read_every_value(arrays: Path) -> None:
-    """orbax reads them side by side, and after one error prints a traceback for each read under way."""
+    """Read the values one by one. After an error, orbax would print a traceback for each of them."""
     import tensorstore
 
     store = tensorstore.KvStore.open(
@@ -216,7 +216,7 @@ def _read_every_value(arrays: Path) -> None:
 
 
 def _checksum(arrays: Iterable[np.ndarray]) -> int:
-    """tensorstore does not check the values that it reads."""
+    """Take a checksum of the arrays, since tensorstore does not check the values that it reads."""
     checksum = 0
     for array in arrays:
         checksum = zlib.crc32(array.tobytes(), checksum)

@@ -39,7 +39,7 @@ class _Game(NamedTuple):
 
 
 def by_run(policy: Policy, runs: int) -> list[Policy]:
-    """The arrays of several seeds' policy lead with their axis, and those of a lone one do not."""
+    """Split a policy by run. Several seeds' arrays lead with their axis, and a lone one's do not."""
     return [policy] if runs == 1 else [jax.tree.map(itemgetter(run), policy) for run in range(runs)]
 
 
@@ -52,7 +52,7 @@ def play_episodes(
     deterministic: bool,
     max_steps: int,
 ) -> Packet:
-    """One episode in each env, so that short episodes are not favoured."""
+    """Play one episode in each env, so that short episodes are not favoured."""
     reset_key, play_key = jax.random.split(key)
 
     def play_step(game: _Game, _: None) -> tuple[_Game, Rollout]:

@@ -42,20 +42,20 @@ class Training(Protocol):
         """Whether no update follows, for any reason."""
 
     def due(self, every_steps: int) -> bool:
-        """Whether a multiple of `every_steps` was passed since the last call, or training is complete."""
+        """Say whether a multiple of `every_steps` was passed since the last call, or training is over."""
 
     def over_seeds(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
         """Compile `function(policy, seed, ...)` into one of `(...)` that runs it for each seed's policy."""
 
     def snapshot(self) -> Checkpoint:
-        """All that a resume needs."""
+        """Collect all that a resume needs."""
 
 
 class TrainerCallback(Callback):
     _in_trainer = False
 
     def on_fit(self, training: Training) -> None:
-        """Before anything compiles: check the settings. An override calls this one too."""
+        """Check the settings before anything compiles. An override calls this one too."""
         self._in_trainer = True
 
     def on_start(self, reporter: Host) -> None:
@@ -63,7 +63,7 @@ class TrainerCallback(Callback):
             raise InputError(f"{type(self).__name__} works only with rollscope's Trainer.")
 
     def before_first_update(self, training: Training) -> None:
-        """At step 0, so not in a run that resumes from a checkpoint."""
+        """Act at step 0. A run that resumes from a checkpoint does not call this."""
 
     def after_report(self, training: Training) -> None:
-        """The device may still be at work: do anything slow inside `training.reporter.paused()`."""
+        """Act between two updates. Do anything slow inside `training.reporter.paused()`."""

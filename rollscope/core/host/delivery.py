@@ -83,7 +83,7 @@ class Delivery:
             channel.put(record, size)
 
     def send_diagnosis(self, text: str, step: int, group: str, level: int) -> None:
-        """Loggers get it when they close, after every record. If none prints it, it is logged at `level`."""
+        """Keep a summary for the loggers until they close. If none prints it, log it at `level`."""
         if not any(channel.shows_diagnosis for channel in self._channels):
             log.log(level, "%s", text)
         for channel in self._channels:
@@ -120,7 +120,7 @@ class Delivery:
 
 
 def place_of(record: Record) -> str:
-    """The step, and the run where there are several, for a message."""
+    """Name the step, and the run where there are several, for a message."""
     seed = seed_of(record)
     parts = (f"step {record.step:,}", "" if seed is None else f"seed {seed}", record.group)
     return " of ".join(filter(None, parts))

@@ -28,7 +28,7 @@ class ExceptionWatch:
 
 
 def _exceptions() -> tuple[BaseException | None, ...]:
-    """The one under way, and the one that ended the program. At a prompt, an error ends nothing."""
+    """Give the exception under way, and the one that ended the program. At a prompt, none ends it."""
     return sys.exception(), None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 

@@ -19,7 +19,7 @@ _POINTS_OF_A_COMPILED_LOOP = 100
 
 
 def interval_for(updates: int) -> int:
-    """What `"auto"` means where the host has no say while the loop runs."""
+    """Choose the interval for `"auto"` where the host has no say while the loop runs."""
     return max(math.ceil(updates / _POINTS_OF_A_COMPILED_LOOP), 1)
 
 

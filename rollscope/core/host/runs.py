@@ -38,7 +38,7 @@ class Runs:
 
     @classmethod
     def of(cls, runs: Iterable[Settings]) -> Self:
-        """Runs that differ only in `seed`, or not at all, are a group."""
+        """Group the runs that differ only in `seed`, or not at all."""
         listed = (
             []
             if isinstance(runs, Mapping | str) or not isinstance(runs, Iterable)
@@ -67,7 +67,7 @@ class Runs:
         record.group, record.seed, record.settings = label.group, label.seed, label.settings
 
     def summaries(self, records: Sequence[Record]) -> Iterator[Record]:
-        """One for each group of several seeds, from the labelled records of one report."""
+        """Summarise each group of several seeds, from the labelled records of one report."""
         groups = defaultdict(list)
         for record in records:
             groups[record.group].append(record)
@@ -86,7 +86,7 @@ class RunsOfALoop:
     def of(
         self, records: Sequence[Record], shape: tuple[int, ...] | None, errors: list[BaseException]
     ) -> Runs:
-        """`shape` is None for a record that names no run. With a mismatch, runs are still kept, and apart."""
+        """Find the runs of these records. `shape` is None for a record that names no run."""
         if shape is None:
             unowned = records[0].step, records[0].scalars.keys()
             self._has_repeats |= bool(records[0].scalars) and unowned == self._unowned
@@ -126,7 +126,7 @@ class RunsOfALoop:
 
 
 def group_names(runs: Sequence[Settings]) -> list[str]:
-    """For each run, the settings that vary other than `seed`, such as `lr=0.001,gamma=0.9`."""
+    """Name each run by the settings that vary other than `seed`, such as `lr=0.001,gamma=0.9`."""
     flat = [{key: getattr(value, "__name__", value) for key, value in flattened(run, ".")} for run in runs]
     keys = dict.fromkeys(key for run in flat for key in run if key != "seed")
     varying = [key for key in keys if len({repr(run.get(key)) for run in flat}) > 1]
@@ -140,7 +140,7 @@ def group_names(runs: Sequence[Settings]) -> list[str]:
 
 
 def _seeds(group: Sequence[Settings]) -> Sequence[int | None]:
-    """Each run's `seed`, or its place in the group where that is no whole number."""
+    """Give each run's `seed`, or its place in the group where that is no whole number."""
     seeds = [seed for run in group if isinstance(seed := run.get("seed"), int)]
     if len(group) == 1:
         return [None]
@@ -153,7 +153,7 @@ def _seeds(group: Sequence[Settings]) -> Sequence[int | None]:
 
 
 def _simplest(value: object) -> object:
-    """An array's number as it was written: 0.001 in float32 would read 0.0010000000474974513."""
+    """Give an array's number as it was written. 0.001 in float32 would read 0.0010000000474974513."""
     if isinstance(value := unpacked(value), Mapping):
         return {str(key): _simplest(child) for key, child in value.items()}
     dtype = getattr(value, "dtype", None)

@@ -13,6 +13,6 @@ TELLING_PATHS = (*_OF_PPO, *_SHOWN_BY_ANY_LEARNER)
 
 
 def could_give(path: str, has: Callable[[str], bool]) -> bool:
-    """A loop that shows its actions or its own metrics, and nothing of PPO, is not asked for what PPO has."""
+    """Say whether a loop can be asked for a signal. One that shows it is not PPO is not asked for PPO's."""
     is_other = any(map(has, _SHOWN_BY_ANY_LEARNER)) and not any(map(has, _OF_PPO))
     return not (is_other and path in _OF_AN_ACTOR_CRITIC)

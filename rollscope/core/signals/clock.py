@@ -44,7 +44,7 @@ class Clock(struct.PyTreeNode):
         )
 
     def after_update(self, steps: int) -> Self:
-        """For a loop without rollouts. Nothing there says that the next minibatch is a first one."""
+        """End an update of a loop without rollouts, where nothing marks a first minibatch."""
         update = self.update + 1
         return self.replace(steps=self.steps + Counter.of(steps), update=update, learning_phases=update + 1)
 

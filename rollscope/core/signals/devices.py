@@ -16,7 +16,7 @@ Axes = tuple[str, ...]
 
 
 def bound_axes(names: Axes) -> Axes:
-    """All of them inside their maps, and none outside, where signals are global already."""
+    """Give all the axes inside their maps, and none outside, where signals are global already."""
     bound = tuple(filter(_is_bound, names))
     if bound != names and (around := dict.fromkeys((*bound, *get_abstract_mesh().manual_axes))):
         unbound = [name for name in names if name not in bound]
@@ -28,7 +28,7 @@ def bound_axes(names: Axes) -> Axes:
 
 
 def gathered(place: str, signal: Tree, axes: Axes) -> Tree:
-    """The same signal on every replica. Parameters and gradients are replicated, so one copy is taken."""
+    """Join a signal from all replicas. Parameters and gradients are the same on each, so they stay."""
     if place in ("params", "optimizer") or not axes:
         return signal
     if isinstance(signal, Minibatch):
@@ -40,7 +40,7 @@ def gathered(place: str, signal: Tree, axes: Axes) -> Tree:
 
 
 def replica_index(axes: Axes) -> jax.Array:
-    """It leaves out the axes of a `shard_map` that checks replication, which hands back one copy itself."""
+    """Number this replica. A `shard_map` that checks replication returns one copy, so it does not count."""
     copied = tuple(
         name
         for name in axes
@@ -63,7 +63,7 @@ for_any_seed.def_vmap(lambda size, batched, flags: (for_any_seed(flags.any(axis=
 
 
 def sharded_by_the_compiler(function: Callable[..., Tree]) -> Callable[..., Tree]:
-    """With explicit axes, each reshape would have to state its sharding. The results are replicated."""
+    """Let the compiler shard a function, so that no reshape has to state its sharding."""
 
     def call(*arguments: Tree) -> Tree:
         if not (explicit := get_abstract_mesh().explicit_axes):
@@ -95,7 +95,7 @@ def _joined(leaf: jax.Array, axis: int, axes: Axes) -> jax.Array | None:
 
 
 def _over(collective: Callable[..., jax.Array], values: jax.Array, axes: Axes) -> jax.Array:
-    """One axis at a time, since JAX cannot mix those of `vmap` and of devices in one call."""
+    """Apply a collective to one axis at a time, since JAX cannot mix those of `vmap` and of devices."""
     for name in axes:
         values = collective(values, name)
     return values

@@ -46,18 +46,18 @@ class Minibatch(struct.PyTreeNode):
 
 
 def any_valid(minibatch: Minibatch) -> Tree:
-    """Whether any sample counts, for each leaf of `valid`: the mask of what is a mean over samples."""
+    """Say for each leaf of `valid` whether any sample counts. That is the mask of a mean over samples."""
     return jax.tree.map(lambda part: jnp.asarray(part).astype(bool).any(), minibatch.valid)
 
 
 def is_taken(minibatch: Minibatch) -> jax.Array | None:
-    """Whether the step counts at all, where `valid` is one flag for the whole of it."""
+    """Say whether the step counts at all, where `valid` is one flag for the whole of it."""
     is_flag = isinstance(minibatch.valid, jax.Array) and minibatch.valid.ndim == 0
     return minibatch.valid.astype(bool) if is_flag else None
 
 
 def masked_mean(name: str, values: jax.Array, valid: Tree) -> jax.Array:
-    """Over the samples that count. A single number is a mean already."""
+    """Average the samples that count. A single number is a mean already."""
     values = values.astype(float)
     if values.ndim == 0 or values.size == 0:
         return values.mean()
@@ -69,7 +69,7 @@ def log_ratios(minibatch: Minibatch) -> dict[str, jax.Array]:
 
 
 def approx_kl(minibatch: Minibatch) -> dict[str, jax.Array]:
-    """mean(expm1(l) - l), by its series near zero, where the subtraction would cancel."""
+    """Compute mean(expm1(l) - l), by its series near zero, where the subtraction would cancel."""
 
     def divergence(x: jax.Array) -> jax.Array:
         return jnp.where(abs(x) < 0.03, x * x * (1 / 2 + x * (1 / 6 + x / 24)), jnp.expm1(x) - x)
@@ -80,7 +80,7 @@ def approx_kl(minibatch: Minibatch) -> dict[str, jax.Array]:
 
 
 def ratio_error(minibatch: Minibatch) -> jax.Array:
-    """The largest abs(r - 1)."""
+    """Find the largest abs(r - 1)."""
     errors = []
     for name, x in log_ratios(minibatch).items():
         counted = True if minibatch.valid is None else mask_for(name, x.shape, minibatch.valid)
@@ -95,7 +95,7 @@ def mean_entropy(minibatch: Minibatch) -> dict[str, jax.Array]:
 
 
 def values_and_targets(values: Tree, targets: Tree) -> dict[str, tuple[jax.Array, jax.Array]]:
-    """Matching leaves in one shape, so that `(4,)` against `(4, 1)` cannot broadcast to `(4, 4)`."""
+    """Pair values with targets in one shape, so that `(4,)` and `(4, 1)` cannot broadcast to `(4, 4)`."""
     firsts, seconds = named_arrays(values), named_arrays(targets)
     shapes = [{name: leaf.squeeze().shape for name, leaf in tree.items()} for tree in (firsts, seconds)]
     if shapes[0] != shapes[1]:

@@ -22,7 +22,7 @@ _MOST_ARRAYS = 16
 
 
 def named_parameters(params: Tree) -> OrderedDict[str, jax.Array]:
-    """The trainable arrays by path: batch statistics, counters and random keys are left out."""
+    """List the trainable arrays by path, without batch statistics, counters and random keys."""
     if isinstance(params, nnx.Module):
         params = nnx.state(params, nnx.Param)
     params = _without_collections(params)
@@ -39,7 +39,7 @@ def named_parameters(params: Tree) -> OrderedDict[str, jax.Array]:
 
 
 def _without_collections(node: Tree) -> Tree:
-    """Linen's `params` collection in place of each dict of collections, at any depth."""
+    """Replace each of linen's dicts of collections by its `params`, at any depth."""
     if isinstance(node, list | tuple) and not hasattr(node, "_fields"):
         return list(map(_without_collections, node))
     if not isinstance(node, Mapping) or isinstance(node, nnx.State | OrderedDict):
@@ -139,7 +139,7 @@ class GradientLog(struct.PyTreeNode):
         return self.replace(ring=ring, count=self.count + 1)
 
     def since(self, count: jax.Array) -> Gradients:
-        """The steps after the first `count`, oldest first."""
+        """Give the steps after the first `count`, oldest first."""
         size = self.ring.grad.shape[1]
         oldest = (self.count % size).astype(jnp.int32)
         ordered = jax.tree.map(lambda ring: jnp.roll(ring, -oldest, axis=1), self.ring)

@@ -53,7 +53,7 @@ class Rollout(struct.PyTreeNode):
 
     @classmethod
     def of(cls, transition: object, *, agents: int | Sequence[str] | None = None, **fields: Tree) -> Self:
-        """From a loop's own stacked transitions, by the usual names of their fields.
+        """Read a loop's own stacked transitions, by the usual names of their fields.
 
         >>> ones = jnp.ones((2, 1))
         >>> info = {"returned_episode_returns": 15 * ones, "coins": ones}
@@ -71,7 +71,7 @@ class Rollout(struct.PyTreeNode):
 
 
 def time_and_envs(rollout: Rollout) -> tuple[int, int]:
-    """The rollout's leading shape, which the fields that define episodes must share."""
+    """Give the rollout's leading shape, which the fields that define episodes must share."""
     shapes = {
         name: array.shape
         for field in (
@@ -95,14 +95,14 @@ def time_and_envs(rollout: Rollout) -> tuple[int, int]:
 
 
 def by_agent(flags: Tree) -> jax.Array:
-    """Flags as booleans shaped `[time, env, agent]`, with one agent where they speak for the env."""
+    """Shape flags as `[time, env, agent]` booleans, with one agent where they speak for the env."""
     leaves = named_arrays(flags)
     chosen = [leaves[WHOLE_ENV]] if WHOLE_ENV in leaves else leaves.values()
     return jnp.concatenate([leaf.astype(bool).reshape(*leaf.shape[:2], -1) for leaf in chosen], axis=-1)
 
 
 def mask_of(rollout: Rollout, field: str, leaf: jax.Array) -> Tree:
-    """`valid` for one array of a field. Its agent axis applies only to what each agent has by definition."""
+    """Give `valid` for one array of a field. What belongs to the env counts while any agent is valid."""
     of_the_env = field.endswith("_metrics") or (field == "obs" and leaf.ndim <= 3)
     if not of_the_env or all(part.ndim <= 2 for part in jax.tree.leaves(rollout.valid)):
         return rollout.valid
@@ -110,7 +110,7 @@ def mask_of(rollout: Rollout, field: str, leaf: jax.Array) -> Tree:
 
 
 def agent_flags(rollout: Rollout) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Done, cut short by a time limit, and valid: each `[time, env, agent]`."""
+    """Mark where each agent is done, truncated and valid, as `[time, env, agent]` arrays."""
     terminated = by_agent(rollout.terminated)
     truncated = jnp.zeros_like(terminated) if rollout.truncated is None else by_agent(rollout.truncated)
     if 1 not in (agents := {terminated.shape[-1], truncated.shape[-1]}) and len(agents) > 1:

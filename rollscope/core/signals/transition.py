@@ -32,7 +32,7 @@ _OF_THE_ENV = ("task_id", "abandoned", "is_success")
 def fields_of(
     transition: object, agents: int | Sequence[str] | None, given: Mapping[str, Tree]
 ) -> dict[str, Tree]:
-    """See `Rollout.of`."""
+    """Find the fields of a `Rollout` in a transition, as `Rollout.of` describes."""
     own = _entries(transition)
     info = own.get("info", own.get("infos"))
     info = dict(info) if isinstance(info, Mapping) else {}
@@ -84,7 +84,7 @@ def _terminated(flags: Mapping[str, Tree], truncated: Tree) -> Tree:
 
 
 def _without_flat_entries(info: Mapping[str, Tree], reward: Tree, *, warn: bool) -> dict[str, Tree]:
-    """JaxMARL's baselines flatten `info` by env and all else by agent, and nothing shows which was done."""
+    """Drop flat entries of `info`. JaxMARL's baselines flatten it by env and all else by agent."""
     actors = {leaf.shape[1:2] for leaf in jax.tree.leaves(reward)}
     flat = [name for name in info if any(leaf.shape[1:2] in actors for leaf in jax.tree.leaves(info[name]))]
     if warn and (scores := [name for name in flat if name in _SCORE]):
@@ -96,7 +96,7 @@ def _without_flat_entries(info: Mapping[str, Tree], reward: Tree, *, warn: bool)
 
 
 def _by_agent(fields: Mapping[str, Tree], agents: int | Sequence[str]) -> dict[str, Tree]:
-    """Dicts by agent, from arrays that are `[time, agent × env, ...]` or `[time, env, agent, ...]`."""
+    """Split arrays that are `[time, agent × env, ...]` or `[time, env, agent, ...]` into dicts by agent."""
     if isinstance(agents, Sequence):
         names = list(map(str, agents))
     else:

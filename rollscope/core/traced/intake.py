@@ -22,7 +22,7 @@ _ARGUMENTS = ("rollout", "minibatch", "params", "optimizer", "activations")
 
 
 def check_names(given: Collection[str], read: Collection[str]) -> None:
-    """A signal that no callback reads is a slip of the pen, or of no use."""
+    """Refuse a misspelt signal, and warn of one that no callback reads."""
     for name in sorted({*given} - {*_ARGUMENTS, *read}):
         if near := difflib.get_close_matches(name.lower(), {*_ARGUMENTS, *read} - {*given}, 1, 0.75):
             raise InputError(f"There is no signal called {name!r}. Did you mean {near[0]!r}?")
@@ -33,7 +33,7 @@ def check_names(given: Collection[str], read: Collection[str]) -> None:
 
 
 def traceable(signals: Mapping[str, Tree]) -> dict[str, Tree]:
-    """The signals as plain pytrees of arrays, which can cross `jit`."""
+    """Turn the signals into plain pytrees of arrays, which can cross `jit`."""
     signals = {place: signal for place, signal in signals.items() if signal is not None}
     for place, kind in (("rollout", Rollout), ("minibatch", Minibatch)):
         if place in signals and not isinstance(signals[place], kind):

@@ -75,7 +75,7 @@ class Member:
 
 
 def record_of(values: Mapping[str, object]) -> Record:
-    """Named values as a record, with each summary spread over its keys."""
+    """Make a record of named values, with each summary spread over its keys."""
     record = Record(step=0)
     for key, value in values.items():
         if _is_private(key) and not isinstance(value, Alarm | CheckState | StageState):
@@ -94,7 +94,7 @@ def _is_private(key: str) -> bool:
 
 
 def members_of(callbacks: Iterable[Callback]) -> dict[str, Member]:
-    """Presets replaced by their parts. Names are class names, numbered from the second of a kind."""
+    """Replace presets by their parts, and name each by its class, numbered from the second of a kind."""
     members: dict[str, Member] = {}
     seen: collections.Counter[str] = collections.Counter()
     for callback in callbacks:

@@ -75,7 +75,7 @@ class Monitor:
         }
 
     def init(self, *, step: int = 0, **examples: Tree) -> MonitorState:
-        """The first state. Give an example of every signal that `observe` will get.
+        """Make the first state from an example of every signal that `observe` will get.
 
         Only shapes and dtypes are read, so `jax.ShapeDtypeStruct` will do.
 
@@ -122,7 +122,7 @@ class Monitor:
         return self._drain[bool(force)](state)
 
     def decode(self, packet: Packet, errors: list[BaseException] | None = None) -> list[Record]:
-        """One record for each report and seed, from a packet that may be stacked, vmapped or both.
+        """Give a record for each report and seed of a packet, which may be stacked, vmapped or both.
 
         Args:
             errors: If given, a callback's exception is put here and the other callbacks' values are kept.
@@ -249,7 +249,7 @@ def _measure(
 
 
 def _strongly_typed(leaf: Tree) -> jax.Array:
-    """A Python number would change its type in the first step, and so compile the loop twice."""
+    """Fix a leaf's dtype. A Python number would change its type, and so compile the loop twice."""
     return jnp.asarray(leaf, jnp.result_type(leaf))
 
 

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def to_host(tree: T, receive: Callable[[T], None], replica_axes: Axes) -> None:
-    """Every array arrives with a leading axis for each map around this call, but for replicas' devices."""
+    """Send a tree to the host, with a leading axis for each map around this call but replicas' devices."""
 
     @custom_vmap
     def send(tree: T) -> tuple[()]:
@@ -58,7 +58,7 @@ class Numbers(struct.PyTreeNode):
         return cls(means, None if step is None else jnp.asarray(step), replica_index(axes))
 
     def by_run(self) -> tuple[list[dict[str, float]], int | None, tuple[int, ...]]:
-        """On the host: each run's values, the step, and the shape of the runs."""
+        """On the host, give each run's values, the step, and the shape of the runs."""
         copies = axes_of_change(np.asarray(self.replica))
         first = tuple(0 if axis in copies else slice(None) for axis in range(self.replica.ndim))
         shape = np.asarray(self.replica)[first].shape

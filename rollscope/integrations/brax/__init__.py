@@ -40,7 +40,7 @@ _KEYS = {
 def watch(
     train: Callable[Arguments, Result], loggers: Iterable[Logger], metrics: Metrics = BASIC
 ) -> Callable[Arguments, Result]:
-    """The same `ppo.train`, which also logs: `watch(ppo.train, loggers, ALL)(env, num_timesteps=...)`.
+    """Wrap `ppo.train` so that it also logs: `watch(ppo.train, loggers, ALL)(env, num_timesteps=...)`.
 
     Episodes and rollouts are reduced inside brax's compiled loop and stream out after each update. Losses
     and weights come at each of the `num_evals`. Your own `progress_fn` and other hooks are still called.
@@ -95,7 +95,7 @@ def _settings_of(given: Mapping[str, Any]) -> dict[str, object]:
 def _with_observed_env(
     given: Mapping[str, Any], default_wrap: Callable[..., Any], relay: Relay, schedule: Schedule
 ) -> dict[str, Any]:
-    """The arguments that put an `ObservedEnv` around the training env, and not around that of evaluation."""
+    """Give the arguments that put an `ObservedEnv` around the training env, and not that of evaluation."""
     env, wrap = given["environment"], given["wrap_env_fn"] or default_wrap
     if not given["wrap_env"]:
         return {"environment": ObservedEnv(env, relay, schedule), "eval_env": given["eval_env"] or env}

@@ -51,7 +51,7 @@ class Schedule:
 
     @classmethod
     def of(cls, given: Mapping[str, Any], report_every: Interval) -> Self:
-        """From the arguments of `ppo.train`."""
+        """Read the schedule from the arguments of `ppo.train`."""
         actions = given["batch_size"] * given["num_minibatches"] * given["unroll_length"]
         steps = actions * given["action_repeat"]
         epochs = max(given["num_evals"] - 1, 1) * max(given["num_resets_per_eval"], 1)
@@ -173,13 +173,13 @@ class ObservedEnv:
         self._before_reset = jax.tree.map(np.array, carry)
 
     def _restore(self, fresh: Carry) -> Carry:
-        """`reset` is not given the old state, so the carry comes back from the host."""
+        """Bring the carry back from the host, since `reset` is not given the old state."""
         return self._before_reset or fresh
 
 
 @contextmanager
 def observing_unrolls() -> Iterator[None]:
-    """brax has no hook between two env steps and the end of an epoch, so this wraps its `generate_unroll`."""
+    """Wrap brax's `generate_unroll`, since brax has no hook between an env step and an epoch's end."""
     from brax.training import acting
 
     unroll = acting.generate_unroll

@@ -29,7 +29,7 @@ __all__ = ["compute_metrics", "log_weight_stats", "watch"]
 def watch(
     train: Callable[Arguments, Result], loggers: Iterable[Logger], metrics: Metrics = BASIC
 ) -> Callable[Arguments, Result]:
-    """The same `train_ppo`, which also logs: `watch(train_ppo, loggers, ALL)(env, networks, config)`.
+    """Wrap `train_ppo` so that it also logs: `watch(train_ppo, loggers, ALL)(env, networks, config)`.
 
     The level's flags are added to those of `config.ppo.logging_level`. Your own `log_fn` is still called.
     Training episodes cost one small transfer to the host at each step of the batch of envs.
@@ -60,7 +60,7 @@ def compute_metrics(
     logging_level: enum.Flag | str,
     percentile_levels: Iterable[float] | None = None,
 ) -> dict[str, jax.Array]:
-    """nnx-ppo's function of this name, over finite values only and with means beside the percentiles.
+    """Compute what nnx-ppo's function of this name does, over finite values only and with means.
 
     It is jittable. Under `jit` keys cannot depend on data, so each array's `nonfinite` is there even at 0.
 
@@ -108,7 +108,7 @@ def _described(trees: Mapping[str, Any], percentiles: Iterable[float] | None) ->
 
 
 def _as_level(flags: enum.Flag | str) -> Level:
-    """nnx-ppo's flags have the same names as ours, but other values."""
+    """Convert nnx-ppo's flags, which have the same names as ours but other values."""
     if isinstance(flags, str):
         return Level(flags)
     if not isinstance(flags, enum.Flag):

@@ -42,7 +42,7 @@ class TappedEnv:
         return state
 
     def take_rollout(self) -> Rollout | None:
-        """The steps since the last call."""
+        """Take the steps since the last call."""
         jax.effects_barrier()
         steps, self._steps = self._steps, []
         if not steps:
@@ -55,7 +55,7 @@ class TappedEnv:
         return Rollout(terminated=terminated, truncated=truncated, valid=self._whole(done), **fields)
 
     def _whole(self, done: np.ndarray) -> np.ndarray | None:
-        """The steps of episodes whose start was seen."""
+        """Mark the steps of episodes whose start was seen."""
         if self._seen_an_end is None:
             return None
         valid = self._seen_an_end | (done.cumsum(axis=0) - done > 0)

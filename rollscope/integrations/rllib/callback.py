@@ -64,7 +64,7 @@ class ResultCallback(RLlibCallback):
 
 
 def _take_episodes(runners: dict[str, Any]) -> list[Episode]:
-    """Taken out of the result, so that they do not fill RLlib's own logs."""
+    """Take the episodes out of the result, so that they do not fill RLlib's own logs."""
     found = runners.pop(EPISODES_KEY, None)
     if isinstance(found, Mapping):  # Ray unwraps a list of one
         found = [found]

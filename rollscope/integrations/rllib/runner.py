@@ -8,7 +8,7 @@ EPISODES_KEY = "rollscope_episodes"
 
 
 def send_episode(*, episode: Any, prev_episode_chunks: Sequence[Any], metrics_logger: Any, **_: Any) -> None:
-    """An `on_episode_end` callback that sends the fields of an `Episode` to the driver, unreduced."""
+    """Send the fields of an `Episode` to the driver, unreduced. This is an `on_episode_end` callback."""
     chunks = [*prev_episode_chunks, episode]  # `episode` holds only what came after the last rollout
     returns: defaultdict[str, float] = defaultdict(float)
     policies = {}

@@ -74,7 +74,7 @@ def summarize_episodes(
 def collect_episodes(
     workers: Any, remote_worker_ids: list[int] | None = None, timeout_seconds: float = 180
 ) -> list[Any]:
-    """The episodes that ended since the last call, from the local worker and those that answer in time.
+    """Collect the episodes since the last call, from the local worker and those that answer in time.
 
     Args:
         workers: An `EnvRunnerGroup` of RLlib's old API stack.
@@ -104,13 +104,13 @@ def collect_metrics(
     timeout_seconds: float = 180,
     keep_custom_metrics: bool = False,
 ) -> dict[str, Any]:
-    """`summarize_episodes` of what `collect_episodes` finds."""
+    """Summarise the episodes that `collect_episodes` finds."""
     episodes = collect_episodes(workers, remote_worker_ids, timeout_seconds)
     return summarize_episodes(episodes, keep_custom_metrics=keep_custom_metrics)
 
 
 def get_learner_stats(grad_info: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The `learner_stats` entry of a learner's result, or that of each policy which has one.
+    """Give the `learner_stats` entry of a learner's result, or that of each policy which has one.
 
     >>> get_learner_stats({"left": {"learner_stats": {"vf_loss": 0.5}}, "batch_count": 2})
     {'left': {'vf_loss': 0.5}}

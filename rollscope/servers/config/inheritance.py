@@ -77,7 +77,7 @@ class _Expander:
 
 
 def _merged(base: Json, own: Json, written: Json) -> Json:
-    """`own` over `base`, less the inherited keys that `written` deletes at any depth."""
+    """Merge `own` over `base`, less the inherited keys that `written` deletes at any depth."""
     if not (isinstance(base, dict) and isinstance(own, dict)):
         return base if own == MISSING else own
     written = written if isinstance(written, dict) else {}

@@ -103,7 +103,7 @@ def defines_server(value: Json) -> bool:
 
 
 def _looks_like_server(value: Json) -> bool:
-    """True for a misspelt type too, which would otherwise pass as a setting and never start."""
+    """Say whether an entry is a server, even with a misspelt type, which would pass as a setting."""
     return defines_server(value) or (isinstance(value, dict) and any(map(_resembles_type, value)))
 
 

@@ -46,7 +46,7 @@ def merge_sources(arguments: Sequence[str]) -> tuple[dict[str, Any], list[Path]]
 
 
 def search_roots(files: Sequence[Path]) -> list[Path]:
-    """Where a relative path is looked up. One of the folders above a file of Gym's is its checkout."""
+    """List where a relative path is looked up. One of the folders above a file of Gym's is its checkout."""
     extra = [Path(root) for root in os.environ.get("NEMO_GYM_EXTRA_ROOTS", "").split(os.pathsep) if root]
     return [*extra, Path.cwd(), *(parent for file in files for parent in file.resolve().parents)]
 
@@ -83,7 +83,7 @@ class _File:
 
 
 def _with_includes(named: Sequence[Path]) -> list[_File]:
-    """A file that is pulled in twice is merged once, at its shallowest place, as in Gym."""
+    """Merge a file with those that it includes. One that comes twice counts at its shallowest place."""
     roots = [_File.read(path) for path in named]
     queue, seen = roots.copy(), {file.identity for file in roots}
     for file in queue:
@@ -148,7 +148,7 @@ def _key_of(override: str) -> str:
 
 
 def _as_yaml(value: str) -> str:
-    """Hydra's `{a:1}` needs a space after the colon: YAML would read a key `a:1` with no value."""
+    """Respell Hydra's `{a:1}` with a space after the colon, since YAML would read a key `a:1`."""
     if not value.startswith(("{", "[")):
         return value
     yaml.compose(value)  # raises on a depth at which OmegaConf's parser, which is in C, would crash

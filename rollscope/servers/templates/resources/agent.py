@@ -62,7 +62,7 @@ if __name__ == "__main__":
     connections = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=None))
 
     def new_session() -> httpx.AsyncClient:
-        """A session is a cookie, so each rollout needs a client of its own. They share the connections."""
+        """Make a client for one rollout, since a session is a cookie. Clients share the connections."""
         return httpx.AsyncClient(transport=connections, base_url=url, timeout=600)
 
     app = create_app(

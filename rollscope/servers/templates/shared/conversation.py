@@ -158,7 +158,7 @@ def _nested(tool: Json) -> Json:
 
 
 def _finished_choice(completion: Json) -> Json:
-    """An endpoint may answer 200 and still have failed. Its half of a reply must not be scored."""
+    """Give the reply's choice, unless the endpoint failed midway, as it may even with status 200."""
     choice = (completion.get("choices") or [{}])[0]
     if error := completion.get("error") or choice.get("error"):
         raise RolloutError(f"the model failed: {error}")

@@ -30,7 +30,7 @@ async def guess(request: Request) -> JSONResponse:
 
 
 def _random_call(tool: Json) -> Json:
-    """Every argument is a whole number, within its schema's limits."""
+    """Make a call whose arguments are whole numbers within their schema's limits."""
     arguments = {
         name: random.randint(int(schema.get("minimum", 0)), int(schema.get("maximum", 9)))
         for name, schema in tool.get("parameters", {}).get("properties", {}).items()

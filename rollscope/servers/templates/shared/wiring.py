@@ -15,7 +15,7 @@ def read_config() -> Json:
 
 
 def settings_of(config: Json, instance: str | None = None) -> Json:
-    """An instance's settings stand under its type and its folder. By default they are this server's own."""
+    """Find an instance's settings under its type and its folder. By default they are this server's own."""
     (folders,) = config[instance or os.environ["ROLLSCOPE_SERVER"]].values()
     (settings,) = folders.values()
     return settings
@@ -31,7 +31,7 @@ def url_of(config: Json, reference: Json) -> httpx.URL:
 
 
 def connect_to_model(config: Json, settings: Json) -> httpx.AsyncClient:
-    """A client for `base_url`, or without one for the instance that `model_server` names."""
+    """Make a client for `base_url`, or without one for the instance that `model_server` names."""
     url = httpx.URL(settings["base_url"] or url_of(config, settings["model_server"]).join("/v1"))
     return httpx.AsyncClient(
         base_url=url,
