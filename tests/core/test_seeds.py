@@ -128,5 +128,5 @@ def test_the_scoreboard_gives_no_score_from_a_part_of_the_seeds_or_of_the_steps(
 
 if __name__ == "__main__":
     for name in SHAPES:
-        cells = (f"{coverage(name, n, 20_000):.0%}, {coverage_across_envs(name, n, 1000):.0%}" for n in SEEDS)
+        cells = (f"{coverage(name, n, 20_000):.0%}, {coverage_across_envs(name, n, 400):.0%}" for n in SEEDS)
         print(f"| {name} | {' | '.join(cells)} |")
