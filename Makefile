@@ -4,7 +4,7 @@ UV := $(BIN)/uv
 PYTEST := -m pytest -q
 DEMO_DIR ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test test-slow test-all lint format bench constraints clean
+.PHONY: install demo test test-slow test-all lint format docs bench constraints clean
 
 install: .venv/.installed
 
@@ -38,6 +38,10 @@ lint: install
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+docs: install
+	$(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt --group docs
+	$(BIN)/mkdocs build
 
 bench: install
 	$(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt --group bench
@@ -75,7 +79,7 @@ test-%: .venv-%/.installed
 	touch $@
 
 constraints: | $(UV)
-	$(UV) pip compile --quiet pyproject.toml --python-version 3.11 --no-header --no-annotate --group dev --group bench \
+	$(UV) pip compile --quiet pyproject.toml --python-version 3.11 --no-header --no-annotate --group dev --group docs --group bench \
 		$(addprefix --extra ,tensorboard plot workspace mlflow viewer servers parquet gymnasium nnx-ppo) --output-file constraints.txt
 
 clean:

@@ -33,7 +33,8 @@ class MetricsCallback(Preset):
         percentiles: From 0 to 100, for every array.
         histograms: Whether every array also gives a histogram.
         report_every: Updates for each report, or `"auto"` for as many as keep reports to about 1% of the
-            run's time and under wandb's advised rate. See docs/keys.md for what a report covers.
+            run's time and under wandb's advised rate. Arrays that are only shown then come from the
+            reported update.
         include: Glob patterns. Only keys that match one are logged.
         exclude: Glob patterns of keys that are not logged.
         layer_filter: Glob patterns of the paths that `LAYERS` covers.
