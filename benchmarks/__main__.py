@@ -13,6 +13,7 @@ NAMES = (
     "growth",
     "loading",
     "profile_speed",
+    "grpo_speed",
     "diagnosis",
 )
 

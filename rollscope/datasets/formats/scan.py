@@ -25,14 +25,13 @@ from rollscope.datasets.read.files import FileChangedError, is_regular, total_by
 from rollscope.datasets.read.lines import Chunk, Line, Progress, chunks_in_span, is_plain, lines_in
 from rollscope.datasets.read.rows import BadLines, read_rows
 
-SPAN_BYTES = 8 * 2**20
+SPAN_BYTES = 16 * 2**20
 """A file is cut in the same places for any number of workers, so the result is the same to the last bit."""
 
 _SPAN_ROWS = 20_000  # a batch of very short rows is larger in memory than on disk
 _ROWS_OF_TASKS = 200
 _OUTCOMES = {"reward", "score", "response", "output", "completion", "choices", "traces", "_ng_failure_class"}
 _MOST_WORKERS = 8
-_SPANS_PER_WORKER = 2  # fewer do not repay starting a process
 
 
 class _Span(NamedTuple):
@@ -138,7 +137,7 @@ class Scanner:
             # A spawned process runs the caller's script again, so that is done only when asked for.
             workers = available_workers() if _can_fork() else 1
         size = sum(span.end - span.start for span in spans)
-        if (workers := min(workers, size // (SPAN_BYTES * _SPANS_PER_WORKER))) > 1 and self._by_offset:
+        if (workers := min(workers, size // SPAN_BYTES)) > 1 and self._by_offset:
             batches = _in_processes(spans, self._keys, workers)
         else:
             batches = (self._reader.read(chunks_in_span(*span), by_offset=self._by_offset) for span in spans)
@@ -176,7 +175,7 @@ def _read_stream(path: str, reader: RolloutReader, progress: Progress | None) ->
 
 
 def _spans_of(path: str, cursor: Cursor) -> list[_Span]:
-    size, sample = cursor.end, SPAN_BYTES // 32
+    size, sample = cursor.end, SPAN_BYTES // 64
     rows = sum(len(chunk.lines) for chunk in chunks_in_span(path, 0, sample))
     length = min(SPAN_BYTES, _SPAN_ROWS * sample // max(rows, 1))
     return [_Span(path, start, min(start + length, size)) for start in range(cursor.start, size, length)]

@@ -7,7 +7,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, count
+from itertools import count
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -74,19 +74,24 @@ def is_parquet(path: str) -> bool:
 
 def chunks_in_span(path: str, start: int, end: int) -> Iterator[Chunk]:
     """Yield the lines of a plain file that begin in `[start, end)`, numbered from 1."""
-    with _open(path, io.DEFAULT_BUFFER_SIZE) as file:
-        if start:  # a line that began earlier belongs to the span before
-            file.seek(start - 1)
-            file.readline(end - start + 1)
-        number = 1
-        while (offset := file.tell()) < end and (block := file.read(min(_BUFFER_BYTES, end - offset))):
-            lines = io.BytesIO(block).readlines()
-            offsets = list(accumulate(map(len, lines[:-1]), initial=offset))
-            rest = b"" if block.endswith(b"\n") else file.readline(MAX_LINE_BYTES)
-            last = _within_limit(lines.pop() + rest)
-            while rest and not rest.endswith(b"\n") and isinstance(last, RowError):
-                rest = file.readline(_BUFFER_BYTES)
-            yield Chunk(range(number, number := number + len(offsets)), offsets, [*lines, last])
+    with _open(path) as file:
+        if offset := start:  # a line that began earlier belongs to the span before
+            file.seek(offset - 1)
+            offset += len(file.readline(end - offset + 1)) - 1
+        number, readline, limit = 1, file.readline, MAX_LINE_BYTES + 1
+        while True:
+            offsets, lines, stop = [], list[bytes | RowError](), min(offset + _BUFFER_BYTES, end)
+            while offset < stop and (line := readline(limit)):
+                offsets.append(offset)
+                lines.append(line)
+                offset += len(line)
+            if not lines:
+                return
+            if len(line) == limit:
+                lines[-1] = RowError(_TOO_LONG)
+                while line and not line.endswith(b"\n"):
+                    offset += len(line := readline(_BUFFER_BYTES))
+            yield Chunk(range(number, number := number + len(lines)), offsets, lines)
 
 
 def lines_in(path: str, progress: Progress | None = None) -> Iterator[Line]:
@@ -99,7 +104,7 @@ def lines_in(path: str, progress: Progress | None = None) -> Iterator[Line]:
         if progress and position > done:
             progress(position - done)
             done = position
-        yield number, position, _within_limit(line)
+        yield number, position, RowError(_TOO_LONG) if _is_too_long(line) else line
     if progress and is_regular(path):
         progress(Path(path).stat().st_size - done)
 
@@ -178,15 +183,15 @@ def _objects(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
         number += buffer.count("\n", start, at)
 
 
-def _within_limit(line: bytes | RowError) -> bytes | RowError:
-    return RowError(_TOO_LONG) if isinstance(line, bytes) and len(line) > MAX_LINE_BYTES else line
+def _is_too_long(line: bytes | RowError) -> bool:
+    return isinstance(line, bytes) and len(line) > MAX_LINE_BYTES
 
 
-def _open(path: str, buffer_bytes: int = _BUFFER_BYTES) -> io.BufferedReader:
+def _open(path: str) -> io.BufferedReader:
     if path == STDIN:
         return io.BufferedReader(sys.stdin.buffer, _BUFFER_BYTES)  # type: ignore[arg-type,type-var]
     try:
-        return Path(path).open("rb", buffering=buffer_bytes)  # type: ignore[return-value]
+        return Path(path).open("rb", buffering=_BUFFER_BYTES)  # type: ignore[return-value]
     except IsADirectoryError:
         raise InputError(f"{path} is a folder. Name a JSONL or Parquet file.") from None
     except OSError as error:
