@@ -58,11 +58,14 @@ def train(
     _check_folder(logdir, resume, is_over_envs=bool(by_env))
     for each in by_env.values():
         each.make_env()  # so that a mistake in the last shows before the first has trained
+    statuses: list[int] = []
     try:
-        statuses = [
-            _train(own, logdir / name, {logdir: options, logdir / name: own}, resume, allowed)
-            for name, own in (by_env or {"": options}).items()
-        ]
+        for name, own in (by_env or {"": options}).items():
+            if by_env:
+                print(f"Env {len(statuses) + 1} of {len(by_env)}: {own.env}", flush=True)
+            statuses.append(
+                _train(own, logdir / name, {logdir: options, logdir / name: own}, resume, allowed)
+            )
     except (KeyboardInterrupt, SystemExit):
         secrets = "".join(f" --env-option {key}=..." for key in options.secret_options())
         print(f"Stopped. To go on: rollscope train --resume --logdir {shlex.quote(str(logdir))}{secrets}")
