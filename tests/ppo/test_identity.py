@@ -181,7 +181,8 @@ class Raises(Callback):
             raise self.error
 
 
-def test_a_callbacks_exception_leaves_a_checkpoint_that_the_logs_reach(tmp_path):
+@pytest.mark.parametrize("error", [ZeroDivisionError, SystemExit])
+def test_a_callbacks_exception_leaves_a_checkpoint_that_the_logs_reach(tmp_path, error):
     def fit(folder, error=None):
         callbacks = [MetricsCallback("losses"), CheckpointCallback(folder / "c"), Raises(error)]
         loggers = [JsonlLogger(folder / "m.jsonl")]
@@ -189,8 +190,8 @@ def test_a_callbacks_exception_leaves_a_checkpoint_that_the_logs_reach(tmp_path)
             resume=folder / "c"
         )
 
-    with pytest.raises(ZeroDivisionError):
-        fit(tmp_path / "broken", ZeroDivisionError)
+    with pytest.raises(error):
+        fit(tmp_path / "broken", error)
     (saved,) = checkpoint_store.saved_steps(tmp_path / "broken/c")
     assert 256 <= saved == read_jsonl(tmp_path / "broken/m.jsonl")[-1].step < 768
     resumed, unbroken = (fit(tmp_path / name) for name in ("broken", "unbroken"))
