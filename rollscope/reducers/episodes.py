@@ -98,14 +98,13 @@ def advance(
         return jax.tree.map(lambda array: jnp.where(over, 0, array), state), (total, state[1][0])
 
     start = (episodes.sums[0], episodes.errors[0]), (episodes.sums[1], episodes.errors[1])
-    state, (totals, counts) = lax.scan(
-        step, start, (values.swapaxes(0, 1), counted.swapaxes(0, 1), ended | abandoned)
-    )
-    totals = jnp.where(
-        (counts > 0) | (kinds == "sum"), totals / jnp.where(kinds == "mean", counts, 1), jnp.nan
-    )
-    sums, errors = map(jnp.stack, zip(*state, strict=True))
-    return OpenEpisodes(sums, errors, finished), ended & ~abandoned, totals.swapaxes(0, 1)
+    steps: tuple[jax.Array, ...] = (values.swapaxes(0, 1), counted.swapaxes(0, 1), ended | abandoned)
+    state, history = lax.scan(step, start, steps)
+    totals, counts = history
+    reduced = totals / jnp.where(kinds == "mean", counts, 1)
+    reduced = jnp.where((counts > 0) | (kinds == "sum"), reduced, jnp.nan)
+    sums, errors = (jnp.stack([state[0][part], state[1][part]]) for part in range(2))
+    return OpenEpisodes(sums, errors, finished), ended & ~abandoned, reduced.swapaxes(0, 1)
 
 
 def _added(earlier: Pair, value: jax.Array | int, counted: jax.Array) -> Pair:

@@ -157,5 +157,17 @@ def test_the_last_and_the_best_are_kept_and_early_stopping_remembers(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, best, second)
 
 
+@pytest.mark.heavy
+def test_scores_of_another_key_are_not_ranked_together(tmp_path):
+    for updates, key in ((1, "episode/total"), (2, "learning_rate")):
+        callbacks = (
+            MetricsCallback("episodes,losses"),
+            CheckpointCallback(tmp_path, keep_last=1, best_key=key),
+        )
+        train(*callbacks, config=tiny_config(updates, learning_rate_schedule="constant"), resume=tmp_path)
+    assert checkpoint_store.load(tmp_path, best=True).meta["updates"] == 2
+    assert checkpoint_store.saved_steps(tmp_path) == [128, 256]
+
+
 if __name__ == "__main__":
     fit(sys.argv[1], kill=int(sys.argv[2]))

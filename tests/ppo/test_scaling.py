@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from tests.callbacks.test_audits import steps
+from tests.callbacks.test_samples import steps
 
 from rollscope import ALL, Callback, MetricsCallback, Minibatch, Monitor, Reporter, Rollout, Trainer
 from rollscope.callbacks import CheckpointCallback, EvalCallback

@@ -52,6 +52,7 @@ class CheckpointCallback(TrainerCallback):
         self._every = None if every_steps is None else checked_count("every_steps", every_steps)
         self._keep = checked_count("keep_last", keep_last)
         self._watcher = KeyWatcher(best_key, mode) if best_key else None
+        self._scored_by = f"{mode} {best_key}"
         self._score: float | None = None
         self._training: Training | None = None
         self._tried_step = 0
@@ -109,7 +110,9 @@ class CheckpointCallback(TrainerCallback):
             log.warning("No checkpoint at step %d: the parameters are not finite.", training.step)
             return
         try:
-            checkpoint_store.save(self.directory, training.step, training.snapshot(), self._score, self._keep)
+            snapshot = training.snapshot()
+            snapshot.meta["scored_by"] = self._scored_by
+            checkpoint_store.save(self.directory, training.step, snapshot, self._score, self._keep)
             self.failed = False
         except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
             log.error(

@@ -108,18 +108,16 @@ def saved_steps(directory: str | PathLike[str]) -> list[int]:
 def save(
     directory: str | PathLike[str], step: int, checkpoint: Checkpoint, score: float | None, keep: int
 ) -> None:
-    """Write a checkpoint, then delete all but the last `keep` and the best of each env."""
+    """Write a checkpoint, then delete all but the last `keep` and the best of each ranking."""
     import orbax.checkpoint as ocp  # it takes seconds, which a run without checkpoints is spared
 
     folder, arrays = local_path(directory), checkpoint.arrays
     about = {"format_version": FORMAT_VERSION, "names": list(arrays), "checksum": _checksum(arrays.values())}
-    env_changes = checkpoint.meta.get("env_changes", 0)
+    basis = {name: checkpoint.meta[name] for name in ("env_changes", "scored_by") if name in checkpoint.meta}
     contents = ocp.args.Composite(
         arrays=ocp.args.PyTreeSave(list(arrays.values())),
         meta=ocp.args.JsonSave({**checkpoint.meta, **about}),
-        metrics=ocp.args.JsonSave(
-            {"score": _UNSCORED if score is None else score, "env_changes": env_changes}
-        ),
+        metrics=ocp.args.JsonSave({"score": _UNSCORED if score is None else score, **basis}),
     )
     handler = ocp.CompositeCheckpointHandler("arrays", "meta", metrics=ocp.JsonCheckpointHandler("metrics"))
     with ocp.Checkpointer(handler) as checkpointer:
@@ -132,16 +130,17 @@ def save(
 
 def _prune(folder: Path, keep: int) -> None:
     steps = saved_steps(folder)
-    for step in set(steps[:-keep]) - {ranked[0] for ranked in _rankings(folder).values() if ranked}:
+    for step in set(steps[:-keep]) - {ranked[0] for ranked in _rankings(folder) if ranked}:
         (folder / str(step)).rename(folder / f"{step}.{time.time_ns()}.pruned")  # a kill leaves no half
     for pattern in _LEFTOVERS:
         for leftover in folder.glob(pattern):
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _rankings(folder: Path) -> dict[int, list[int]]:
-    """Rank the steps that have a score, best first, for each env in turn that the run has trained in."""
-    scores: dict[int, dict[int, float]] = {}
+def _rankings(folder: Path) -> list[list[int]]:
+    """Rank the steps that have a score, best first, for each env and key in turn, from the latest."""
+    scores: dict[tuple[int, str | None], dict[int, float]] = {}
+    key = None
     for step in reversed(saved_steps(folder)):  # the later one wins a tie
         try:
             metrics = json.loads((folder / f"{step}/metrics/metrics").read_bytes())
@@ -149,10 +148,11 @@ def _rankings(folder: Path) -> dict[int, list[int]]:
         except (FileNotFoundError, KeyError, TypeError, ValueError):
             log.warning("The checkpoint %s has lost its score.", folder / str(step))
             continue
-        of_env = scores.setdefault(metrics.get("env_changes", 0), {})
+        key = metrics.get("scored_by", key)  # earlier formats do not say
+        comparable = scores.setdefault((metrics.get("env_changes", 0), key), {})
         if score > _UNSCORED:
-            of_env[step] = score
-    return {env: sorted(own, key=own.__getitem__, reverse=True) for env, own in scores.items()}
+            comparable[step] = score
+    return [sorted(own, key=own.__getitem__, reverse=True) for own in scores.values()]
 
 
 def load(directory: str | PathLike[str], *, best: bool = False) -> Checkpoint:
@@ -160,7 +160,7 @@ def load(directory: str | PathLike[str], *, best: bool = False) -> Checkpoint:
     folder = local_path(directory)
     if not (steps := saved_steps(folder)[::-1]):
         raise InputError(f"{directory} holds no checkpoint.")
-    if best and not (steps := max(_rankings(folder).items(), default=(0, []))[1]):
+    if best and not (steps := next(iter(_rankings(folder)), [])):
         raise InputError(f"No checkpoint in {directory} has a score, so none is the best.")
     for step, next_choice in zip(steps, steps[1:], strict=False):  # noqa: RUF007
         try:
