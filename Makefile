@@ -52,7 +52,7 @@ bench: install
 TESTS_envs := $(foreach name,gymnax brax playground jaxmarl,tests/envs/test_$(name).py)
 TESTS_ray := tests/envs/test_ray.py tests/servers/test_ray.py
 TESTS_brax := tests/integrations/test_brax.py
-TESTS_sb3 := tests/integrations/test_sb3.py
+TESTS_sb3 := $(foreach name,sb3 torch rsl_rl,tests/integrations/test_$(name).py)
 TESTS_rllib := tests/integrations/test_rllib.py
 ELSEWHERE := $(addprefix --ignore ,$(TESTS_envs) $(TESTS_ray) $(TESTS_brax) $(TESTS_sb3) $(TESTS_rllib))
 # What leans on JAX's transforms, its compiler or flax, and so may break with their versions.

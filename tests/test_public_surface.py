@@ -20,7 +20,10 @@ PINNED = Path(__file__).with_name("public_surface.txt")
 MODULES = (
     "",
     *(".callbacks", ".datasets", ".envs", ".loggers", ".ppo.distributions"),
-    *(f".integrations.{name}" for name in ("brax", "nnx_ppo", "optax", "rllib", "sb3", "scan")),
+    *(
+        f".integrations.{name}"
+        for name in ("brax", "nnx_ppo", "optax", "rllib", "rsl_rl", "sb3", "scan", "torch")
+    ),
 )
 
 

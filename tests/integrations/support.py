@@ -1,4 +1,4 @@
-"""What the tests of all four integrations check in the same way."""
+"""What the tests of all integrations check in the same way."""
 
 import os
 import subprocess
@@ -17,7 +17,7 @@ KEYS = {
     Level.ACTOR_EXTRA: ["loglikelihood/mean", "policy/entropy/mean", "policy/first_ratio_error"],
     Level.CRITIC_EXTRA: ["losses/predicted_value/mean", "losses/critic_R^2/mean", "critic/bias"],
     Level.ROLLOUT_STATS: ["rollout_batch/reward/mean", "rollout_batch/action/std", "rollout_batch/done_rate"],
-    Level.ROLLOUT_OBS: ["rollout_batch/obs/mean"],
+    Level.ROLLOUT_OBS: ["rollout_batch/obs*/mean"],
     Level.ENV_METRICS: ["env*", "env/*"],
     Level.NETWORK_METRICS: ["net/*"],
     Level.GRAD_NORM: ["grad_norm/mean"],

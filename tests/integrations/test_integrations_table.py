@@ -1,4 +1,4 @@
-"""What holds for all four integrations, with or without their libraries."""
+"""What holds for all integrations, with or without their libraries."""
 
 import importlib
 import re
@@ -17,6 +17,7 @@ COLUMNS = {
     "SB3": coverage.SB3_ON_POLICY,
     "SBX": coverage.SBX_ON_POLICY,
     "SB3, SBX off-policy": coverage.OFF_POLICY,
+    "RSL-RL": coverage.RSL_RL,
     "RLlib": coverage.RLLIB,
 }
 
@@ -47,6 +48,8 @@ def test_only_flags_that_were_asked_for_are_announced():
         ("brax", "brax", "brax"),
         ("nnx_ppo", "nnx_ppo", "nnx-ppo"),
         ("sb3", "stable_baselines3", "sb3"),
+        ("rsl_rl", "rsl_rl", "rsl-rl"),
+        ("torch", "torch", "torch"),
         ("rllib", "ray", "rllib"),
     ],
 )
@@ -55,4 +58,4 @@ def test_a_missing_library_says_what_to_install(module, library, extra, monkeypa
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(MissingExtraError, match=f"'{extra}' extra"):
-        importlib.import_module(f"rollscope.integrations.{module}").watch(None, [])
+        importlib.import_module(f"rollscope.integrations.{module}").watch(None, [], "basic")

@@ -26,12 +26,15 @@ def watch(
     """
     base = require("stable_baselines3.common.base_class", extra="sb3").BaseAlgorithm
     from rollscope.integrations.sb3.callback import UpdateCallback, with_callback
-    from rollscope.integrations.sb3.model import coverage_of
+    from rollscope.integrations.sb3.model import coverage_of, train_states
     from rollscope.integrations.sb3.settings import settings_of
+    from rollscope.integrations.torch.relay import keep_jax_off_the_gpu
 
     model: Any = getattr(learn, "__self__", None)
     if not isinstance(model, base) or learn != model.learn:
         raise InputError(f"`watch` takes `model.learn` of Stable-Baselines3 or SBX, not {learn!r}.")
+    if not train_states(model):
+        keep_jax_off_the_gpu()
     relay = Relay(loggers, metrics, coverage_of(model))
 
     @functools.wraps(learn)

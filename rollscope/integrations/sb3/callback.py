@@ -9,10 +9,11 @@ from stable_baselines3.common.logger import KVWriter
 
 from rollscope.core.levels import Level
 from rollscope.core.signals import Rollout
-from rollscope.integrations.sb3.model import GradientHooks, coverage_of, translated, weights_of
+from rollscope.integrations.sb3.model import coverage_of, translated, weights_of
 from rollscope.integrations.sb3.steps import EpisodeCounter, Steps, numbers_in
 from rollscope.integrations.shared.coverage import OFF_POLICY, SB3_ON_POLICY
 from rollscope.integrations.shared.relay import READS_PARAMS, Relay
+from rollscope.integrations.torch.network import Network
 
 OFF_POLICY_STEPS = 1024
 """Env steps that count as one update where the algorithm learns at almost every step."""
@@ -46,7 +47,7 @@ class UpdateCallback(BaseCallback):
         self._steps = Steps()
         self._estimates: dict[str, Any] | None = None  # the buffer's, once a rollout is complete
         self._dumped: dict[str, float] = {}
-        self._gradients: GradientHooks | None = None
+        self._network: Network | None = None
         self._undo = ExitStack()
 
     def close(self) -> None:
@@ -63,9 +64,10 @@ class UpdateCallback(BaseCallback):
         writer = _Listener(self._on_dump)
         self.logger.output_formats.append(writer)
         self._undo.callback(self.logger.output_formats.remove, writer)
-        if coverage is SB3_ON_POLICY and self._relay.wants(Level.GRAD_NORM | Level.LAYERS | Level.HEALTH):
-            self._gradients = GradientHooks(self.model)
-            self._undo.callback(self._gradients.remove)
+        if coverage is SB3_ON_POLICY:
+            policy = self.model.policy
+            self._network = Network(policy, [policy.optimizer], self._relay.metrics.level)
+            self._undo.callback(self._network.close)
 
     def _on_rollout_start(self) -> None:
         if self._estimates is not None:
@@ -90,6 +92,8 @@ class UpdateCallback(BaseCallback):
         return relay.reporter.stop_reason is None
 
     def _on_rollout_end(self) -> None:
+        if self._network:
+            self._network.before_learning()
         if not self._off_policy:
             buffer = self.model.rollout_buffer  # type: ignore[attr-defined, unused-ignore]
             self._estimates = {
@@ -116,11 +120,11 @@ class UpdateCallback(BaseCallback):
         if estimates is None and not self._off_policy:  # cut short, so nothing was learnt from it
             recorded = {key: value for key, value in recorded.items() if not key.startswith("train/")}
         else:
-            signals = {
-                "rollout": self._rollout(steps, estimates or {}),
-                "gradients": self._gradients and self._gradients.take(),
-                "params": weights_of(self.model) if relay.wants(READS_PARAMS) else None,
-            }
+            signals["rollout"] = self._rollout(steps, estimates or {})
+            if self._network:
+                signals |= self._network.take()
+            elif relay.wants(READS_PARAMS):
+                signals["params"] = weights_of(self.model)
         reduced = translated(self.model, recorded)
         relay.update(steps.end, reduced, episodes=steps.episodes, samples=steps.env_metrics, **signals)
 

@@ -1,10 +1,9 @@
 """Which flags each library's loop can give. docs/integrations.md has the same as a table."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rollscope.core.errors import InputError
+from rollscope.core.errors import InputError, warn_user
 from rollscope.core.levels import NONE, Level, asked_by_name
 
 
@@ -30,7 +29,7 @@ class Coverage:
         if parts := [f"{flag.name} ({self.parts[flag]})" for flag in level if flag in self.parts]:
             notes.append(f"gives only part of {', '.join(parts)}")
         if notes:
-            warnings.warn(f"{self.loop} {', and '.join(notes)}.", stacklevel=4)  # the caller of `watch`
+            warn_user(f"{self.loop} {', and '.join(notes)}.")
 
 
 NNX_PPO = Coverage(
@@ -58,8 +57,7 @@ SB3_ON_POLICY = Coverage(
         Level.LOSSES: "means",
         Level.ACTOR_EXTRA: "no first ratio error",
         Level.CRITIC_EXTRA: "no R²",
-        Level.LAYERS: "weight and gradient norms",
-        Level.HEALTH: "non-finite values, the env, sampling, advantages, the critic and gradients",
+        Level.HEALTH: "all but the ratio, the minibatches and the losses",
     },
     Level.NETWORK_METRICS,
 )
@@ -82,6 +80,9 @@ OFF_POLICY = Coverage(
         Level.HEALTH: "non-finite rollouts and weights, and faults of the env",
     },
     Level.ACTOR_EXTRA | Level.CRITIC_EXTRA | Level.NETWORK_METRICS | Level.GRAD_NORM,
+)
+RSL_RL = Coverage(
+    "RSL-RL", {Level.LOSSES: "means", Level.HEALTH: "all but the losses"}, Level.NETWORK_METRICS
 )
 RLLIB = Coverage(
     "RLlib",

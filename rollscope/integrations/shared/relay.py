@@ -30,13 +30,15 @@ class Relay:
 
     reporter: Reporter
 
-    def __init__(self, loggers: Iterable[Logger], metrics: Metrics, coverage: Coverage) -> None:
+    def __init__(self, loggers: Iterable[Logger], metrics: Metrics, coverage: Coverage | None) -> None:
         if not isinstance(metrics, Metrics):
             raise InputError(f"`metrics` must be a Level, text or a MetricsCallback, not {metrics!r}.")
         self._loggers = checked_loggers(loggers)
         self.metrics = metrics if isinstance(metrics, MetricsCallback) else MetricsCallback(metrics)
         self._run_id: str | None = None
-        coverage.announce(self.metrics.level)
+        self._coverage = coverage
+        if coverage:
+            coverage.announce(self.metrics.level)
 
     def wants(self, flags: Level) -> bool:
         """Whether any of the flags is on."""
@@ -45,7 +47,7 @@ class Relay:
     @contextmanager
     def running(
         self,
-        config: Mapping[str, object],
+        config: object,
         *,
         total_steps: int | None = None,
         step: int = 0,
@@ -66,8 +68,8 @@ class Relay:
         self._additions = _Additions()
         self._state: MonitorState | None = None
         self.step, self._unreported = step, False
-        preset = _WhatIsThere(self.metrics, (Episodes,) if finished_episodes else ())
-        self.monitor = Monitor([*callbacks, preset, self._additions], axis_name=axis_name)
+        self._preset = _WhatIsThere(self.metrics, (Episodes,) if finished_episodes else ())
+        self.monitor = Monitor([*callbacks, self._preset, self._additions], axis_name=axis_name)
         self.reporter = Reporter(
             self.monitor,
             self._loggers,
@@ -99,8 +101,7 @@ class Relay:
             samples: Values by key, for series whose number and length change from update to update.
             **signals: For `Monitor.observe`.
         """
-        state = self._state or self.monitor.init(step=self.step, **signals).for_forced_drains()
-        self._state, self.step = self.monitor.observe(state, step=step, **signals), step
+        self._state, self.step = self._observed(step, signals), step
         self._tally.add(episodes if self._counts_episodes else (), samples or {})
         for flag, values in reduced.items():
             if flag in self.metrics.level:
@@ -126,18 +127,30 @@ class Relay:
         if kept := self._kept(values):
             self.reporter.log(kept, step)
 
+    def _observed(self, step: int, signals: Mapping[str, Tree]) -> MonitorState:
+        state = self._state or self.monitor.init(step=self.step, **signals).for_forced_drains()
+        return self.monitor.observe(state, step=step, **signals)
+
     def _kept(self, values: Mapping[str, object]) -> dict[str, object]:
         return {key: value for key, value in values.items() if value is not None and self.metrics.keeps(key)}
 
 
 class _WhatIsThere(Preset):
-    """The parts of a `MetricsCallback` whose signals are given, with no notice: `Coverage` gives that."""
+    """The parts of a `MetricsCallback` whose signals are given.
+
+    Attributes:
+        gives_notice: Whether to name the signals that are missing, where no `Coverage` has done so.
+    """
+
+    gives_notice = False
 
     def __init__(self, metrics: MetricsCallback, without: tuple[type[Callback], ...]) -> None:
         self._metrics, self.report_every = metrics, metrics.report_every
         self.parts = [part for part in metrics.parts if not isinstance(part, without)]
 
     def select(self, signals: Signals) -> Sequence[Callback]:
+        if self.gives_notice:
+            return self._metrics.select(signals)
         return [part for part in self.parts if all(map(signals.has, part.needs))]
 
     def keeps(self, key: str) -> bool:
