@@ -29,6 +29,7 @@ nav:
   - index.md
   - Watch my loop:
       - A JAX loop: own-loop.md
+      - A PyTorch loop: pytorch.md
       - A library's loop: integrations.md
       - rollscope's trainer: trainer.md
       - Its envs: envs.md

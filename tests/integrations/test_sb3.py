@@ -211,8 +211,9 @@ def test_a_buffer_that_ignores_episode_ends_is_named_and_a_sound_one_gives_its_d
         model = sb3.PPO("MlpPolicy", "CartPole-v1", rollout_buffer_class=buffer, **settings)
         watch(model.learn, [memory], "health")(4 * 128)
     assert not sound.alarms
-    details = {check.alarm: check.detail for check in sound.records[-1].checks}
-    assert details["advantage_mismatch"] == "γ = 0.9, λ = 0.8, rewards × 1"
+    stages = {each.stage: each for record in sound.records for each in record.stages}
+    assert stages["advantages"].detail.startswith("GAE, γ = 0.9, λ = 0.8")
+    assert stages["optimiser"].status == "matches"
     assert [alarm.name for alarm in broken.alarms] == ["advantage_mismatch"]
     assert "ignore the ends of terminated episodes" in broken.alarms[0].message
 

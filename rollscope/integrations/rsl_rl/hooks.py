@@ -29,9 +29,8 @@ def watching(runner: OnPolicyRunner, relay: BackgroundRelay, iterations: int) ->
     """Watch one call of `learn`, and then leave the runner as it was."""
     algorithm, env = runner.alg, runner.env
     size = runner.cfg["num_steps_per_env"] * env.num_envs
-    # It is the index of the last iteration. Before the first, it is None, or 0 in RSL-RL 5.
-    is_new = not algorithm.optimizer.state and not runner.current_learning_iteration
-    step = 0 if is_new else (runner.current_learning_iteration or 0) * size + size
+    last = runner.current_learning_iteration  # None before the first, or 0 in RSL-RL 5
+    step = 0 if last is None or not (last or algorithm.optimizer.state) else (last + 1) * size
     name = type(getattr(env, "unwrapped", env)).__name__
     config = {**runner.cfg, "num_envs": env.num_envs, "env": name, "env_options": env.cfg}
     model, steps = {"actor": algorithm.actor, "critic": algorithm.critic}, EnvSteps("same_step")

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import nn
 from torch.autograd.graph import Node
@@ -10,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from rollscope.core.signals.activations import Activations
 from rollscope.integrations.torch.tensors import on_host
+from rollscope.reducers.tree import Tree
 
 _ROWS = 256
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -37,6 +39,7 @@ class ActivationHook:
         self._sources: dict[str, str | None] = {}
         self._readers: dict[str, str] = {}
         self._rows: dict[str, list[torch.Tensor]] = {}
+        self._counts: dict[str, int] = {}
 
     def start(self) -> None:
         # A hook of the module's own would travel with its copies and pickles.
@@ -52,9 +55,13 @@ class ActivationHook:
         rows, self._rows = self._rows, {}
         if not rows:
             return None
-        hidden = OrderedDict((path, on_host(path, torch.cat(parts)[:_ROWS])) for path, parts in rows.items())
+        hidden: OrderedDict[str, Tree] = OrderedDict()
+        for path, parts in rows.items():
+            values = on_host(path, torch.cat(parts)[:_ROWS])
+            # Another number of rows would compile the monitor again, so a smaller batch repeats some.
+            hidden[path] = np.resize(values, (self._counts.setdefault(path, len(values)), values.shape[1]))
         fed = (source for path, source in self._sources.items() if source and path not in self._readers)
-        return Activations(hidden, tuple(dict.fromkeys(source for source in fed if source in hidden)))  # type: ignore[arg-type]
+        return Activations(hidden, tuple(dict.fromkeys(source for source in fed if source in hidden)))
 
     def _on_forward(self, module: nn.Module, inputs: tuple[object, ...], output: object) -> None:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled() or module not in self._paths:

@@ -27,7 +27,7 @@ _FLAGS = ("terminated", "truncated")
 _OF_UPDATE = [field.name for field in dataclasses.fields(Rollout) if field.name not in ("reward", *_FLAGS)]
 _VECTORS = ("obs", "action")
 """The fields in which a last axis of one is a dimension."""
-_SCORE, _NOT_METRICS = "episode/r", ("episode/r", "episode/l", "episode/t", "TimeLimit.truncated")
+_SCORE = "episode/r"
 _MANY_STEPS = 2**16
 
 Arrays = dict[str, np.ndarray]
@@ -51,7 +51,8 @@ class EnvSteps:
         self._autoreset = autoreset
         self._steps: list[dict[str, Array]] = []
         self._infos = Infos()
-        self._is_gymnasium = self._has_scores = self._lacks_scores = False
+        self._has_info = self._is_gymnasium = False
+        self._has_scores = self._lacks_scores = self._has_successes = False
         self._last_ends: np.ndarray | None = None
         self._metric_names: list[str] | None = None
         self._continuous: set[str] = set()
@@ -62,6 +63,7 @@ class EnvSteps:
 
     def add(self, reward: Tree, terminated: Tree, truncated: Tree, info: Info | None) -> None:
         if info is not None:
+            self._has_info = True
             self._is_gymnasium = isinstance(info, dict) and isinstance(terminated, np.ndarray)
             self._infos.add(len(self._steps), info)
         given = by_path({"reward": reward, "terminated": terminated, "truncated": truncated})
@@ -87,9 +89,10 @@ class EnvSteps:
         if self.under_way is not None:
             is_first_end = ended & (ended.cumsum(axis=0) == 1) & self.under_way
             arrays["abandoned"], self.under_way = is_first_end, self.under_way & ~ended.any(axis=0)
-        metrics = {key: table for key, table in tables.items() if key not in _NOT_METRICS}
-        if "is_success" in metrics and "is_success" not in fields:
-            arrays["is_success"] = filled(metrics["is_success"])
+        metrics = {key: table for key, table in tables.items() if key != _SCORE}
+        self._has_successes |= "is_success" in metrics
+        if self._has_successes and "is_success" not in fields:
+            arrays["is_success"] = filled(metrics.get("is_success", np.ma.masked_all(shape)))
         arrays = self._steady(metrics, is_real) | arrays
         loose |= {
             key: table.compressed() for key, table in metrics.items() if f"env_metrics/{key}" not in arrays
@@ -102,7 +105,7 @@ class EnvSteps:
                 path: np.pad(array, [(padding, 0)] + [(0, 0)] * (array.ndim - 1))
                 for path, array in arrays.items()
             }
-        return Rollout(**{"env_metrics": {} if loose else None, **by_field(arrays)}), loose
+        return Rollout(**{"env_metrics": {} if self._has_info else None, **by_field(arrays)}), loose
 
     def _on_host(self, fields: Mapping[str, Tree]) -> Arrays:
         """Copy every array to the host, shaped `[time, env, ...]`."""

@@ -13,7 +13,8 @@ from rollscope.integrations.torch.tensors import Array, concatenated, copied, on
 Info = Mapping[str, object] | list[Mapping[str, object] | None]
 """One dict with an array for each key, or a dict for each env."""
 
-_FINAL_OBSERVATIONS = ("final_obs", "final_observation", "terminal_observation")
+_OF_THE_FINAL_STEP = ("final_info", "final_obs", "final_observation", "terminal_observation")
+_BOOKKEEPING = ("episode/l", "episode/t", "TimeLimit.truncated")
 
 
 class _Entry(NamedTuple):
@@ -42,9 +43,9 @@ class Infos:
                 self.add(time, each or {}, prefix, env)
             return
         for key, value in info.items():
-            name, own = str(key), info.get(f"_{key}", envs)
-            self.has_final_step |= name in (*_FINAL_OBSERVATIONS, "final_info")
-            if name.startswith("_") or name in (*_FINAL_OBSERVATIONS, "final_info"):
+            name, own = str(key).strip("/"), info.get(f"_{key}", envs)
+            self.has_final_step |= name in _OF_THE_FINAL_STEP
+            if name.startswith("_") or name in _OF_THE_FINAL_STEP or prefix + name in _BOOKKEEPING:
                 continue
             if isinstance(value, Mapping):
                 self.add(time, value, f"{prefix}{name}/", own)

@@ -34,6 +34,10 @@ class Minibatches:
     def __len__(self) -> int:
         return len(self._steps)
 
+    @property
+    def was_used(self) -> bool:
+        return self._room > 0
+
     def add(self, fields: Mapping[str, Tree]) -> None:
         if unknown := fields.keys() - _FIELDS:
             raise InputError(f"`minibatch` has no field `{min(unknown)}`. It takes {', '.join(_FIELDS)}.")

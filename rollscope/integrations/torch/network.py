@@ -45,7 +45,7 @@ class Network:
         stepped = [{id(each) for group in one.param_groups for each in group["params"]} for one in optimizers]
         if not all(any(id(tensor) in own for tensor in self._tensors.values()) for own in stepped):
             raise InputError("`optimizer` trains none of the parameters of `model`.")
-        self.learning_rate: float | torch.Tensor | None = None
+        self.learning_rate, self.has_stepped = _learning_rate(optimizers[0]), False
         # Hooks cannot see into a compiled module, and would make it compile again.
         is_compiled = any(hasattr(each, "_orig_mod") for each in module.modules())
         reads_gradients = bool(level & (Level.GRAD_NORM | Level.LAYERS | Level.HEALTH))
@@ -88,8 +88,7 @@ class Network:
 
     def _before_step(self, index: int, optimizer: Optimizer, *_: object) -> None:
         if index == 0:
-            rate = optimizer.param_groups[0].get("lr")
-            self.learning_rate = rate.clone() if isinstance(rate, torch.Tensor) else rate
+            self.learning_rate, self.has_stepped = _learning_rate(optimizer), True
         if self._steps:
             # After `backward`, gradients in float16 are still scaled, and those of one rank not yet averaged.
             self._steps.before(reread=self._activations.saw_float16 or is_distributed())
@@ -162,6 +161,11 @@ class _OptimiserSteps:
 
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _learning_rate(optimizer: Optimizer) -> float | torch.Tensor | None:
+    rate = optimizer.param_groups[0].get("lr")
+    return rate.clone() if isinstance(rate, torch.Tensor) else rate  # a schedule changes a tensor in place
 
 
 def _copy_gradient(copy: torch.Tensor, tensor: torch.Tensor) -> None:

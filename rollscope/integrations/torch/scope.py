@@ -46,7 +46,7 @@ class Scope:
             )
         self._relay, self._env_steps, self._minibatches = relay, env_steps, Minibatches()
         self._step, self._shortest_rollout = step, 0
-        self._is_closed = self._has_warned = self._has_minibatches = False
+        self._is_closed = self._has_warned = False
         with ExitStack() as stack:
             module = nn.ModuleDict(model) if isinstance(model, Mapping) else model
             self._network = Network(module, optimizers, relay.metrics.level)
@@ -84,23 +84,14 @@ class Scope:
         if not relay.wants(Level.ROLLOUT_OBS | Level.HEALTH):
             fields = {**fields, "obs": None}
         rollout, loose = steps.take(fields)
-        minibatch = self._minibatches.take()
-        if (
-            not minibatch
-            and self._network.learning_rate is not None
-            and not self._has_minibatches
-            and relay.wants(Level.LOSSES)
-        ):
+        if minibatch := self._minibatches.take():
+            self._check_for_training_on_dummies(int(minibatch.valid.sum()))
+        elif self._network.has_stepped and not self._minibatches.was_used and relay.wants(Level.LOSSES):
             warn_user(
                 "The optimiser has stepped, but no losses came. Call `minibatch(losses)` after each step."
             )
-        self._has_minibatches |= bool(minibatch)
-        if minibatch and steps.dummies and not self._has_warned:
-            self._check_for_training_on_dummies(int(minibatch.valid.sum()))
         self._step += steps.size
-        samples = {
-            f"env/{key.strip('/')}": each for key, each in loose.items() if relay.wants(Level.ENV_METRICS)
-        }
+        samples = {f"env/{key}": each for key, each in loose.items() if relay.wants(Level.ENV_METRICS)}
         signals = {"rollout": rollout, "minibatch": minibatch, **self._network.take()}
         relay.submit(self._step, reduced, samples, signals)
 
@@ -125,7 +116,7 @@ class Scope:
     def _check_for_training_on_dummies(self, samples: int) -> None:
         """Warn if the minibatches add up to whole passes over the rollout, dummy steps included."""
         steps = self._env_steps
-        if samples and samples % steps.size == 0:
+        if steps.dummies and samples and samples % steps.size == 0 and not self._has_warned:
             self._has_warned = True
             warn_user(
                 f"The loop trains on dummy steps: {steps.dummies:,} of this rollout's {steps.size:,} only "

@@ -19,8 +19,10 @@ def by_path(fields: Mapping[str, Tree], prefix: str = "") -> dict[str, Array]:
         path = f"{prefix}{name}"
         if isinstance(value, torch.Tensor | np.ndarray):
             arrays[path] = value
-        elif isinstance(value, Mapping | tuple):
-            arrays |= by_path(value if isinstance(value, Mapping) else dict(enumerate(value)), f"{path}/")
+        elif isinstance(value, Mapping):
+            arrays |= by_path(value, f"{path}/")
+        elif isinstance(value, tuple):
+            arrays |= by_path({str(index): each for index, each in enumerate(value)}, f"{path}/")
         elif value is not None:
             arrays[path] = stacked(path, value) if isinstance(value, list) else np.asarray(value)
     return arrays
