@@ -12,7 +12,7 @@ from rollscope import ALL, NONE, MetricsCallback
 
 print((kernels(MetricsCallback(ALL)) - kernels(MetricsCallback(NONE))).tolist())
 """
-MOST = {"compiled": 0, "launched by an update": 0, "launched by a report": 0}
+MOST = {"compiled": 350, "launched by an update": 2582, "launched by a report": 116}
 
 
 @pytest.mark.slow

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from tests.callbacks.test_samples import steps
 
 from rollscope import ALL, Callback, MetricsCallback, Minibatch, Monitor, Reporter, Rollout, Trainer
 from rollscope.callbacks import CheckpointCallback, EvalCallback
 from rollscope.envs import make
 from rollscope.loggers import JsonlLogger, MemoryLogger, TensorBoardLogger, WandbLogger, read_jsonl
+from tests.callbacks.test_samples import steps
 from tests.helpers import ROOT, curves, output_of, python, tiny_config, train
 from tests.readback import read_tensorboard, read_wandb_runs
 
