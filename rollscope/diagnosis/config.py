@@ -17,9 +17,9 @@ class HealthConfig(BaseModel):
     ignore: tuple[AlarmName, ...] = ()
     """Alarms that are off."""
     max_first_ratio_error: float = Field(0.01, gt=0)
-    """Unless it is set, a network that computes in 16 bits is allowed 25 times as much."""
+    """Unless it is set, more is allowed for 16 bits, and for rounding that creeps up over the run."""
     max_kl: float = Field(0.25, gt=0)
-    """Of any one minibatch. Unless it is set, twice as much is allowed while the return is up."""
+    """Of any one minibatch. Unless it is set, a spike counts only once the return is no longer up."""
     min_entropy_share: float = Field(0.02, gt=0, lt=1)
     """Of the first entropy for discrete actions; of the first standard deviation for continuous ones."""
     min_explained_variance: float = 0.01

@@ -1,7 +1,7 @@
 """What the host remembers of each run, so that an alarm fires once and again only after it has cleared."""
 
 import copy
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -78,6 +78,8 @@ class Memory(msgspec.Struct):
             if self._latch("nonfinite", update, is_faulty, 0, config.patience):
                 fired["nonfinite"] = ""
             for place, row in signals:
+                if max(row.get("grad_norms", [0])) < 0:  # no gradient step was taken
+                    continue
                 if place in NOTE:
                     NOTE[place](row, self.notes)
                 for alarm, look, _, wait in watches[place]:
@@ -93,7 +95,8 @@ class Memory(msgspec.Struct):
         good = good if is_bad else update
         if good >= bad and update - bad > patience:
             fired = -1
-        fires = is_bad and fired < 0 and update - good >= wait
+        # Looks may be far apart, so one alone does not show that a fault has lasted.
+        fires = is_bad and fired < 0 and update - good >= wait and (wait <= 1 or bad > good)
         self.latches[name] = Latch(good, update if is_bad else bad, update if fires else fired)
         return fires
 
@@ -124,31 +127,37 @@ class Memory(msgspec.Struct):
 
 
 class Memories:
-    """Each run's memory after each of its last few reports.
+    """Each run's memory after its last few reports, and after each at which its standing alarms changed.
 
     A report starts from the latest memory that precedes it. So a packet gives the same alarms when it is
     decoded twice, and a run that is rolled back or started anew owes nothing to what followed.
     """
 
     def __init__(self) -> None:
-        self._runs: dict[str, deque[Memory]] = {}
+        self._runs: dict[str, list[Memory]] = {}
 
     def for_report(self, run: str, first_tick: int) -> Memory:
         """Give the memory that a report is to bring up to date."""
-        kept = self._runs.setdefault(run, deque(maxlen=_KEPT_REPORTS))
+        kept = self._runs.setdefault(run, [])
         while kept and kept[-1].tick >= first_tick:
             kept.pop()
         if len(kept) > 1:
             kept[-2].samples = ()  # they are large
+        if len(kept) > _KEPT_REPORTS and kept[-_KEPT_REPORTS].standing == kept[-_KEPT_REPORTS - 1].standing:
+            del kept[-_KEPT_REPORTS]
         last = kept[-1] if kept else Memory()
         kept.append(msgspec.structs.replace(last, latches=dict(last.latches), notes=copy.copy(last.notes)))
         return kept[-1]
 
-    def saved(self) -> dict[str, Any]:
-        """Give each run's latest memory as JSON values, without its samples."""
-        latest = {run: msgspec.structs.replace(kept[-1], samples=()) for run, kept in self._runs.items()}
+    def saved(self, tick: int | None = None) -> dict[str, Any]:
+        """Give each run's latest memory up to that tick, as JSON values and without its samples."""
+        latest = {
+            run: msgspec.structs.replace(memory, samples=())
+            for run, kept in self._runs.items()
+            for memory in kept
+            if tick is None or memory.tick <= tick
+        }
         return msgspec.to_builtins(latest)
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        for run, memory in msgspec.convert(saved, dict[str, Memory]).items():
-            self._runs[run] = deque([memory], maxlen=_KEPT_REPORTS)
+        self._runs |= {run: [memory] for run, memory in msgspec.convert(saved, dict[str, Memory]).items()}

@@ -36,6 +36,12 @@ def blame(faults: Mapping[str, Fault]) -> str:
     cause = min(faults, key=moment)
     fault = faults[cause]
     step = fault["step_high"] << 32 | fault["step_low"]
+    if cause in ("rollout", "minibatch") and not _orders(
+        fault, (*STEP_FIELDS, *DERIVED_FIELDS, *MINIBATCH_FIELDS)
+    ):
+        return (
+            f"At step {step:,}, a value was not finite in a field of the {cause} that was no float in `init`."
+        )
     if cause == "rollout":
         length, envs = map(int, fault["shape"])
         orders = _orders(fault, STEP_FIELDS) or _orders(fault, DERIVED_FIELDS)

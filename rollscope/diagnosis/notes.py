@@ -12,6 +12,9 @@ import numpy as np
 Row = Mapping[str, Any]
 """One signal in one update, as `callbacks/health/rows.py` measures it, with its `update` and `names`."""
 
+SIXTEEN_BITS = "16 bits"
+"""Among the paths that a loop gives, it says that the network has arrays of such floats."""
+
 _SURE = 4
 """Standard errors."""
 _CATCHING_UP = 100
@@ -28,6 +31,7 @@ class Notes(msgspec.Struct):
         constant_reward: That reward, and the updates, time and steps for which it is all the run has seen.
         cut: The networks, of `all`, `actor` and `critic`, that get no gradient at all. Where no names show
             the critic, `some` says that an array which may belong to it gets none.
+        ratio_looks: How often the first ratio was judged.
         rounding: The largest error of the first ratio that was put down to rounding.
         spike: The update and the size of a KL spike that has cost nothing so far.
         push: The size of the updates, or else the gradients, since the parameters were observed.
@@ -44,7 +48,8 @@ class Notes(msgspec.Struct):
     continuous_dimensions: int | None = None
     policy_is_still: bool = False
     sixteen_bits: bool = False
-    rounding: float | None = None
+    ratio_looks: int = 0
+    rounding: float = 0.0
     spike: tuple[int, float] | None = None
     push: float = 0.0
     fingerprint: int = 0
@@ -64,7 +69,8 @@ def _note_rollout(row: Row, notes: Notes) -> None:
     # Only from a run's start, since a solved task may have one reward and one length too.
     earlier = (row["first_reward"], 0, 0, 0) if row["update"] == 0 else notes.constant_reward
     notes.constant_reward = None
-    if earlier and earlier[0] == row["first_reward"] and not row["other_rewards"]:
+    is_unbroken = earlier and earlier[:2] == (row["first_reward"], row["update"])
+    if earlier and is_unbroken and math.isfinite(earlier[0]) and not row["other_rewards"]:
         reward, updates, time, steps = earlier
         if not (reward and row["lone_ends"]):
             notes.constant_reward = reward, updates + 1, time + row["length"], steps + row["steps"]

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 from rollscope.diagnosis.alarms import AlarmName
 from rollscope.diagnosis.config import HealthConfig
-from rollscope.diagnosis.notes import Notes, Row
+from rollscope.diagnosis.notes import SIXTEEN_BITS, Notes, Row
 
 _SCHEDULES = "An optax schedule counts gradient steps, of which each update has epochs × minibatches."
-_STRICT_UPDATES = 4
+_STRICT_LOOKS = 4
 
 
 def _limit(config: HealthConfig, setting: str, eased: float | None) -> float:
@@ -71,13 +71,13 @@ def first_ratio_error(row: Row, notes: Notes, config: HealthConfig) -> str | Non
     """Allow for rounding, which creeps up as the weights grow, while a bug shows at once or as a jump."""
     if not math.isfinite(error := row["first_ratio_error"]):
         return None
-    eased = 0.25 * notes.sixteen_bits
-    if row["update"] >= _STRICT_UPDATES:
-        eased = max(eased, min(1, 1 if notes.rounding is None else 8 * notes.rounding))
+    eased = 0.25 * (notes.sixteen_bits or SIXTEEN_BITS in row["given"])
+    if notes.ratio_looks >= _STRICT_LOOKS or notes.improved:
+        eased = max(eased, min(1, 8 * notes.rounding) if notes.ratio_looks else 1)
+    notes.ratio_looks += 1
     if error <= _limit(config, "max_first_ratio_error", eased):
-        notes.rounding = max(error, notes.rounding or 0)
+        notes.rounding = max(error, notes.rounding)
         return None
-    notes.rounding = notes.rounding or 0
     return (
         f"The probability ratio was off by {error:.3g} before any gradient step, so the stored "
         "log-probabilities are not those of the policy being trained. Look for stale log-probabilities, "

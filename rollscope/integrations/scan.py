@@ -22,6 +22,9 @@ __all__ = ["monitored_scan"]
 
 Carry = TypeVar("Carry")
 
+_MOST_SAMPLES = 64
+"""A scan that has more keeps those of the run's start, and its own last ones."""
+
 
 def monitored_scan(
     monitor: Monitor,
@@ -69,9 +72,9 @@ def monitored_scan(
         capacity = capacity_for(every) if every > 1 else capacity
     capacity = capacity._replace(updates=min(every + 1, capacity.updates))
     if not stream:  # a scheduled sample may be followed by one of a truncation
-        capacity = capacity._replace(
-            samples=min(updates, 2 * (updates.bit_length() + updates // 512 + 1)) + 1
-        )
+        samples = min(updates, 2 * (updates.bit_length() + updates // 512 + 1)) + 1
+        first = _MOST_SAMPLES // 2 if samples > _MOST_SAMPLES else capacity.first_samples
+        capacity = capacity._replace(samples=min(samples, _MOST_SAMPLES - first), first_samples=first)
     state = state.replace(report_every=every).resized(capacity)
     outbox = _Outbox.of(monitor, state, updates if every == 1 else updates // every + 2, stream)
 

@@ -17,12 +17,14 @@ class Capacity(NamedTuple):
     Attributes:
         values: Of each array, for its percentiles and its histogram.
         updates: Rows of the rings that have one for each update.
-        samples: Raw samples of an update.
+        samples: The latest raw samples of an update.
+        first_samples: The run's first raw samples, which are kept beside those.
     """
 
     values: int
     updates: int
     samples: int
+    first_samples: int = 0
 
 
 class Reducer(struct.PyTreeNode):

@@ -69,6 +69,9 @@ class Ring(Reducer):
     def slots(self, capacity: Capacity) -> int:
         return capacity.updates
 
+    def slot_of(self, keys: jax.Array) -> jax.Array:
+        return keys % len(self.words)
+
     def combined(self, earlier: jax.Array, later: jax.Array) -> jax.Array:
         """Say what a slot holds after a second row has come to it."""
         return later
@@ -80,7 +83,7 @@ class Ring(Reducer):
 
     def merge(self, later: Self) -> Self:
         rows = later.words if later.fields == self.fields else self._in_own_layout(later)
-        slots = (rows[:, 0] - 1) % len(self.words)
+        slots = self.slot_of(rows[:, 0] - 1)
         if len(rows) > 1:
             slots = jnp.where(rows[:, 0] > 0, slots, len(self.words))
             merged = self.combined(self.words.at[slots].get(mode="clip"), rows)
@@ -150,9 +153,30 @@ class Samples(Ring):
 
     Attributes:
         rows_each: How many rows one sample has, with keys that follow each other.
+        first_rows: How many slots belong to the run's first rows, which later ones never replace.
     """
 
     rows_each: int = struct.field(pytree_node=False, default=1)
+    first_rows: int = struct.field(pytree_node=False, default=0)
 
     def slots(self, capacity: Capacity) -> int:
-        return capacity.samples * self.rows_each
+        return (capacity.first_samples + capacity.samples) * self.rows_each
+
+    def slot_of(self, keys: jax.Array) -> jax.Array:
+        return jnp.where(
+            keys < self.first_rows, keys, self.first_rows + keys % (len(self.words) - self.first_rows)
+        )
+
+    def emptied(self, capacity: Capacity) -> Self:
+        return super().emptied(capacity).replace(first_rows=capacity.first_samples * self.rows_each)
+
+    def merge(self, later: Self) -> Self:
+        shapes = {each.name: each.shape for each in self.fields}
+        if any(shapes.get(each.name, each.shape) != each.shape for each in later.fields):
+            return self  # only a signal of the example's shape can be replayed
+        if len(later.words) > (latest := len(self.words) - self.first_rows):
+            keys = later.words[:, :1]  # of rows that would share a slot, keep the last
+            later = later.replace(
+                words=later.words * ((keys <= self.first_rows) | (keys + latest > keys.max()))
+            )
+        return super().merge(later)

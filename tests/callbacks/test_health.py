@@ -1,13 +1,22 @@
 """The logic of alarms, on signals made by hand. test_planted_faults.py has them in real training."""
 
+import jax
 import numpy as np
 import optax
 import pytest
+from flax import serialization
 
 from rollscope import MetricsCallback, Minibatch, Monitor, Reporter, Rollout
 from rollscope.callbacks import AlarmError, HealthConfig
 from rollscope.integrations.optax import watch
-from rollscope.loggers import ConsoleLogger, JsonlLogger, TensorBoardLogger, WandbLogger, read_jsonl
+from rollscope.loggers import (
+    ConsoleLogger,
+    JsonlLogger,
+    MemoryLogger,
+    TensorBoardLogger,
+    WandbLogger,
+    read_jsonl,
+)
 from tests.helpers import one_env, reports
 from tests.readback import read_tensorboard, read_wandb
 
@@ -172,6 +181,49 @@ def test_a_critic_may_explain_nothing_until_it_has_learnt_the_mean_of_its_target
     records = reports(None, *map(rollout, range(60)), monitor=MONITOR)
     names = [[alarm.name for alarm in record.alarms] for record in records]
     assert [at for at, each in enumerate(names) if "critic_explains_nothing" in each] == [first_alarm]
+
+
+def idle(is_idle):
+    return {"activations": {"layer": np.float32([[0, 0], [1, 1]]) * (not is_idle)}}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("idle_updates", "expected"), [([68], []), (range(68, 100), ["dormant_units"])])
+def test_updates_whose_rows_were_lost_do_not_count_as_faulty(idle_updates, expected):
+    updates = [[one_env([index]), idle(index in idle_updates)] for index in range(100)]
+    records = reports(None, updates[0], [each for update in updates[1:] for each in update], monitor=MONITOR)
+    assert [name for _, name in fired(records)] == expected
+
+
+@pytest.mark.heavy
+def test_a_standing_alarm_fires_once_beside_decode_and_after_a_resume_from_an_earlier_state():
+    monitor, memory = Monitor([MetricsCallback("health", report_every="auto")]), MemoryLogger()
+    signals = {"rollout": one_env([-np.inf]), "minibatch": Minibatch(learning_rate=-1.0)}
+    update, states = jax.jit(lambda state: monitor.drain(monitor.observe(state, **signals))), []
+    with Reporter(monitor, memory, total_steps=5000) as reporter:
+        for _ in range(300):
+            state, packet = update(states[-1] if states else monitor.init(**signals))
+            states.append(state)
+            monitor.decode(packet)
+            reporter.report(packet)
+    assert fired(memory.records) == [(0, "nonfinite"), (0, "learning_rate")]
+
+    saved, later = serialization.to_bytes(states[5].carry), Monitor([MetricsCallback("health")])
+    state = later.init(**signals)
+    state = later.observe(state.replace(carry=serialization.from_bytes(state.carry, saved)), **signals)
+    assert fired(later.decode(later.drain(state)[1])) == []
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("dtype", "expected"), [("float32", ["first_ratio_error"]), ("float16", [])])
+def test_parameters_in_16_bits_excuse_a_small_first_ratio_error(dtype, expected):
+    update = [*earning(1, first_ratio=0.03), {"params": {"w": np.ones(2, dtype)}}]
+    assert [name for _, name in fired(reports(None, update, monitor=MONITOR))] == expected
+
+
+def test_a_warm_up_whose_steps_are_skipped_may_have_a_rate_of_zero():
+    skipped = {"minibatch": Minibatch(learning_rate=0.0, valid=np.False_)}
+    assert fired(reports(None, *[skipped] * 10, monitor=MONITOR)) == []
 
 
 @pytest.mark.parametrize("settings", [{"max_kl": 10}, {"ignore": ["kl_spike"]}])

@@ -104,6 +104,21 @@ def test_one_scan_of_seeds_hands_over_every_sample_whole(every, streams, replaye
         assert sample.optimiser["update"][:, 0].tolist() == [0, -1, -2, -3, -4, -5]
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_very_long_scan_or_report_keeps_the_first_sample_and_the_last(streams, replayed):
+    monitor, updates = Monitor([MetricsCallback("health", report_every=512)]), 512 * (1 if streams else 80)
+
+    def update(_, index):
+        return 0, {"rollout": numbered(index)["rollout"]}
+
+    with Reporter(monitor, []) as reporter:
+        stream = reporter if streams else None
+        if packets := monitored_scan(monitor, update, 0, jnp.arange(updates), stream=stream)[2]:
+            reporter.report(packets)
+    assert (replayed[0].update, replayed[-1].update, len(replayed)) == (0, updates - 1, 8 if streams else 64)
+
+
 def test_a_samples_size_does_not_grow_with_the_envs_the_image_or_the_model():
     def size(envs, side, weights):
         step, image = (jax.ShapeDtypeStruct((64, envs, *more), "float32") for more in ((), (side, side, 3)))

@@ -253,3 +253,20 @@ def test_the_table_of_large_observations_is_bounded(frame, rows, note):
     ].tables.values()
     assert [row[1] for row in table.rows] == list(range(rows))
     assert note in table.note
+
+
+@pytest.mark.heavy
+def test_a_store_that_has_overflowed_stays_a_uniform_sample_across_chunks():
+    monitor, state = Monitor([MetricsCallback("rollout_stats", percentiles=[20, 80], report_every=8)]), None
+
+    @jax.jit
+    def chunk(state, index):
+        rollout = Rollout(jnp.full((128, 256), index), jnp.zeros((128, 256), bool))
+        return monitored_scan(
+            monitor, lambda *_: (0, {"rollout": rollout}), 0, length=1, state=state, final=False
+        )
+
+    for index in range(8):
+        _, state, packets = chunk(state, float(index))
+    (record,) = monitor.decode(packets)
+    assert [record.scalars[f"rollout_batch/reward/p{level}"] for level in (20, 80)] == [1, 6]

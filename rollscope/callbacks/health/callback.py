@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from rollscope.callbacks.health.carry import HealthCarry, HostLink
@@ -18,6 +19,7 @@ from rollscope.diagnosis.alarms import CONSEQUENCES, REMARKS, causes_first
 from rollscope.diagnosis.config import AlarmError, HealthConfig
 from rollscope.diagnosis.memory import Memories
 from rollscope.diagnosis.nonfinite import blame
+from rollscope.diagnosis.notes import SIXTEEN_BITS
 from rollscope.diagnosis.watches import GENERAL_WATCHES, WATCHES
 from rollscope.reducers.reducer import Reducer
 from rollscope.reducers.rings import First, Peaks, Ring
@@ -45,10 +47,8 @@ class Health(Part, RunFollower):
     def observe(self, carry: HealthCarry, signals: Signals) -> tuple[HealthCarry, dict[str, Reducer]]:
         (place,), clock = signals.given, signals.clock
         carry, row = ROWS[place](signals, carry.replace(host=HostLink(self._memories), tick=carry.tick + 1))
-        if place in ("rollout", "params") and row:
-            numbers = row["progress" if place == "rollout" else "weight_norms"]
-            fingerprint = jnp.float32(numbers).view(jnp.uint32).sum(dtype=jnp.uint32) | 1
-            carry = carry.replace(origin=jnp.where(carry.origin == 0, fingerprint, carry.origin))
+        bits = sum(jnp.ravel(jnp.float32(each))[-1].view(jnp.uint32) for each in row.values())
+        carry = carry.replace(origin=jnp.where(clock.update <= 0, 31 * carry.origin + bits, carry.origin))
         carry, parts = sampled(signals, carry)
 
         is_faulty, fault = SEARCHES[place](signals) if "nonfinite" not in self._config.ignore else (False, {})
@@ -57,7 +57,7 @@ class Health(Part, RunFollower):
         moment |= {"step_low": clock.steps.low, "step_high": clock.steps.high}
         ring = Peaks if place in ("minibatch", "gradients") else Ring
         rows = ring.of(clock.update, row | {"nonfinite": is_faulty}, stamp, labels=_array_names(signals))
-        first = First.of(0, fault, moment, when=is_faulty, labels=filter(signals.has, _PATHS))
+        first = First.of(0, fault, moment, when=is_faulty, labels=_given(signals))
         samples = {f"_sample/{name}": part for name, part in parts.items()}
         return carry, {f"_rows/{place}": rows, f"_fault/{place}": first, **samples}
 
@@ -123,6 +123,13 @@ class Health(Part, RunFollower):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._memories.load(state)
+
+
+def _given(signals: Signals) -> list[str]:
+    """List the paths that a signal has, and `SIXTEEN_BITS` if the network's part of it has such floats."""
+    outputs = (signals.rollout.value, signals.rollout.log_prob) if signals.rollout else signals.given
+    floats = [leaf for leaf in jax.tree.leaves(outputs) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    return [*filter(signals.has, _PATHS), *[SIXTEEN_BITS] * any(leaf.dtype.itemsize < 4 for leaf in floats)]
 
 
 def _array_names(signals: Signals) -> Iterable[str]:

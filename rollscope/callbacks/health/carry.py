@@ -6,6 +6,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import msgspec
+import numpy as np
 from flax import serialization, struct
 
 from rollscope.core.signals.parameters import COORDINATES
@@ -23,7 +24,7 @@ class HealthCarry(struct.PyTreeNode):
     """Baselines from the run's start, and counts that place each row and sample.
 
     Attributes:
-        origin: A fingerprint of the run's first row, which tells apart runs that share a monitor.
+        origin: A fingerprint of the first update's rows, which tells apart runs that share a monitor.
         tick: How many signals were observed.
         progress: Sums over the first rollouts, and fading sums over the latest.
         first_value: The critic's mean in the first rollout.
@@ -62,13 +63,17 @@ _ARRAYS = [each.name for each in fields(HealthCarry) if each.name != "host"]
 
 
 def _as_dict(carry: HealthCarry) -> dict[str, jax.Array | str]:
-    memory = msgspec.json.encode(carry.host.memories.saved()).decode()
+    is_known = not isinstance(carry.tick, jax.ShapeDtypeStruct | jax.core.Tracer)
+    tick = int(np.max(carry.tick)) if is_known else None
+    memory = msgspec.json.encode(carry.host.memories.saved(tick)).decode()
     return {"memory": memory, **{name: getattr(carry, name) for name in _ARRAYS}}
 
 
 def _from_dict(template: HealthCarry, saved: dict[str, jax.Array]) -> HealthCarry:
     template.host.memories.load(msgspec.json.decode(str(saved["memory"])))
-    return template.replace(**{name: saved[name] for name in _ARRAYS})
+    return template.replace(
+        **{name: np.asarray(saved[name], getattr(template, name).dtype) for name in _ARRAYS}
+    )
 
 
 serialization.register_serialization_state(HealthCarry, _as_dict, _from_dict, override=True)

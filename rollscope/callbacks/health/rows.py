@@ -9,7 +9,13 @@ from jax.typing import ArrayLike
 
 from rollscope.callbacks.health.carry import HealthCarry
 from rollscope.core.callback import Signals
-from rollscope.core.signals.minibatch import approx_kl, mean_entropy, ratio_error, values_and_targets
+from rollscope.core.signals.minibatch import (
+    approx_kl,
+    is_taken,
+    mean_entropy,
+    ratio_error,
+    values_and_targets,
+)
 from rollscope.core.signals.rollout import Rollout, agent_flags
 from rollscope.reducers.kernels import reduce_each, stacked
 from rollscope.reducers.norms import norms_of
@@ -118,7 +124,9 @@ def _minibatch(signals: Signals, carry: HealthCarry) -> tuple[HealthCarry, Row]:
         carry = carry.replace(first_entropy=_first(carry.first_entropy, entropy))
         row |= {"-entropy": -entropy, "first_entropy": carry.first_entropy}
     if rates := [rate.ravel() for rate in named_arrays(minibatch.learning_rate).values()]:
-        row |= {"rate": jnp.concatenate(rates).max(), "-rate": -jnp.concatenate(rates).min()}
+        taken = is_taken(minibatch)
+        rate = jnp.where(True if taken is None else taken, jnp.concatenate(rates), jnp.nan)
+        row |= {"rate": rate.max(), "-rate": -rate.min()}
     return carry, row
 
 

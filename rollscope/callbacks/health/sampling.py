@@ -38,7 +38,7 @@ def sampled(signals: Signals, carry: HealthCarry) -> tuple[HealthCarry, dict[str
     def part(
         arrays: Mapping[str, jax.Array], step: ArrayLike = 0, rows: int = 1, when: ArrayLike = True
     ) -> Samples:
-        key = (scheduled + extra) * rows + jnp.minimum(step, rows - 1)
+        key = (scheduled + extra - 1) * rows + jnp.minimum(step, rows - 1)
         counts = {"_tick": carry.tick, "_update": update, "_step": step}
         return Samples.of(key, arrays, counts, when=is_chosen & when).replace(rows_each=rows)
 

@@ -160,7 +160,7 @@ class Monitor:
         check_distinct((self.members[owner], key) for owner, key in [*keys, *window.reducers] if owner)
         capacity = capacity_for(self.report_every)
         if self.report_every == "auto":  # the reporter keeps the long window
-            capacity = ONE_UPDATE._replace(updates=32, samples=capacity.samples)
+            capacity = capacity._replace(values=ONE_UPDATE.values, updates=32)
         return MonitorState(
             signals=tuple(sorted(examples)),
             report_every=self.report_every,

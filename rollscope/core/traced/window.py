@@ -2,6 +2,8 @@
 
 from typing import Self
 
+import jax
+import jax.numpy as jnp
 from flax import struct
 
 from rollscope.core.callback import Interval
@@ -20,13 +22,16 @@ ARRAYS: Key = ("", "")
 ONE_UPDATE = Capacity(values=BLOCK, updates=2, samples=1)
 """A report reads the whole of each store, so one that need not be full-size is not."""
 
+_MOST_UPDATES = 1024
+
 
 def capacity_for(every: Interval) -> Capacity:
     """Size the reducers for a report that covers `every` calls of `drain`."""
     if every == "auto":
-        return Capacity(values=MOST_VALUES // 4, updates=512, samples=4)
+        return Capacity(MOST_VALUES // 4, _MOST_UPDATES, samples=4)
     # A loop may observe several updates for each call.
-    return Capacity(values=MOST_VALUES, updates=min(every + 31, 512), samples=min(every.bit_length() + 1, 8))
+    samples = min(every.bit_length() + 1, 7)
+    return Capacity(MOST_VALUES, min(every + 31, _MOST_UPDATES), samples, first_samples=int(every > 1))
 
 
 class Window(Reducer):
@@ -43,7 +48,13 @@ class Window(Reducer):
         return self.replace(reducers={key: each.emptied(capacity) for key, each in self.reducers.items()})
 
     def resized(self, capacity: Capacity) -> Self:
-        return self.emptied(capacity).merge(self)
+        """Move into reducers of that capacity. A store that keeps its size stays as it is, with its count."""
+
+        def moved(reducer: Reducer) -> Reducer:
+            empty = reducer.emptied(capacity)
+            return reducer if _layout(empty) == _layout(reducer) else empty.merge(reducer)
+
+        return self.replace(reducers={key: moved(each) for key, each in self.reducers.items()})
 
     def merge(self, later: Self) -> Self:
         """Absorb a window that may have only some of the reducers."""
@@ -67,3 +78,8 @@ class Window(Reducer):
             else:
                 found[owner][name] = reducer.result()
         return found
+
+
+def _layout(reducer: Reducer) -> tuple[object, ...]:
+    leaves, structure = jax.tree.flatten(reducer)
+    return structure, *map(jnp.shape, leaves)
