@@ -20,10 +20,11 @@ import torch
 
 from benchmarks.measuring import interleaved, ratios, row, spread
 
+OPEN = contextlib.ExitStack()
 ADDED = {
     "    for iteration in range": """\
     from rollscope.integrations.torch import watch
-    scope = watch(agent, optimizer, *everything(), config=args, total_steps=args.total_timesteps)
+    scope = OPEN.enter_context(watch(agent, optimizer, *everything(), config=args, total_steps=500_000))
 """,
     "            next_done = np.logical_or": """\
             scope.step(reward, terminations, truncations, infos)
@@ -60,7 +61,7 @@ def cleanrl(is_watched):
     source = source.replace('if __name__ == "__main__":', "def iterations():")
     source = source.replace("import tyro", "").replace("tyro.cli(Args)", "Args()")
     source = re.sub(r'print\("SPS:.*', "yield scope._relay" if is_watched else "yield", source)
-    names = {"__file__": "ppo.py", "everything": everything}
+    names = {"__file__": "ppo.py", "everything": everything, "OPEN": OPEN}
     exec(source, names)
     return names["iterations"]()
 
@@ -70,17 +71,16 @@ def rsl_rl(is_watched):
     from benchmarks.rsl_rl_task import make_runner
 
     runner, relay = make_runner(4096, 12, 1000, (128, 128, 128), counts=False), None
-    with contextlib.ExitStack() as stack:
-        if is_watched:
-            from rollscope.integrations.rsl_rl.hooks import watching
-            from rollscope.integrations.shared.coverage import RSL_RL
-            from rollscope.integrations.torch.relay import BackgroundRelay
+    if is_watched:
+        from rollscope.integrations.rsl_rl.hooks import watching
+        from rollscope.integrations.shared.coverage import RSL_RL
+        from rollscope.integrations.torch.relay import BackgroundRelay
 
-            relay = BackgroundRelay(*everything(), RSL_RL)
-            stack.enter_context(watching(runner, relay, 1500))
-        while True:
-            runner.learn(1)
-            yield relay
+        relay = BackgroundRelay(*everything(), RSL_RL)
+        OPEN.enter_context(watching(runner, relay, 1500))
+    while True:
+        runner.learn(1)
+        yield relay
 
 
 def timed(loop, iterations):
@@ -112,8 +112,7 @@ def measure(name, rounds, iterations):
         row(
             f"{name}, {label} time", spread(milliseconds, 0), spread(ratios(watched, plain), 3), f"{more:.1f}"
         )
-    for loop in loops.values():
-        loop.close()
+    OPEN.close()
 
 
 LOOPS, HOME = {"cleanrl": cleanrl, "rsl_rl": rsl_rl}, Path(__file__).parents[1]

@@ -65,6 +65,7 @@ class EnvSteps:
         if info is not None:
             self._has_info = True
             self._is_gymnasium = isinstance(info, dict) and isinstance(terminated, np.ndarray)
+        if info is not None and len(info):
             self._infos.add(len(self._steps), info)
         given = by_path({"reward": reward, "terminated": terminated, "truncated": truncated})
         self._steps.append({path: copied(array) for path, array in given.items()})

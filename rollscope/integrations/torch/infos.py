@@ -43,10 +43,11 @@ class Infos:
                 self.add(time, each or {}, prefix, env)
             return
         for key, value in info.items():
-            name, own = str(key).strip("/"), info.get(f"_{key}", envs)
+            name = str(key).strip("/")
             self.has_final_step |= name in _OF_THE_FINAL_STEP
             if name.startswith("_") or name in _OF_THE_FINAL_STEP or prefix + name in _BOOKKEEPING:
                 continue
+            own = info.get(f"_{key}", envs)
             if isinstance(value, Mapping):
                 self.add(time, value, f"{prefix}{name}/", own)
             elif (values := _numbers(value)) is not None:

@@ -16,6 +16,8 @@ from rollscope.integrations.torch.activations import ActivationHook
 from rollscope.integrations.torch.tensors import concatenated, room_for, stacked
 from rollscope.reducers.tree import Tree
 
+_BLOCK = 256
+
 
 def trained_tensors(module: nn.Module) -> dict[str, nn.Parameter]:
     """Give the parameters by path, in the monitor's order, without those of target networks."""
@@ -100,9 +102,10 @@ class Network:
 
 
 class _OptimiserSteps:
-    """Keeps a row for each step: the norms of all gradients and updates, and a few of their coordinates.
+    """Keeps the norms of all gradients and updates at each step, and a few of their coordinates.
 
-    Loops clip gradients in place before the step, so they are copied as `backward` leaves them.
+    Loops clip gradients in place before the step, so they are copied as `backward` leaves them. Each array
+    fills whole blocks of one buffer, so that one kernel takes the norms of all.
 
     Args:
         owners: For each tensor, the index of its optimiser.
@@ -111,49 +114,58 @@ class _OptimiserSteps:
     def __init__(self, tensors: Mapping[str, torch.Tensor], owners: Sequence[int]) -> None:
         self._names, self._tensors = tuple(tensors), list(tensors.values())
         sizes, device = [tensor.numel() for tensor in self._tensors], self._tensors[0].device
-        self._flat = torch.zeros(3, sum(sizes), dtype=torch.float32, device=device)
-        self._grads, self._updates, self._before = (
-            [part.view(tensor.shape) for part, tensor in zip(row.split(sizes), self._tensors, strict=True)]
-            for row in self._flat
+        *starts, blocks = np.cumsum([0, *(size // _BLOCK + 1 for size in sizes)]).tolist()
+        buffer = torch.zeros(3, blocks, _BLOCK, dtype=torch.float32, device=device)
+        self._measured, (_, self._update, self._before) = buffer[:2], buffer
+        self._grads, self._afters, self._befores = (
+            [
+                part[start:].view(-1)[: tensor.numel()].view(tensor.shape)
+                for start, tensor in zip(starts, self._tensors, strict=True)
+            ]
+            for part in buffer
         )
         arrays, offsets = np.array(coordinate_places(sizes)).T
-        places = np.cumsum([0, *sizes])[arrays] + offsets
-        self._places = torch.tensor(np.concatenate([places, places + sum(sizes)]), device=device)
+        self._starts = np.array([*starts, *(blocks + start for start in starts)])
+        self._places = torch.tensor(
+            (self._starts.reshape(2, -1)[:, arrays] * _BLOCK + offsets).ravel(), device=device
+        )
         self._owners = np.array(owners)[np.concatenate([*[np.arange(len(sizes))] * 2, arrays, arrays])]
-        self._rows: dict[int, list[torch.Tensor]] = {}
+        self._steps: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         self._room = 0
         self.handles = [
             tensor.register_post_accumulate_grad_hook(functools.partial(_copy_gradient, copy))
             for tensor, copy in zip(self._tensors, self._grads, strict=True)
         ]
 
-    @torch.no_grad()
     def before(self, reread: bool) -> None:
         for tensor, copy in zip(self._tensors, self._grads, strict=True):
             if tensor.grad is None:
                 copy.zero_()
             elif reread:
                 _copy_gradient(copy, tensor)
-        torch._foreach_copy_(self._before, self._tensors)
+        with torch.no_grad():
+            torch._foreach_copy_(self._befores, self._tensors)
 
-    @torch.no_grad()
     def after(self, optimizer: int) -> None:
-        torch._foreach_copy_(self._updates, self._tensors)
-        self._flat[1].sub_(self._flat[2])
-        norms = torch.stack(torch._foreach_norm(self._grads + self._updates))
-        self._rows.setdefault(optimizer, []).append(torch.cat([norms, self._flat.take(self._places)]))
+        with torch.no_grad():
+            torch._foreach_copy_(self._afters, self._tensors)
+        self._update.sub_(self._before)
+        norms = torch.linalg.vector_norm(self._measured, dim=2)
+        self._steps.setdefault(optimizer, []).append((norms, self._measured.take(self._places)))
 
     def take(self) -> Gradients | None:
         """Give the steps since the last call. The n-th steps of all optimisers count as one."""
-        rows, self._rows = self._rows, {}
-        if not rows:
+        steps, self._steps = self._steps, {}
+        if not steps:
             return None
-        count = max(map(len, rows.values()))
+        count = max(map(len, steps.values()))
         self._room = room_for(count, self._room)
         table = np.zeros((len(self._owners), self._room), np.float32)
-        for optimizer, own in rows.items():
-            is_own = self._owners == optimizer
-            table[is_own, : len(own)] = stacked("the gradients", own).T[is_own]
+        for optimizer, own in steps.items():
+            blocks, coordinates = (stacked("the gradients", each) for each in zip(*own, strict=True))
+            squares = np.square(blocks.reshape(len(own), -1), dtype=np.float64)
+            rows = np.hstack([np.sqrt(np.add.reduceat(squares, self._starts, axis=1)), coordinates]).T
+            table[self._owners == optimizer, : len(own)] = rows[self._owners == optimizer]
         grad, update, coordinates = np.split(table, [len(self._names), 2 * len(self._names)])
         arrays: tuple[Tree, ...] = (grad, update, np.arange(self._room) < count, coordinates)
         return Gradients(self._names, *arrays)
@@ -169,7 +181,8 @@ def _learning_rate(optimizer: Optimizer) -> float | torch.Tensor | None:
 
 
 def _copy_gradient(copy: torch.Tensor, tensor: torch.Tensor) -> None:
-    copy.copy_(tensor.grad.detach().to_dense())
+    grad = tensor.grad
+    copy.copy_(grad.detach().to_dense() if grad.is_sparse or grad.requires_grad else grad)
 
 
 def _path(name: str) -> str:

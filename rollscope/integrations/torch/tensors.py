@@ -10,6 +10,7 @@ from rollscope.core.errors import InputError
 from rollscope.reducers.tree import Tree
 
 Array: TypeAlias = torch.Tensor | np.ndarray
+_ARRAYS = (np.ndarray, torch.Tensor)
 
 
 def by_path(fields: Mapping[str, Tree], prefix: str = "") -> dict[str, Array]:
@@ -17,7 +18,7 @@ def by_path(fields: Mapping[str, Tree], prefix: str = "") -> dict[str, Array]:
     arrays: dict[str, Array] = {}
     for name, value in fields.items():
         path = f"{prefix}{name}"
-        if isinstance(value, torch.Tensor | np.ndarray):
+        if isinstance(value, _ARRAYS):
             arrays[path] = value
         elif isinstance(value, Mapping):
             arrays |= by_path(value, f"{path}/")
@@ -43,7 +44,9 @@ def field_of(path: str) -> str:
 
 def copied(array: Array) -> Array:
     """Copy an array on its own device, since loops and envs write to their buffers again."""
-    return array.detach().clone() if isinstance(array, torch.Tensor) else array.copy()
+    if isinstance(array, np.ndarray):
+        return array.copy()
+    return (array.detach() if array.requires_grad else array).clone()
 
 
 def columns(call: str, calls: Sequence[Mapping[str, Array]]) -> dict[str, list[Array]]:
@@ -77,8 +80,10 @@ def stacked(path: str, arrays: Sequence[Array]) -> np.ndarray:
 
 def concatenated(path: str, arrays: Sequence[Array]) -> np.ndarray:
     """Join the values of arrays of any shape on their device, and copy them to the host."""
+    if all(isinstance(array, np.ndarray) for array in arrays):
+        return on_host(path, np.concatenate(arrays, axis=None))
     if all(isinstance(array, torch.Tensor) for array in arrays):
-        return on_host(path, torch.cat([array.ravel() for array in arrays]))
+        return on_host(path, torch.cat([each if each.ndim == 1 else each.ravel() for each in arrays]))
     return np.concatenate([on_host(path, array).ravel() for array in arrays])
 
 
