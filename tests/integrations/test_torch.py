@@ -219,6 +219,25 @@ def test_the_loss_scale_of_float16_is_not_taken_for_a_gradient():
     assert network.take()["gradients"].grad[:, 0] == pytest.approx([1, 3**0.5])
 
 
+def test_a_compiled_step_compiles_no_more_graphs_as_it_goes():
+    model, graphs = nn.Linear(3, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    network = Network(model, [optimizer], ALL)
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def step():
+        optimizer.zero_grad()
+        model(torch.ones(1, 3)).sum().backward()
+        optimizer.step()
+
+    step()
+    first = len(graphs)
+    for _ in range(3):
+        step()
+    assert len(graphs) == first
+    assert network.take()["gradients"].update[0] == pytest.approx([0.5] * 4)
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

@@ -88,6 +88,7 @@ class Network:
         for handle in self._handles:
             handle.remove()
 
+    @torch.compiler.disable
     def _before_step(self, index: int, optimizer: Optimizer, *_: object) -> None:
         if index == 0:
             self.learning_rate, self.has_stepped = _learning_rate(optimizer), True
@@ -95,6 +96,7 @@ class Network:
             # After `backward`, gradients in float16 are still scaled, and those of one rank not yet averaged.
             self._steps.before(reread=self._activations.saw_float16 or is_distributed())
 
+    @torch.compiler.disable
     def _after_step(self, index: int, *_: object) -> None:
         self._activations.stop()
         if self._steps:
