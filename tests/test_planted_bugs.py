@@ -7,10 +7,10 @@ import pytest
 
 with patch.dict(os.environ):  # the benchmarks silence wandb and turn the compilation cache off
     from benchmarks.diagnosis.cases import BUGS
-    from benchmarks.diagnosis.runs import alarms_in, names, records_of
+    from benchmarks.diagnosis.runs import alarms_in, departures_in, names, records_of
 
 MISSED = {("puck", "total_loss_sign")}
-"""The policy leaps so far at once that only `kl_spike` fires."""
+"""The policy may leap so far at once that `kl_spike` fires first."""
 
 
 def unnamed(env, bugs):
@@ -23,7 +23,8 @@ def unnamed(env, bugs):
 
 
 def loud(env, *cases):
-    return {case: alarms for case in cases if (alarms := alarms_in(records_of(env, *case.split())))}
+    runs = {case: records_of(env, *case.split()) for case in cases}
+    return {case: found for case, run in runs.items() if (found := alarms_in(run) + departures_in(run))}
 
 
 @pytest.mark.heavy
@@ -33,7 +34,8 @@ def test_each_bug_is_named_first_with_discrete_actions_and_healthy_runs_are_sile
         "pole",
         "plain",
         "frozen_layers bfloat16",
-        "lagging_critic",
+        "lagging_critic learning_in_tf32",
+        "bootstrap_in_reward actions_a_step_late",
         "normalised_rewards_logged clipped_value_loss",
         "truncation_folded huber_value_loss raw_advantages",
         "normalised_input objective_logged weight_penalty",
@@ -49,6 +51,7 @@ def test_the_same_with_continuous_actions():
         "puck",
         "plain",
         "bfloat16",
+        "learning_in_bfloat16",
         "clipped_rewards truncation_folded_when_logged",
         "squashed_actions bold_first_policy",
         "normalised_rewards lambda_of_one",

@@ -1,12 +1,13 @@
-"""`python -m benchmarks.diagnosis [FIRST_SEED]` prints each miss and false alarm, and then the score."""
+"""`python -m benchmarks.diagnosis [SEED [bugs|sound]]` prints each miss and false alarm, and the score."""
 
+import logging
 import random
 import statistics
 import sys
 
 from benchmarks.diagnosis.cases import BUGS, HEALTHY
 from benchmarks.diagnosis.envs import ENVS
-from benchmarks.diagnosis.runs import alarms_in, names, records_of
+from benchmarks.diagnosis.runs import alarms_in, departures_in, names, records_of
 from benchmarks.measuring import row
 
 LONG = 200
@@ -14,7 +15,10 @@ RETURN = "episode/return/mean"
 
 
 def show(case, alarms):
-    print(f"{case}: {', '.join(f'{alarm.name} at {update}' for update, alarm in alarms) or 'silence'}")
+    print(
+        f"{case}: {', '.join(f'{alarm.name} at {update}' for update, alarm in alarms) or 'silence'}",
+        flush=True,
+    )
 
 
 def planted(seeds):
@@ -36,8 +40,8 @@ def planted(seeds):
 def healthy(seed):
     """Each variation alone on each env, and then three at a time."""
     rng = random.Random(seed)
-    cases = [(name,) for name in HEALTHY] + [tuple(rng.sample(HEALTHY, 3)) for _ in range(9)]
-    loud = 0
+    cases = [(name,) for name in HEALTHY] + [tuple(rng.sample(HEALTHY, 3)) for _ in range(100 - len(HEALTHY))]
+    loud = departing = 0
     for env in ENVS:
         for index, case in enumerate(cases):
             records = records_of(env, *case, seed=100 * seed + index, updates=LONG)
@@ -48,9 +52,19 @@ def healthy(seed):
                 )
                 show(f"Alarm with {' + '.join(case)} on {env}{course}", alarms)
                 loud += 1
+            if departures := departures_in(records):
+                print(
+                    f"Departure with {' + '.join(case)} on {env}, seed {100 * seed + index}: {departures[0]}",
+                    flush=True,
+                )
+                departing += 1
     row(f"Healthy runs of {LONG} updates with any alarm", f"{loud} of {len(ENVS) * len(cases)}")
+    row("Those in which a stage departs", f"{departing} of {len(ENVS) * len(cases)}")
 
 
+logging.getLogger("rollscope").setLevel(logging.ERROR)
 first_seed = int(sys.argv[1]) if sys.argv[1:] else 0
-planted(range(first_seed, first_seed + 3))
-healthy(first_seed)
+if "sound" not in sys.argv:
+    planted(range(first_seed, first_seed + 3))
+if "bugs" not in sys.argv:
+    healthy(first_seed)

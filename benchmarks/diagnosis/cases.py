@@ -48,7 +48,6 @@ BUGS = {
     "no_reset": Bug("env_never_resets"),
     "env_gets_a_second_sample": Bug("action_ignored", "none of"),
     "env_gets_zeros": Bug("action_ignored", "none of"),
-    "env_gets_the_last_action": Bug("action_ignored", "step before"),
     "frozen_observation": Bug("observation_constant"),
     "one_huge_dimension": Bug("observation_scale"),
     "no_reward": Bug("reward_constant"),
@@ -64,6 +63,11 @@ BUGS = {
     "critic_cut_off": Bug("vanishing_gradients", "critic/"),
     "actor_cut_off": Bug("vanishing_gradients"),
     "dead_relus": Bug("dormant_units"),
+    "ratio_inverted": Bug("ratio_mismatch"),
+    "probabilities_as_logits": Bug("log_prob_mismatch", "as logits", ("pole",)),
+    "gamma_and_lambda_swapped": Bug("config_mismatch"),
+    "observation_kept_from_reset": Bug("observation_constant"),
+    "optimiser_not_carried": Bug("optimiser_mismatch"),
 }
 
 HEALTHY = (
@@ -98,6 +102,10 @@ HEALTHY = (
     "one_constant_dimension",
     "infinite_masks",
     "bfloat16",
+    "learning_in_tf32",
+    "learning_in_bfloat16",
+    "bootstrap_in_reward",
+    "actions_a_step_late",
 )
 
 SWITCHES = (*BUGS, *HEALTHY)

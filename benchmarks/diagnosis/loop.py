@@ -34,6 +34,10 @@ class Loop:
             usual = self.on(name, value, usual)
         return usual
 
+    def if_on(self, name, compute):
+        """A number that is too dear to compute while its switch is off."""
+        return lax.cond(self.switches[SWITCHES.index(name)], compute, lambda: 0.0)
+
     def start(self, key):
         key, env_key, *keys = jax.random.split(key, 8)
         state = jax.vmap(self.env.reset)(jax.random.split(env_key, ENVS))
@@ -61,6 +65,7 @@ class Loop:
             "optimizer": ADAM.init(params),
             "state": state,
             "first_state": state,
+            "reset_state": state,
             "elapsed": jnp.zeros(ENVS, int),
             "over": jnp.zeros(ENVS, bool),
             "action": jnp.zeros((ENVS, self.env.actions)) if self.env.continuous else jnp.zeros(ENVS, int),
@@ -73,12 +78,18 @@ class Loop:
         return self.first_of(
             state,
             frozen_observation=run["first_state"],
+            observation_kept_from_reset=run["reset_state"],
             one_huge_dimension=state * scales,
             normalised_input=state * scales,
             one_constant_dimension=state.at[:, 0].set(1.0),
         )
 
-    def predict(self, params, obs, allowed):
+    def rounded(self, x):
+        """As a GPU or a TPU rounds the inputs of a matrix product."""
+        tf32, bfloat16 = lax.reduce_precision(x, 8, 10), lax.reduce_precision(x, 8, 7)
+        return self.first_of(x, learning_in_tf32=tf32, learning_in_bfloat16=bfloat16)
+
+    def predict(self, params, obs, allowed, rounded=lambda x: x):
         """The policy's logits or means, the value, and the hidden layers."""
         inputs, hidden = self.on("normalised_input", obs.at[..., 0].divide(1000), obs), {}
 
@@ -87,14 +98,16 @@ class Loop:
             for index, layer in enumerate(params[name]):
                 if index == 0:
                     layer = self.on("frozen_layers", lax.stop_gradient(layer), layer)
-                x = x @ layer["kernel"] + layer["bias"]
+                x = rounded(x) @ rounded(layer["kernel"]) + layer["bias"]
                 x = self.on("bfloat16", lax.reduce_precision(x, 8, 7), x)
                 if index < 2:
                     x = self.first_of(jnp.tanh(x), relu=jax.nn.relu(x), dead_relus=jax.nn.relu(x - 20))
                     hidden[f"{name}/{index}"] = x
             return self.on(f"{name}_cut_off", lax.stop_gradient(x), x)
 
-        return jnp.where(allowed, forward("actor"), -1e9), forward("critic")[..., 0], hidden
+        outputs = forward("actor")
+        outputs = self.on("probabilities_as_logits", jax.nn.softmax(outputs), outputs)
+        return jnp.where(allowed, outputs, -1e9), forward("critic")[..., 0], hidden
 
     def judge(self, params, outputs, action):
         """The log-probability and the entropy."""
@@ -134,7 +147,7 @@ class Loop:
             applied,
             env_gets_a_second_sample=self.sample(params, outputs, other_key),
             env_gets_zeros=0 * action,
-            env_gets_the_last_action=run["action"],
+            actions_a_step_late=run["action"],
         )
         state, reward, terminated = jax.vmap(env.step)(state, applied)
         elapsed = run["elapsed"] + 1
@@ -163,6 +176,7 @@ class Loop:
         return {
             **run,
             "state": restarted,
+            "reset_state": jnp.where(over[:, None], restarted, run["reset_state"]),
             "elapsed": jnp.where(over, 0, elapsed),
             "over": over,
             "action": action,
@@ -171,8 +185,10 @@ class Loop:
         }, step
 
     def advantages(self, steps, last_value):
-        gamma = self.first_of(0.99, low_gamma=0.9, gamma_of_one=1.0)
-        decay = gamma * self.first_of(0.95, lambda_of_zero=0.0, lambda_of_one=1.0)
+        gamma = self.first_of(0.99, low_gamma=0.9, gamma_of_one=1.0, gamma_and_lambda_swapped=0.95)
+        decay = gamma * self.first_of(
+            0.95, lambda_of_zero=0.0, lambda_of_one=1.0, gamma_and_lambda_swapped=0.99
+        )
         reward, value, terminated, truncated = (
             steps[name] for name in ("reward", "value", "terminated", "truncated")
         )
@@ -225,9 +241,9 @@ class Loop:
         return self.on("advantage_negated", -advantage, advantage), target
 
     def loss(self, params, batch):
-        outputs, value, _ = self.predict(params, batch["obs"], batch["allowed"])
+        outputs, value, _ = self.predict(params, batch["obs"], batch["allowed"], self.rounded)
         log_prob, entropy = self.judge(params, outputs, batch["action"])
-        log_ratio = log_prob - batch["log_prob"]
+        log_ratio = self.on("ratio_inverted", -1, 1) * (log_prob - batch["log_prob"])
         ratio, target = jnp.exp(log_ratio), batch["target"]
         advantage = self.on("raw_advantages", batch["advantage"], standardised(batch["advantage"]))
 
@@ -238,13 +254,15 @@ class Loop:
             -objective(ratio),
             actor_sign=objective(ratio),
             actor_takes_maximum=-objective(ratio, jnp.maximum),
-            actor_broadcast=-objective(ratio[:, None]),
+            actor_broadcast=self.if_on("actor_broadcast", lambda: -objective(ratio[:, None])),
         )
         squares = jnp.square(value - target)
         clipped = jnp.square(batch["value"] + jnp.clip(value - batch["value"], -CLIP, CLIP) - target)
         critic = self.first_of(
             squares.mean() / 2,
-            critic_broadcast=jnp.square(value[:, None] - target).mean() / 2,
+            critic_broadcast=self.if_on(
+                "critic_broadcast", lambda: jnp.square(value[:, None] - target).mean() / 2
+            ),
             clipped_value_loss=jnp.maximum(squares, clipped).mean() / 2,
             weighted_value_loss=squares.mean() / 8,
             huber_value_loss=optax.huber_loss(value, target, delta=0.3).mean(),
@@ -258,7 +276,8 @@ class Loop:
             "regularization": regularization,
         }
         total = self.on("total_loss_sign", -actor, actor) + critic + regularization
-        return total, Minibatch(losses, log_ratio, CLIP, entropy, value, target, advantage=advantage)
+        optional = {"advantage": advantage, "log_prob": log_prob, "old_value": batch["value"]}
+        return total, Minibatch(losses, log_ratio, CLIP, entropy, value, target, **optional)
 
     def learn(self, run, batch, key, update):
         rate = 2e-3 * self.first_of(
@@ -333,8 +352,13 @@ class Loop:
         folded = self.on("truncation_folded", True, False) | self.on(
             "truncation_folded_when_logged", True, False
         )
+        bootstrap = 0.99 * steps["final_value"] * steps["truncated"] / 0.1
         rollout = Rollout(
-            reward=self.on("normalised_rewards_logged", normalised, steps["reward"]),
+            reward=self.first_of(
+                steps["reward"],
+                normalised_rewards_logged=normalised,
+                bootstrap_in_reward=steps["reward"] + bootstrap,
+            ),
             terminated=steps["terminated"] | (steps["truncated"] & folded),
             truncated=steps["truncated"] & ~folded,
             obs=obs,
@@ -344,6 +368,7 @@ class Loop:
             value_target=target,
             advantage=self.on("normalised_advantages_logged", standardised(advantage), advantage),
         )
+        optimizer = self.on("optimiser_not_carried", run["optimizer"], optimizer)
         kept = self.on("params_not_carried", (run["params"], run["optimizer"]), (params, optimizer))
         signals = {"rollout": rollout, "minibatch": minibatches, "activations": hidden, "params": params}
         return {**run, "key": key, "params": kept[0], "optimizer": kept[1]}, signals

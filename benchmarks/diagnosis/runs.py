@@ -10,9 +10,16 @@ import numpy as np
 from benchmarks.diagnosis.cases import SWITCHES
 from benchmarks.diagnosis.envs import ENVS
 from benchmarks.diagnosis.loop import Loop
-from rollscope import MetricsCallback, Monitor
+from rollscope import MetricsCallback, Monitor, Reporter
 from rollscope.integrations.scan import monitored_scan
+from rollscope.loggers import MemoryLogger
 
+SETTINGS = {
+    "low_gamma": ("gamma", 0.9),
+    "gamma_of_one": ("gamma", 1.0),
+    "lambda_of_zero": ("gae_lambda", 0.0),
+    "lambda_of_one": ("gae_lambda", 1.0),
+}
 MONITOR = Monitor([MetricsCallback("health,episodes")])
 
 
@@ -30,9 +37,18 @@ def program(env, updates):
 def records_of(env, *switches, seed=0, updates=40):
     """One record for each update of a run with these switches on."""
     assert set(switches) <= set(SWITCHES)
-    with warnings.catch_warnings():
+    config = {"gamma": 0.99, "gae_lambda": 0.95, "clip_range": 0.2, "max_grad_norm": 0.5}
+    config |= {key: value for name, (key, value) in SETTINGS.items() if name in switches}
+    with warnings.catch_warnings(), Reporter(MONITOR, memory := MemoryLogger(), config=config) as reporter:
         warnings.filterwarnings("ignore", "Not logged")
-        return MONITOR.decode(program(env, updates)(np.isin(SWITCHES, switches), seed))
+        reporter.report(program(env, updates)(np.isin(SWITCHES, switches), seed))
+    return memory.records
+
+
+def departures_in(records):
+    """The stages that depart at the run's end, first to last."""
+    stages = {stage.stage: stage for record in records for stage in record.stages}
+    return [stage for stage in stages.values() if stage.status == "departs"]
 
 
 def alarms_in(records):

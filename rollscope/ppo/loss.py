@@ -78,4 +78,5 @@ def ppo_loss(
         valid=batch.valid,
         advantage=advantage,
         log_prob=log_prob,
+        old_value=batch.value_target - batch.advantage,
     )

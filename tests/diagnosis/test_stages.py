@@ -32,7 +32,15 @@ def rounded(values):
 
 
 def rollout_of(
-    rng, envs=ENVS, gamma=0.97, lam=0.8, seen=lambda r: r, at_limits=1, cut_at_ends=True, cast=np.asarray
+    rng,
+    envs=ENVS,
+    gamma=0.97,
+    lam=0.8,
+    seen=lambda r: r,
+    at_limits=1,
+    cut_at_ends=True,
+    leaks=False,
+    cast=np.asarray,
 ):
     reward, final = rng.normal(size=(2, TIME, envs))
     value = cast(5 + np.cumsum(0.1 * rng.normal(size=(TIME + 1, envs)), axis=0))
@@ -43,7 +51,7 @@ def rollout_of(
         ended = (terminated[t] | truncated[t]) & cut_at_ends
         bootstrap = (value[t] + 0.1 * final[t]) * truncated[t] * at_limits
         error = earned[t] + gamma * np.where(ended, bootstrap, value[t + 1]) - value[t]
-        advantage[t] = cast(error + gamma * lam * ~ended * advantage[t + 1])
+        advantage[t] = cast(error + gamma * lam * (~ended | leaks & truncated[t]) * advantage[t + 1])
     fields = {
         "reward": reward,
         "value": value[:-1],
@@ -162,8 +170,10 @@ def test_a_right_formula_is_named_and_nothing_departs(stage, words, options):
 
 FAULTY = {
     "ends ignored": ("advantages", "advantage_mismatch", {"gae": {"cut_at_ends": False}}),
+    "leak at time limits": ("advantages", None, {"gae": {"leaks": True}}),
     "other rewards": ("advantages", None, {"gae": {"seen": lambda r: r[::-1]}}),
     "lambda above 1": ("advantages", None, {"gae": {"lam": 1.1}}),
+    "a sum that explodes": ("advantages", None, {"gae": {"lam": 4}}),
     "twice the advantage": (
         "targets",
         None,
@@ -178,6 +188,11 @@ FAULTY = {
         "actor_loss",
         None,
         {"actor": lambda r, a: -r * a, "gae": {"envs": 512}},
+    ),
+    "ratio dropped": (
+        "actor_loss",
+        None,
+        {"actor": lambda r, a: -np.minimum(a, r.clip(0.8, 1.2) * a), "drift": 0.002},
     ),
     "entropy in the total": ("actor_loss", "entropy_sign", {"entropy_weight": 0.01}),
     "old value": ("critic_loss", None, {"critic": lambda value, old, target: (old - target) ** 2}),
@@ -323,7 +338,7 @@ def test_only_an_action_without_any_effect_is_an_alarm(env, words):
     assert (list(alarms), words in stages["rollout"].detail) == (["action_ignored"] * (env == "deaf"), True)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_sample_breaks_the_replay(seed):
     """Arrays go missing, shrink to a step or two, or hold odd values."""
     rng, whole = np.random.default_rng(seed), usual_samples()

@@ -30,8 +30,11 @@ def judge(update: Update) -> Verdicts:
         yield not_judged("pass Rollout.value, and advantage or value_target")
         return
     plain = Recursion.within_episodes(update, advantage)
-    if plain.steps.sum() < LEAST_STEPS or not advantage.any():
-        yield not_judged("too few steps lie within episodes, or have an advantage")
+    if plain.steps.sum() < LEAST_STEPS or not (advantage.any() or plain.reward.any()):
+        yield not_judged("too few steps lie within episodes, or have a reward")
+        return
+    if not advantage.any():
+        yield departs("Every advantage is 0, although there are rewards.")
         return
     rewards, gae = with_usual_rewards(plain)
     for fault, fix, wrong in _wrong_within_episodes(update, plain):
@@ -92,10 +95,10 @@ def _in_other_units(update: Update, gae: Recursion) -> Verdict:
 
 def _out_of_range(gae: Recursion) -> Verdict | None:
     (scale, gamma, decay), doubts = gae.fit.weights, gae.doubts + 0.002
-    fitted = f"They follow A = {scale:.3g}·r + {gamma:.3g}·V′ − V + {decay:.3g}·A′."
+    fitted = f"They follow A = {scale:.3g}·r + {gamma:.3g}·V′ − V {decay:+.3g}·A′."
     if scale < -doubts[0]:
         return departs(f"The advantages count rewards with the wrong sign. {fitted}", "advantage_mismatch")
-    if gamma > 1 + doubts[1] or not -doubts[2] <= decay <= gamma + doubts[1] + doubts[2]:
+    if gamma > 1 + doubts[1] or not -doubts[2] <= decay <= min(gamma + doubts[1], 1) + doubts[2]:
         return departs(f"No γ and λ between 0 and 1 fit the advantages. {fitted} The last weight is γλ.")
     return None
 
@@ -167,6 +170,7 @@ def _carried_over(update: Update, gae: Recursion, kind: str, bootstrap: str) -> 
 
 def _at_time_limits(update: Update, gae: Recursion) -> Verdicts:
     steps = update.rollout["truncated"] & np.isfinite(gae.reward) & (gae.advantage != 0)  # brax leaves a 0
+    yield from _leaks(gae, steps & shifted(update.rollout["valid"], 1))
     if steps.sum() < _LEAST_ENDS or not gae.also(steps, 0, 0).beats(gae.also(steps, gae.value, 0)):
         return
     scale, gamma, _ = gae.fit.weights
@@ -188,6 +192,20 @@ def _at_time_limits(update: Update, gae: Recursion) -> Verdicts:
         )
 
 
+def _leaks(gae: Recursion, steps: np.ndarray) -> Verdicts:
+    """Whatever a truncated step bootstraps from, it owes nothing to the advantages of the next episode."""
+    if steps.sum() < 12:
+        return
+    terms = (gae.next_advantage, gae.value, gae.reward)
+    line = fit(gae.advantage[steps], *(term[steps] for term in terms), 1)
+    weight, doubt = line.weights[0], line.doubts[0] * (rms(line.residual) + gae.rounding)
+    if weight > 0.1 + 10 * doubt:
+        yield departs(
+            f"The advantages of {steps.sum()} truncated steps hold {weight:.3g} × the first advantage of "
+            "the next episode. Cut the recursion at time limits too."
+        )
+
+
 def _at_last_step(update: Update, gae: Recursion) -> Verdicts:
     """The value after the rollout is not given, but is near the last one, and seldom equal to any."""
     steps = update.going & np.isfinite(gae.reward)
@@ -199,6 +217,10 @@ def _at_last_step(update: Update, gae: Recursion) -> Verdicts:
     if (wrong := gae.also(steps, 0, 0)).beats(near):
         fault = "of each rollout's last step have no bootstrap, although the episode goes on"
         yield _named(update, fault, _LAST, wrong, near, gae)
+    elif (wrong := gae.also(steps, gae.value[0], 0)).beats(near):
+        yield _named(
+            update, "of each rollout's last step bootstrap from its first value", _LAST, wrong, near, gae
+        )
     elif 100 * (near.fit.error + near.rounding) < np.median(changes) and steps.sum() > _LEAST_ENDS:
         yield departs(
             f"The advantages of each rollout's last step bootstrap from that step's own value, to within "
@@ -248,9 +270,10 @@ def _example(update: Update, right: Recursion, fitted: Recursion) -> str:
     expected = scale * right.reward + gamma * right.next_value - right.value + decay * right.next_advantage
     errors = np.where(right.steps, abs(expected - right.advantage), -1)
     time, env = at = np.unravel_index(errors.argmax(), errors.shape)
-    return (
+    example = (
         f"For {update.place(int(time), int(env))}, r + γ·V′ − V + γλ·A′ is {scale * right.reward[at]:.4g} + "
         f"{gamma:.3g} × {right.next_value[at]:.4g} − {right.value[at]:.4g} + {decay:.4g} × "
         f"{right.next_advantage[at]:.4g} = {expected[at]:.4g}, but the advantage is "
         f"{right.advantage[at]:.4g}."
     )
+    return example.replace("− -", "+ ")

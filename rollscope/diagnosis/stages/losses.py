@@ -56,7 +56,9 @@ class _Loss(NamedTuple):
         weight = float(line.weights[0])
         # With extra terms the weight must be 1, or there would be too many weights to test.
         is_plain = not extras or (abs(weight - 1) < 0.01 and line.weights[1] > 0)
-        return weight if weight and is_plain and line.error <= abs(weight) else None
+        # A huge weight would stretch a formula that is all rounding over any loss.
+        allowed = abs(weight) if (abs(expected) > 3 * doubts).any() else min(abs(weight), 1)
+        return weight if weight and is_plain and line.error <= allowed else None
 
     def estimate(self, formula: Formula, rows: Rows) -> tuple[float, float, float]:
         """Give the mean over the whole minibatch, and how far off chance and rounding may put it."""
@@ -74,7 +76,7 @@ class _Loss(NamedTuple):
         first, last = (
             f"{self.exact(rows):.5g} in gradient step {rows.step + 1}, "
             f"where the loss was {rows.numbers[self.name]:.5g}"
-            for rows in (self.minibatches[0], self.minibatches[-1])
+            for rows in (self.minibatches[0], max(reversed(self.minibatches), key=lambda rows: rows.step))
         )
         return f"{words} gives {first}, and {last}."
 
@@ -149,7 +151,13 @@ def judge_actor(update: Update) -> Verdicts:
         )
     if not minibatches:
         yield not_judged("name a loss `actor` in Minibatch.losses")
-    elif sum(abs(rows.arrays["log_ratio"]).max() > 1e-4 for rows in minibatches) < 2:
+    elif (
+        sum(
+            abs(rows.arrays["log_ratio"]).max() > 1e-4 and rows.arrays["advantage"].any()
+            for rows in minibatches
+        )
+        < 2
+    ):
         yield not_judged("the policy hardly moves within an update")
     else:
         yield from _actor_formula(update, loss)
@@ -272,9 +280,15 @@ def _crossed_error(rows: Rows) -> np.ndarray:
 def judge_critic(update: Update) -> Verdicts:
     if missing := update.lacks("Minibatch.value", "Minibatch.value_target"):
         yield not_judged(f"pass {missing}")
-    elif len(minibatches := _minibatches(update, "critic")) < 2:
+        return
+    # An earlier update's first step tests the weight, even where this update has a single step.
+    earlier = (
+        [rows for rows in _minibatches(update.earlier, "critic") if rows.step == 0] if update.earlier else []
+    )
+    minibatches = [*_minibatches(update, "critic"), *earlier]
+    if len(minibatches) < 2 or not any(rows.numbers["mean_squared_error"] for rows in minibatches):
         yield not_judged(
-            "it takes two gradient steps" if minibatches else "name a loss `critic` in Minibatch.losses"
+            "it takes two steps with an error" if minibatches else "name a loss `critic` in Minibatch.losses"
         )
     else:
         loss = _Loss("critic", minibatches, _squared_error, lambda rows: rows.numbers["mean_squared_error"])
@@ -293,7 +307,13 @@ def _critic_formula(update: Update, loss: _Loss) -> Verdict:
             "Squeeze the value's last axis.",
             "critic_loss_mismatch",
         )
-    if np.isnan(_clipped_error(update, loss.minibatches[-1], 1, True)).any():
+    # Before any gradient step, clipping around the old value changes nothing.
+    firsts = loss._replace(
+        minibatches=[rows for rows in loss.minibatches if rows.step == 0] or loss.minibatches[:1]
+    )
+    if np.isnan(_clipped_error(update, update.minibatches[-1], 1, True)).any() and firsts.weight(
+        _squared_error
+    ):
         return not_judged(
             "it is not the plain squared error; to test a clipped one, pass Minibatch.old_value"
         )

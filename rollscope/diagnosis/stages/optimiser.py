@@ -150,16 +150,11 @@ def _along(target: np.ndarray, source: np.ndarray, axis: int) -> np.ndarray:
 
 def _applied(update: Update) -> Verdicts:
     params, arrays, earlier = update.sample.params, update.sample.optimiser, update.earlier
-    if not params:
-        yield not_judged("whether updates reach the parameters, which needs `params=`", "applied")
+    if not params or "update_sum" not in arrays:
+        yield not_judged("whether updates reach the parameters, which needs them and `params=`", "applied")
         return
     change = params["after"] - params["before"]
     if not np.isfinite(change).all():
-        return
-    if "update_sum" not in arrays:
-        is_pushed = "grad" in arrays and arrays["grad"].any() and "log_prob" in update.rollout
-        if is_pushed and earlier and np.array_equal(params["after"], earlier.sample.params["before"]):
-            yield departs(_unchanged("gradients", arrays["grad"]), "params_not_updated")
         return
     total = arrays["update_sum"]
     rounding = precision(params["after"]) * rms(params["after"]) * np.sqrt(max(update.sample.num_steps, 1))
@@ -174,7 +169,11 @@ def _applied(update: Update) -> Verdicts:
     if is_near(total) or (before is not None and is_near(before)):  # it may give the parameters that acted
         yield matches("updates reach the parameters", "applied")
     elif not change.any():
-        yield departs(_unchanged("updates", total), "params_not_updated")
+        yield departs(
+            f"The parameters have not changed, although their updates have a size of {rms(total):.3g}. Keep "
+            "what apply_updates returns, and carry it into the next update.",
+            "params_not_updated",
+        )
     elif is_near(-total):
         fault = "are subtracted from the parameters, which so climb the loss. Optax's updates are to be added"
         yield departs(f"{seen} The updates {fault}.", "params_not_updated")
@@ -188,10 +187,3 @@ def _applied(update: Update) -> Verdicts:
         yield departs(f"{seen} The updates {fault}.", "params_not_updated")
     elif before is not None:
         yield departs(f"{seen} Something other than the optimiser changes them, or only some are applied.")
-
-
-def _unchanged(name: str, pushes: np.ndarray) -> str:
-    return (
-        f"The parameters have not changed, although their {name} have a size of {rms(pushes):.3g}. Keep what "
-        "apply_updates returns, and carry it into the next update."
-    )

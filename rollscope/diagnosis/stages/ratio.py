@@ -1,4 +1,4 @@
-"""The stage `ratio`: it is new ÷ old, which is 1 before the first step, moves afterwards, and averages 1."""
+"""The stage `ratio`: it is new ÷ old, which is 1 before the first step and moves afterwards."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from rollscope.diagnosis.stages.verdicts import Verdicts, departs, matches, not_
 
 _EARLY = 16
 """After this many updates, a policy may be so sure of itself that it stands still, or that rounding shows."""
-_INVERTED = "so the loss makes good actions rarer. Subtract the old log-probability from the new one."
+_UNTRACED = "which way round it is, which needs Minibatch.log_prob and rows that value_target traces"
 
 
 def judge(update: Update) -> Verdicts:
@@ -19,7 +19,7 @@ def judge(update: Update) -> Verdicts:
         yield from _starts_at_one(update)
         yield from _moves(update)
     if update.lacks("Minibatch.log_prob", "Rollout.log_prob"):
-        yield from _averages_one(update)
+        yield not_judged(_UNTRACED)
     else:
         yield from _is_new_over_old(update)
 
@@ -60,7 +60,7 @@ def _is_new_over_old(update: Update) -> Verdicts:
     old = update.looked_up(last, "log_prob")
     new, found, old = (each[np.isfinite(old)] for each in (last["log_prob"], last["log_ratio"], old))
     if old.size < 8:
-        yield from _averages_one(update)
+        yield not_judged(_UNTRACED)
         return
     tolerance = (1e-5 + 2 * precision(new, old, found)) * np.maximum(abs(old), 1)
     row = np.argsort(abs(new - old - found))[len(old) * 3 // 4]
@@ -71,29 +71,10 @@ def _is_new_over_old(update: Update) -> Verdicts:
     if (abs(new - old - found) <= tolerance).mean() > 0.9:
         yield matches("new ÷ old")
     elif (abs(old - new - found) <= tolerance).mean() > 0.9:
-        yield departs(f"The ratio is old ÷ new, {_INVERTED} {example}", "ratio_mismatch")
-    else:
-        yield departs(f"The ratio is not new ÷ old. {example}")
-
-
-def _averages_one(update: Update) -> Verdicts:
-    """Over the old policy's draws, the log of new ÷ old averages −½ of its variance, and its inverse +½.
-
-    A network that memorises its rows can raise that mean too, so this alone is no alarm.
-    """
-    scores = [_inversion(each) for each in (update.earlier, update) if each and "count" in each.rollout]
-    if len(scores) == 2 and all(score > 0 for score in scores) and sum(scores) > 5:
-        mean, square = (update.steps[name][-1] for name in ("mean_log_ratio", "mean_log_ratio²"))
         yield departs(
-            f"The log-ratio averages {mean:+.2g} late in the update, where new ÷ old would give about "
-            f"{-square / 2:+.2g}. The ratio seems to be old ÷ new, {_INVERTED}"
+            f"The ratio is old ÷ new, so the loss makes good actions rarer. {example} Subtract the old "
+            "log-probability from the new one.",
+            "ratio_mismatch",
         )
     else:
-        yield not_judged("which way round it is, which needs Minibatch.log_prob and value_target")
-
-
-def _inversion(update: Update) -> float:
-    """Count the standard errors by which the mean log-ratio is above 0, if it is near an inverse's."""
-    mean, square = (update.steps[name] for name in ("mean_log_ratio", "mean_log_ratio²"))
-    mean, square = mean[len(mean) // 2 :].mean(), square[len(square) // 2 :].mean()
-    return float(mean / np.sqrt(square / update.rollout["count"])) if 0 < mean < 1.5 * square else 0.0
+        yield departs(f"The ratio is not new ÷ old. {example}")

@@ -175,8 +175,7 @@ def _scale(update: Update) -> Verdicts:
     if update.lacks("Rollout.value"):
         is_raw = size > 100 * usual
     else:
-        in_order = value[valid][obs[valid][:, largest].argsort()]
-        is_raw = np.square(np.diff(in_order)).mean() / 2 < 0.02 * in_order.var()
+        is_raw = _follows_alone(value[valid], obs[valid][:, largest])
     if size > 10 and size > 30 * usual and is_raw:
         yield Verdict(
             "matches",
@@ -185,3 +184,12 @@ def _scale(update: Update) -> Verdicts:
             "normalise each dimension.",
             "observation_scale",
         )
+
+
+def _follows_alone(value: np.ndarray, dimension: np.ndarray) -> bool:
+    """Tell whether the value is a function of one dimension, or goes flat where that saturates the units."""
+    order = dimension.argsort()
+    jumps, sizes = np.square(np.diff(value[order])), abs(dimension[order][1:])
+    is_far = sizes > np.median(sizes)
+    saturates = np.unique(sizes).size > sizes.size / 2 and jumps[is_far].sum() < 0.1 * jumps[~is_far].sum()
+    return bool(saturates or jumps.mean() / 2 < 0.1 * value.var())
