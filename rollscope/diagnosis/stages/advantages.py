@@ -173,7 +173,7 @@ def _at_time_limits(update: Update, gae: Recursion) -> Verdicts:
     yield from _leaks(gae, steps & shifted(update.rollout["valid"], 1))
     if steps.sum() < _LEAST_ENDS or not gae.also(steps, 0, 0).beats(gae.also(steps, gae.value, 0)):
         return
-    scale, gamma, _ = gae.fit.weights
+    scale, gamma, _ = gae.also(steps, 0, 0).fit.weights  # a sparse reward shows its scale only here
     rises, future = scale * (gae.reward - shifted(gae.reward, -1)), gamma * gae.value[steps]
     if np.median(abs(future)) < 3 * rms(np.nan_to_num(rises[gae.steps])):
         yield not_judged("time limits, whose values are too small to tell from rewards", "limits")
@@ -181,7 +181,7 @@ def _at_time_limits(update: Update, gae: Recursion) -> Verdicts:
         yield matches(
             "γV is in the reward at time limits, so true returns need the env's own reward", "limits"
         )
-    else:
+    elif np.median(abs(rises[steps])) < 0.1 * np.median(abs(future)):
         yield matches("time limits count as terminations", "limits")
         yield Verdict(
             "matches",
@@ -217,7 +217,8 @@ def _at_last_step(update: Update, gae: Recursion) -> Verdicts:
     if (wrong := gae.also(steps, 0, 0)).beats(near):
         fault = "of each rollout's last step have no bootstrap, although the episode goes on"
         yield _named(update, fault, _LAST, wrong, near, gae)
-    elif (wrong := gae.also(steps, gae.value[0], 0)).beats(near):
+    elif update.index < 4 and (wrong := gae.also(steps, gae.value[0], 0)).beats(near):
+        # Only at first, since a solved task may repeat itself with the rollout's period.
         yield _named(
             update, "of each rollout's last step bootstrap from its first value", _LAST, wrong, near, gae
         )

@@ -208,7 +208,8 @@ def _is_partial(loss: _Loss) -> bool:
 
 def _goes_against(update: Update | None) -> bool:
     """Tell whether the ratio falls where the advantage is high. Right gradient steps do the opposite."""
-    if update is None or len(update.steps.get("mean_log_ratio·advantage", ())) < 4:
+    # Once there is nothing left to learn, the way that the policy moves is chance.
+    if update is None or update.index >= 8 or len(update.steps.get("mean_log_ratio·advantage", ())) < 4:
         return False
     steps = {name.removeprefix("mean_"): values[1:] for name, values in update.steps.items()}
     spreads = [steps[f"{name}²"] - steps[name] ** 2 for name in ("log_ratio", "advantage")]
