@@ -123,6 +123,7 @@ def test_dead_relus():
 @pytest.mark.parametrize(
     ("env", "steps", "good"), [("cartpole", 300_000, 450), ("pendulum", 1_000_000, -250)]
 )
+@pytest.mark.usefixtures("optimised")
 def test_five_healthy_seeds_learn_and_raise_no_alarm(env, steps, good):
     config = PPOConfig(total_steps=steps, seeds=5)
     records = train(MetricsCallback("health"), EvalCallback(steps, 64), env=make(env), config=config)[1]

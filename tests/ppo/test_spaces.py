@@ -67,6 +67,7 @@ class Spot(Env):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
 def test_a_dict_of_actions_is_learnt_from_images_without_an_alarm():
     config = tiny_config(
         60, num_envs=32, conv_channels=(4,), hidden_sizes=(32,), learning_rate=3e-3, gamma=0.5
