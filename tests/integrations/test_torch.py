@@ -326,11 +326,13 @@ def test_a_wrong_model_or_optimiser_is_named():
             watch(*arguments, [])
 
 
-def test_jax_starts_only_on_the_cpu_and_a_scope_that_is_never_closed_loses_nothing(tmp_path):
+def test_a_new_process_keeps_its_seeds_starts_jax_on_the_cpu_and_need_not_close_the_scope(tmp_path):
     script = """
-import jax, torch
-from rollscope import MetricsCallback
+import random, numpy as np, torch
+random.seed(0), np.random.seed(0)
 from rollscope.integrations.torch import watch
+import jax
+from rollscope import MetricsCallback
 from rollscope.loggers import JsonlLogger
 jax.config.update("jax_num_cpu_devices", 2)  # which JAX refuses once it has started
 model, level = torch.nn.Linear(1, 1), MetricsCallback("episodes", report_every=5)
@@ -338,6 +340,7 @@ scope = watch(model, torch.optim.SGD(model.parameters()), [JsonlLogger("run.json
 assert jax.config.jax_platforms == "cpu"
 scope.step(7.0, True, False)
 scope.update()
+assert (random.random(), np.random.rand()) == (random.Random(0).random(), np.random.RandomState(0).rand())
 """
     env = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     done = subprocess.run(
