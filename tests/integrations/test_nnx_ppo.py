@@ -166,6 +166,7 @@ def test_the_loggers_get_the_settings_and_are_closed(run):
 
 
 @pytest.mark.heavy
+@pytest.mark.usefixtures("optimised")  # or two programs round the same sum differently
 def test_a_resumed_run_trains_as_unwatched_and_drops_episodes_that_lost_their_start():
     env, memory, theirs, start = Countdown(), Memory(), [], 2**25
     state = new_training_state(env, make_networks(), ENVS, seed=0)

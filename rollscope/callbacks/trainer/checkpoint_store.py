@@ -113,11 +113,14 @@ def save(
 
     folder, arrays = local_path(directory), checkpoint.arrays
     about = {"format_version": FORMAT_VERSION, "names": list(arrays), "checksum": _checksum(arrays.values())}
-    basis = {name: checkpoint.meta[name] for name in ("env_changes", "scored_by") if name in checkpoint.meta}
+    metrics: dict[str, object] = {"score": _UNSCORED if score is None else score}
+    metrics |= {
+        name: value for name, value in checkpoint.meta.items() if name in ("env_changes", "scored_by")
+    }
     contents = ocp.args.Composite(
         arrays=ocp.args.PyTreeSave(list(arrays.values())),
         meta=ocp.args.JsonSave({**checkpoint.meta, **about}),
-        metrics=ocp.args.JsonSave({"score": _UNSCORED if score is None else score, **basis}),
+        metrics=ocp.args.JsonSave(metrics),
     )
     handler = ocp.CompositeCheckpointHandler("arrays", "meta", metrics=ocp.JsonCheckpointHandler("metrics"))
     with ocp.Checkpointer(handler) as checkpointer:

@@ -181,7 +181,7 @@ def _at_time_limits(update: Update, gae: Recursion) -> Verdicts:
         yield matches(
             "γV is in the reward at time limits, so true returns need the env's own reward", "limits"
         )
-    elif np.median(abs(rises[steps])) < 0.1 * np.median(abs(future)):
+    elif abs(np.median(rises[steps] * np.sign(future))) < 0.1 * np.median(abs(future)):
         yield matches("time limits count as terminations", "limits")
         yield Verdict(
             "matches",
