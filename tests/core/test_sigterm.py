@@ -41,11 +41,12 @@ def test_a_handler_of_ones_own_stays_and_ours_leaves():
 
 
 INTERRUPTED = """
-import os, random, signal, threading
+import os, random, signal, sys, threading
 import jax, jax.numpy as jnp
 from rollscope import MetricsCallback, Monitor, Reporter, Rollout
 from rollscope.loggers import MemoryLogger
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits it ignored
 rollout, rng, wrong = Rollout(jnp.ones((1, 1)), jnp.ones((1, 1), bool)), random.Random(0), []
 for every in ("auto", 1):
     monitor = Monitor([MetricsCallback("episodes", report_every=every)])
@@ -63,6 +64,8 @@ for every in ("auto", 1):
                     begun += 1
                     reporter.report(packet)
                     handed_over += 1
+                    if begun > 20_000:  # Python drops an exception that a signal raises in a finaliser
+                        sys.exit()
         except (KeyboardInterrupt, SystemExit):
             counted = sum(record.scalars["episode/count"] for record in memory.records)
         if not (handed_over <= counted <= begun and counted == memory.records[-1].scalars["episode/total"]):
