@@ -128,7 +128,7 @@ def test_every_stored_array_is_restored_or_named(unbroken, tmp_path):
     with pytest.raises(ValueError, match="monitor/clock/steps/low was absent"):
         resume(tmp_path / "a", lambda name: name.replace("clock", "watch"))
     with pytest.warns(
-        UserWarning, match="does not use: monitor/callbacks/Health/.*Health/latch, .*, stray/first_entropy"
+        UserWarning, match="does not use: monitor/callbacks/Health/.*Health/tick, .*stray/first_entropy"
     ):
         resume(
             tmp_path / "b",
