@@ -231,7 +231,8 @@ def test_only_an_env_that_ignores_the_action_raises_an_alarm(grip, alarms):
     sizes = {"num_envs": 16, "batch_size": 16, "unroll_length": 16, "episode_length": 50}
     watch(train, [memory], "health")(Puck(grip), 8 * 512, run_evals=False, **sizes)
     states = {check.alarm: check.status for record in memory.records for check in record.checks}
-    assert states["action_ignored"] == ("failed" if alarms else "passed")
+    stages = {each.stage: each.status for record in memory.records for each in record.stages}
+    assert stages["rollout"] == ("departs" if alarms else "matches")
     assert [alarm.name for alarm in memory.alarms] == alarms
     assert not states.keys() & {"params_not_updated", "observation_constant"}  # so both ran
 

@@ -188,7 +188,14 @@ class _OneLoop(Callback):
 
     _GIVEN = ("params", "rollout", "rollout.action", "rollout.obs")
 
+    def __init__(self) -> None:
+        self._judged: set[str] = set()
+
     def on_report(self, record: Record, reporter: Host) -> None:
+        self._judged |= {each.stage for each in record.stages if each.status != "not judged"}
+        record.stages[:] = [
+            each for each in record.stages if each.status != "not judged" or each.stage not in self._judged
+        ]
         record.checks[:] = [
             replace(check, detail=", ".join(missing)) if check.status == "not run" else check
             for check in record.checks
