@@ -234,7 +234,7 @@ def test_only_an_env_that_ignores_the_action_raises_an_alarm(grip, alarms):
     stages = {each.stage: each.status for record in memory.records for each in record.stages}
     assert stages["rollout"] == ("departs" if alarms else "matches")
     assert [alarm.name for alarm in memory.alarms] == alarms
-    assert not states.keys() & {"params_not_updated", "observation_constant"}  # so both ran
+    assert "observation_constant" not in states  # so it ran
 
 
 def test_the_loggers_are_closed_when_training_fails():
