@@ -122,7 +122,13 @@ def recurrent_purejaxrl(monitor):
         (r"metric = jax.lax.scan\(([^)]*)\)", r"_, metric = scan(\1)"),
     )
     scan = partial(rollscope.monitored_scan, monitor, minibatch_axes=2)
-    script = loaded("ppo_rnn.py", edits if monitor else (), rs=rollscope, watch=watch, scan=scan)
+    for_new_flax = (
+        (r"nn.GRUCell\(\)\(", "nn.GRUCell(ins.shape[1])("),
+        (r"(?s)nn.GRUCell.initialize_carry\(.*?hidden_size\s*\)", "jnp.zeros((batch_size, hidden_size))"),
+    )
+    script = loaded(
+        "ppo_rnn.py", for_new_flax + (edits if monitor else ()), rs=rollscope, watch=watch, scan=scan
+    )
     sizes = {
         "NUM_ENVS": 4,
         "NUM_STEPS": 128,
