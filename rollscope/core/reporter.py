@@ -12,10 +12,10 @@ import jax
 
 from rollscope.core.errors import InputError
 from rollscope.core.host.delivery import Delivery
-from rollscope.core.host.ending import ExitOnSigterm
-from rollscope.core.host.interrupts import signals_deferred
+from rollscope.core.host.interrupts import exit_on_sigterm, signals_deferred
 from rollscope.core.host.pace import Pace, interval_for, warn_of_fixed_interval
-from rollscope.core.host.runs import RunsOfALoop, Settings
+from rollscope.core.host.runs import Runs, Settings
+from rollscope.core.host.seeds import summarize_groups
 from rollscope.core.host.stopwatch import Arrival, Stopwatch
 from rollscope.core.logger import Logger, RunInfo, checked_loggers
 from rollscope.core.records import Record
@@ -58,7 +58,7 @@ class Reporter:
         runs: Iterable[Settings] | None = None,
     ) -> None:
         self.monitor = monitor
-        self._runs = RunsOfALoop(runs)
+        self._runs = Runs(runs)
         self.run_id = run_id or RunInfo().id
         self.step = resume_step or 0
         self.stop_reason: str | None = None
@@ -71,7 +71,7 @@ class Reporter:
         self._host_seconds = 0.0
         self._lock = threading.RLock()  # streamed packets arrive in the runtime's threads
         self._started: list[Member] = []
-        self._sigterm = ExitOnSigterm()
+        self._sigterm = exit_on_sigterm()
 
         loggers = checked_loggers(loggers)
         info = RunInfo(unpacked(config) or {}, total_steps, self.run_id, resume_step)
@@ -122,7 +122,7 @@ class Reporter:
             step: Of those numbers. By default, that of the latest packet.
         """
         self._streamed = True
-        self._sigterm.remove()  # no exception can leave a compiled loop, so the signal would wait for its end
+        self._sigterm.release()  # no exception can leave a compiled loop, so SIGTERM would wait for its end
         if isinstance(packet, Mapping):
             numbers = Numbers.of(packet, step, self.monitor.replica_axes)
             to_host(numbers, self._read_numbers, self.monitor.replica_axes)
@@ -203,7 +203,7 @@ class Reporter:
         self._raise_first_error()
 
     def __enter__(self) -> Self:
-        self._sigterm.install()
+        self._sigterm.__enter__()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -214,7 +214,7 @@ class Reporter:
                 raise
             error.add_note(f"Closing the reporter then raised {later!r}.")
         finally:
-            self._sigterm.remove()
+            self._sigterm.release()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -287,17 +287,16 @@ class Reporter:
         if self._early is not None:  # from `on_start`, before there is a logger
             self._early.append((records, shape))
             return
-        runs = self._runs.of(records, shape, self._errors)
+        self._runs.label(records, shape, self._errors)
         for position, record in enumerate(records):
             self.step = max(self.step, record.step)
-            runs.label(record)
             for member in self._started:
                 if member.overrides("on_report"):
                     with self._keeping_error_of(member):
                         member.callback.on_report(record, self)
             self.delivery.send(record)
             if record.run == record.num_runs - 1:
-                for summary in runs.summaries(records[position - record.run : position + 1]):
+                for summary in summarize_groups(records[position - record.run : position + 1]):
                     self.delivery.send(summary)
 
     @contextmanager

@@ -19,7 +19,7 @@ from rollscope.callbacks.trainer.checkpoint import CheckpointCallback
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.core.callback import Callback, Host
 from rollscope.core.errors import InputError
-from rollscope.core.host.interrupts import Interrupts
+from rollscope.core.host.interrupts import Interrupts, exit_for
 from rollscope.core.logger import Logger, checked_loggers
 from rollscope.core.records import Record
 from rollscope.core.reporter import Reporter
@@ -214,7 +214,8 @@ class Trainer:
             run.train(state, metrics, reporter, interrupts)
             if interrupts.received and not run.complete:
                 reporter.delivery.ending = "interrupted"
-        interrupts.exit_if_received()
+        if interrupts.received:
+            exit_for(interrupts.received[0])
         return self._result(run)
 
     def _result(self, run: Run) -> FitResult:

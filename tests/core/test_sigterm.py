@@ -40,6 +40,18 @@ def test_a_handler_of_ones_own_stays_and_ours_leaves():
         signal.signal(signal.SIGTERM, before)
 
 
+def test_a_handler_that_a_callback_sets_stays(request):
+    class Handle(Callback):
+        def on_report(self, record, reporter):
+            signal.signal(signal.SIGTERM, print)
+
+    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
+    with Reporter(Monitor([Handle()]), []) as reporter:
+        reporter.log({"x": 1})
+    assert signal.getsignal(signal.SIGTERM) is print
+
+
 INTERRUPTED = """
 import os, random, signal, sys, threading
 import jax, jax.numpy as jnp

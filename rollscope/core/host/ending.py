@@ -1,8 +1,7 @@
-"""How a run ends: by which exception, and in good order after SIGTERM."""
+"""Tell how a run ended, from the exception that ended it."""
 
 import signal
 import sys
-import threading
 
 from rollscope.core.logger import Ending
 
@@ -30,23 +29,3 @@ class ExceptionWatch:
 def _exceptions() -> tuple[BaseException | None, ...]:
     """Give the exception under way, and the one that ended the program. At a prompt, none ends it."""
     return sys.exception(), None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-
-
-class ExitOnSigterm:
-    """Turns SIGTERM into `SystemExit`, so that `with` blocks close, unless the program handles it itself."""
-
-    def install(self) -> None:
-        if _in_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self._exit)
-
-    def remove(self) -> None:
-        if _in_main_thread() and signal.getsignal(signal.SIGTERM) == self._exit:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    def _exit(self, number: int, frame: object) -> None:
-        self.remove()  # a second signal ends the process at once
-        raise SystemExit(128 + number)
-
-
-def _in_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()

@@ -24,6 +24,7 @@ DIVERGED = -math.inf
 
 
 def first_scored(last_step: float) -> float:
+    """Return the step at which the scored part of a run begins."""
     return last_step - last_step * SCORED_SHARE
 
 
@@ -63,14 +64,9 @@ def merit(scores: Sequence[float], envs: Sequence[int] | None = None) -> tuple[f
     return float(interquartile_mean(values, envs)), len(finite) / len(values), (finite / len(values)).sum()
 
 
-def return_of(record: Record) -> float | None:
-    """Return the record's mean return. It is NaN if episodes ended, but none with a finite reward."""
-    return record.scalars.get(RETURN, math.nan if record.scalars.get("episode/faulty") else None)
-
-
 @dataclass
 class Tail:
-    """The end of one seed's curve: no more of it than its final score needs."""
+    """Keeps as much of the end of one seed's curve as its final score needs."""
 
     steps: list[int] = field(default_factory=list)
     values: list[float] = field(default_factory=list)
@@ -94,10 +90,10 @@ class Scoreboard:
     """Follows the returns of runs while they train, to give their outcomes.
 
     Args:
-        resume_step: Where the records begin.
+        resume_step: The step at which the records begin.
 
     Attributes:
-        headlines: Those of each group's diagnosis.
+        headlines: The headlines of each group's diagnosis.
     """
 
     def __init__(self, resume_step: int | None = None) -> None:
@@ -109,7 +105,8 @@ class Scoreboard:
 
     def add(self, record: Record) -> None:
         self._last_step = max(self._last_step, record.step)
-        value = return_of(record)
+        # Where episodes ended but none had a finite reward, the return is NaN.
+        value = record.scalars.get(RETURN, math.nan if record.scalars.get("episode/faulty") else None)
         if record.run != SUMMARY_RUN and (record.num_runs > 1 or value is not None):
             self._envs.setdefault(record.group, str(record.settings.get("env", "")))
             tail = self._tails[record.group][seed_of(record)]

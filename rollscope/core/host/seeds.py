@@ -1,7 +1,7 @@
 """Statistics over seeds: the interquartile mean (IQM) and its 95% interval."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -9,6 +9,14 @@ import numpy as np
 from rollscope.core.records import SUMMARY_RUN, Record
 
 _RESAMPLES = 10_000
+
+
+def summarize_groups(records: Sequence[Record]) -> Iterator[Record]:
+    """Summarise each group of several seeds, from the records of one report."""
+    groups: dict[str, list[Record]] = {}
+    for record in records:
+        groups.setdefault(record.group, []).append(record)
+    return (summarize_seeds(seeds) for seeds in groups.values() if len(seeds) > 1)
 
 
 def summarize_seeds(records: Sequence[Record]) -> Record:
