@@ -1,6 +1,6 @@
 """The raw arrays that the device hands over on updates 1, 2, 4, 8 and then rarely."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +21,7 @@ class Sample:
         rollout: Whole columns of a few envs.
         num_steps: How many gradient steps the update took.
         minibatches: Per-sample arrays, with a leading axis of the first three gradient steps and the last.
-            An update of fewer steps has them all.
+        kept_steps: Which gradient steps those are. A minibatch of another size than the first is never kept.
         steps: Losses, rates and sums, with a leading axis of the first `KEPT_STEPS` gradient steps.
         optimiser: For the same steps, `grad` and `update` are `[step, coordinate]`, and `grad_norm` is the
             norm of the whole gradient. `update_sum` is `[coordinate]`, over all of the update's steps.
@@ -33,6 +33,7 @@ class Sample:
     rollout: Arrays
     num_steps: int
     minibatches: Arrays
+    kept_steps: Sequence[int]
     steps: Arrays
     optimiser: Arrays
     params: Arrays

@@ -47,7 +47,8 @@ def samples_of(updates):
             arrays = {name: parts.get(name, {}) for name in ("rollout", "minibatches", "steps", "optimiser")}
             params = {} if after is None else {"before": before + 0 * after, "after": after}
             steps = int(parts.get("num_steps", 0))
-            samples.append(Sample(index, num_steps=steps, params=params, **arrays))
+            kept = sorted({*range(min(3, steps)), steps - 1})
+            samples.append(Sample(index, num_steps=steps, kept_steps=kept, params=params, **arrays))
         before = after
     return samples
 

@@ -109,6 +109,7 @@ def _sample(update: int, parts: Mapping[str, Mapping[str, np.ndarray]]) -> Sampl
         rollout=arrays("rollout", 0),
         num_steps=1 + max((int(parts[name]["_step"][-1]) for name in stepped), default=-1),
         minibatches=arrays("minibatches"),
+        kept_steps=parts["minibatches"]["_step"].tolist() if "minibatches" in parts else [],
         steps=arrays("steps"),
         optimiser=optimiser,
         params=params,

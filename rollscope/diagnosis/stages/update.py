@@ -50,10 +50,8 @@ class Update:
     def of(cls, sample: Sample, agent: str, config: Mapping[str, object], earlier: Self | None) -> Self:
         """Pick an agent's arrays. With no name, pick those that belong to no single agent."""
         steps, stacked = _own(sample.steps, agent), _own(sample.minibatches, agent)
-        count = min(map(len, stacked.values()), default=0)
         minibatches = []
-        for slot in range(count):
-            step = slot if slot < count - 1 else sample.num_steps - 1
+        for slot, step in enumerate(sample.kept_steps if stacked else ()):
             valid = stacked["valid"][slot] > 0 if "valid" in stacked else slice(None)
             arrays = {field: rows[slot][valid] for field, rows in stacked.items() if field != "valid"}
             numbers = {name: float(each[step]) for name, each in steps.items() if step < len(each)}
