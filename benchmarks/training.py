@@ -4,8 +4,7 @@ import tempfile
 from contextlib import ExitStack
 
 from benchmarks.measuring import seconds
-from rollscope import Monitor, Reporter
-from rollscope.callbacks.trainer.training import TrainerCallback
+from rollscope import Callback, Monitor, Reporter
 from rollscope.core.host.interrupts import Interrupts
 from rollscope.loggers import TensorBoardLogger, WandbLogger
 from rollscope.ppo.program import Program
@@ -23,14 +22,14 @@ def program_for(workload, monitor):
     return Program(workload.env.vectorized(config.num_envs, 0), config, {}, None, None, monitor, None)
 
 
-class EndOfBlock(TrainerCallback):
+class EndOfBlock(Callback):
     """A block ends with a report that was due anyway, so that it pays for no extra one."""
 
     step = 0
 
-    def after_report(self, training):
-        if training.step >= self.step:
-            training.reporter.stop("the block is over")
+    def on_report(self, record, reporter):
+        if record.step >= self.step:
+            reporter.stop("the block is over")
 
 
 class Training:
@@ -42,7 +41,7 @@ class Training:
             "tensorboard": lambda: TensorBoardLogger(f"{folder}/tb"),
         }
         program = program_for(workload, monitor)
-        self._run = Run(workload.env, endless(workload), {}, monitor, program, updates=0)
+        self._run = Run(workload.env, endless(workload), monitor, program, {})
         self._reporter = Reporter(monitor, [makers[name]() for name in trackers], total_steps=ENDLESS)
         self._run.state, self._run.metrics = self._run.program.init()
         for _ in range(3):  # compiles, opens the trackers, and lets the pace settle

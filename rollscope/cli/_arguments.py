@@ -1,4 +1,4 @@
-"""Argument types of the dataset commands. They are apart from `_datasets` so that `--help` stays quick."""
+"""Argument types that the commands share. They import nothing heavy, so that `--help` stays quick."""
 
 from typing import Annotated
 
@@ -14,4 +14,5 @@ def _refuse_options(_: object, value: str | tuple[str, ...] | None) -> None:
 
 FileOrStdin = Parameter(allow_leading_hyphen=True, validator=_refuse_options)
 Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
+Repeated = Annotated[tuple[str, ...], Parameter(negative=())]
 CommaSeparated = Annotated[list[str] | None, Parameter(negative=())]

@@ -5,19 +5,12 @@ from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-from cyclopts import Parameter
 
 from rollscope.atomic import replacing
-from rollscope.cli._arguments import Flag
+from rollscope.cli._arguments import Flag, Repeated
 from rollscope.cli.train_options import TrainOptions
 from rollscope.core.errors import InputError, checked_count
 from rollscope.ppo.sweep import runs_of
-
-if TYPE_CHECKING:
-    from rollscope.callbacks.trainer.playing import Policy
-    from rollscope.envs.vector import BaseEnv
 
 _SEED_OFFSET = 2**22  # apart from the envs of training, and from those that chose the best checkpoint
 
@@ -32,7 +25,7 @@ def eval(
     max_steps: int = 10_000,
     seed: int = 0,
     video: Path | None = None,
-    env_option: Annotated[tuple[str, ...], Parameter(negative=())] = (),
+    env_option: Repeated = (),
 ) -> None:
     """Score a run's saved policy, and film it.
 
@@ -61,11 +54,13 @@ def eval(
     import jax
 
     from rollscope import MetricsCallback, Monitor, Trainer
-    from rollscope.callbacks.trainer.playing import by_run, play_episodes
+    from rollscope.callbacks.trainer.evaluation import play_episodes
+    from rollscope.callbacks.trainer.training import by_run
+    from rollscope.callbacks.trainer.video import Camera, check_can_film
 
     env, config, sweep = options.make_env(), options.ppo_config(), options.ppo_sweep()
-    if video and not env.can_render:
-        raise InputError(f"--video needs an env that can render, which {env.name} cannot.")
+    if video:
+        check_can_film(env)
     runs = runs_of(config, sweep)
     stored = Trainer(env, config, sweep=sweep).load_policy(settings.parent / "checkpoints", best=best)
     policies = by_run(stored, len(runs))
@@ -78,7 +73,10 @@ def eval(
             print(f"{name}: " * (len(runs) > 1) + _score(record.scalars, episodes, max_steps))
             means.append(record.scalars.get("episode/return/mean", -math.inf))
     if video:
-        _film(env, policies[means.index(max(means))], seed, min(max_steps, 1000), video)
+        with closing(Camera(env)) as camera:
+            policy = policies[means.index(max(means))]
+            film = camera.film(policy, jax.random.key(seed), min(max_steps, 1000), frame_skip=2, fps=25)
+        _write(video, film.gif)
 
 
 def _score(scalars: Mapping[str, float], played: int, max_steps: int) -> str:
@@ -97,17 +95,11 @@ def _score(scalars: Mapping[str, float], played: int, max_steps: int) -> str:
     ) + " The longest reached --max-steps." * (scalars["episode/length/max"] >= max_steps)
 
 
-def _film(env: "BaseEnv", policy: "Policy", seed: int, max_steps: int, file: Path) -> None:
-    import jax
-
-    from rollscope.callbacks.trainer.playing import Camera
-
-    with closing(Camera(env)) as camera:
-        film = camera.film(policy, jax.random.key(seed), max_steps, frame_skip=2, fps=25)
+def _write(file: Path, gif: bytes) -> None:
     try:
         file.expanduser().parent.mkdir(parents=True, exist_ok=True)
         with replacing(file.expanduser()) as draft:
-            draft.write_bytes(film.gif)
+            draft.write_bytes(gif)
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}.") from None
     print(f"Wrote {file}")

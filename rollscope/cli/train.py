@@ -3,13 +3,14 @@
 import shlex
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from rollscope.atomic import replacing
+from rollscope.cli._arguments import Flag, Repeated
 from rollscope.cli.train_options import TrainOptions, folder_name
 from rollscope.core.errors import InputError
 from rollscope.core.levels import Level
@@ -24,8 +25,8 @@ def train(
     *,
     logdir: Path | None = None,
     config: Path | None = None,
-    resume: Annotated[bool, Parameter(negative=())] = False,
-    allow_change: Annotated[tuple[str, ...], Parameter(negative=())] = (),
+    resume: Flag = False,
+    allow_change: Repeated = (),
     options: Annotated[TrainOptions | None, Parameter(name="*")] = None,
 ) -> int:
     """Train PPO and log the run to wandb, TensorBoard and JSONL.
@@ -51,21 +52,18 @@ def train(
         raise InputError("--eval-at-start needs --eval-every.")
     Level.parse(options.level), options.ppo_sweep()  # before JAX takes its seconds to load
     by_env = options.by_env()
-    logdir = logdir or Path(
-        "runs", "-".join([*(by_env or [folder_name(options.env)]), time.strftime("%Y%m%d-%H%M%S")])
-    )
+    names = [*(by_env or [folder_name(options.env)]), time.strftime("%Y%m%d-%H%M%S")]
+    logdir = logdir or Path("runs", "-".join(names))
     allowed = [spelling for name in allow_change for spelling in (name, name.replace("-", "_"))]
     _check_folder(logdir, resume, is_over_envs=bool(by_env))
-    for each in by_env.values():
-        each.make_env()  # so that a mistake in the last shows before the first has trained
-    statuses: list[int] = []
+    runs, statuses = {logdir / name: own for name, own in by_env.items()} or {logdir: options}, []
+    # All are made first, so that a mistake in the last env shows before the first has trained.
+    trainers = [_trainer(own, folder, {logdir: options, folder: own}) for folder, own in runs.items()]
     try:
-        for name, own in (by_env or {"": options}).items():
+        for number, (folder, own) in enumerate(runs.items(), 1):
             if by_env:
-                print(f"Env {len(statuses) + 1} of {len(by_env)}: {own.env}", flush=True)
-            statuses.append(
-                _train(own, logdir / name, {logdir: options, logdir / name: own}, resume, allowed)
-            )
+                print(f"Env {number} of {len(runs)}: {own.env}", flush=True)
+            statuses.append(_train(trainers.pop(0), own, folder, resume, allowed))
     except (KeyboardInterrupt, SystemExit):
         secrets = "".join(f" --env-option {key}=..." for key in options.secret_options())
         print(f"Stopped. To go on: rollscope train --resume --logdir {shlex.quote(str(logdir))}{secrets}")
@@ -76,27 +74,18 @@ def train(
 
 
 def _check_folder(logdir: Path, resume: bool, *, is_over_envs: bool) -> None:
-    """A sweep over envs has no logger in its own folder, which would refuse a second run there."""
+    """Refuse a second run in the folder of a sweep over envs, where no logger would."""
     if not (logdir / "config.yaml").is_file():
         return
     was_over_envs = bool(TrainOptions().over(logdir / "config.yaml").by_env())
-    if (
-        (is_over_envs or was_over_envs)
-        and any(logdir.glob("**/metrics.jsonl"))
-        and not (resume and is_over_envs == was_over_envs)
-    ):
+    goes_on = resume and is_over_envs == was_over_envs
+    if (is_over_envs or was_over_envs) and not goes_on and any(logdir.glob("**/metrics.jsonl")):
         raise InputError(
             f"{logdir} already holds a run. Choose a new path, or continue it with --resume alone."
         )
 
 
-def _train(
-    options: TrainOptions,
-    logdir: Path,
-    to_store: Mapping[Path, TrainOptions],
-    resume: bool,
-    allowed: Sequence[str],
-) -> int:
+def _train(trainer: "Trainer", options: TrainOptions, logdir: Path, resume: bool, allowed: list[str]) -> int:
     """Train in one env, and return the exit status."""
     from rollscope.callbacks import AlarmError, CheckpointCallback
     from rollscope.loggers.folder import how_to_open
@@ -104,7 +93,6 @@ def _train(
     every = options.checkpoint_every or -(-options.total_steps // 10)
     best = f"eval/{_RETURN}" if options.eval_every else _RETURN
     checkpoints = CheckpointCallback(logdir / "checkpoints", every, best_key=best)
-    trainer = _trainer(options, logdir, to_store)
     trainer.add_callback(checkpoints)
     if resume:
         _check_env_options(options, logdir, allowed)
@@ -126,16 +114,16 @@ def _train(
     return 0
 
 
-def _check_env_options(options: TrainOptions, logdir: Path, allowed: Sequence[str]) -> None:
+def _check_env_options(options: TrainOptions, logdir: Path, allowed: list[str]) -> None:
     """Where the checkpoint does not record the env's options, compare those in config.yaml."""
     from rollscope.callbacks.trainer import checkpoint_store
     from rollscope.core.masking import masked
-    from rollscope.ppo.resume import changes, refuse_undeclared
+    from rollscope.ppo.resume import differences, refuse_undeclared
 
     file, checkpoints = logdir / "config.yaml", logdir / "checkpoints"
     if file.is_file() and checkpoint_store.saved_steps(checkpoints):
         stored = TrainOptions().over(file)
-        changed = changes(*({"env_options": masked(each.env_options())} for each in (stored, options)))
+        changed = differences(*({"env_options": masked(each.env_options())} for each in (stored, options)))
         if changed and "parts" not in checkpoint_store.load(checkpoints).meta:
             refuse_undeclared(changed, allowed)
 
@@ -144,17 +132,13 @@ def _trainer(options: TrainOptions, logdir: Path, to_store: Mapping[Path, TrainO
     import jax
 
     from rollscope import Trainer
-    from rollscope.callbacks import (
-        EvalCallback,
-        HealthConfig,
-        MetricsCallback,
-        VideoCallback,
-    )
+    from rollscope.callbacks import EvalCallback, HealthConfig, MetricsCallback, VideoCallback
+    from rollscope.callbacks.trainer.video import check_can_film
     from rollscope.loggers import ConsoleLogger, Logger, RunInfo
     from rollscope.loggers.folder import loggers_in
 
     class SettingsFile(Logger):
-        """As the last logger, it starts only once the others have accepted the folder."""
+        """Writes config.yaml. As the last logger, it starts once the others have accepted the folder."""
 
         def start(self, info: RunInfo) -> None:
             for folder, settings in to_store.items():
@@ -187,5 +171,6 @@ def _trainer(options: TrainOptions, logdir: Path, to_store: Mapping[Path, TrainO
     if options.eval_every:
         trainer.add_callback(EvalCallback(options.eval_every, at_start=options.eval_at_start, **shown))
     if options.video_every:
+        check_can_film(trainer.env)
         trainer.add_callback(VideoCallback(options.video_every))
     return trainer

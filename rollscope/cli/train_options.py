@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeVar, get_args, get_origin
 
 import yaml
 from cyclopts import Parameter
@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from rollscope.cli._arguments import Repeated
 from rollscope.cli._validation import explained
 from rollscope.core.errors import InputError
 from rollscope.core.masking import MASK, Masker
@@ -28,14 +29,16 @@ from rollscope.ppo.sweep import Sweep, checked_sweep
 if TYPE_CHECKING:
     from rollscope.envs.vector import BaseEnv
 
+_Config = TypeVar("_Config", bound=PPOConfig)
 
-def _listed(value: Any) -> Any:
+
+def _listed(value: object) -> list[str]:
     """Read `5,50`, `5 50` and `[5, 50]` alike."""
     items = value if isinstance(value, list | tuple) else [value]
     return [word for item in items if item is not None for word in str(item).replace(",", " ").split()]
 
 
-def _as_flags(sweep: Any) -> Any:
+def _as_flags(sweep: object) -> object:
     """Turn a file's `sweep: {learning_rate: [0.0001, 0.001]}` into the values of flags."""
     if isinstance(sweep, dict):
         return [f"{name}={','.join(_listed(values))}" for name, values in sweep.items()]
@@ -49,8 +52,6 @@ class _ExponentLoader(yaml.SafeLoader):
 _ExponentLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
-
-
 _COMMAS_OR_SPACES = Parameter(consume_multiple=True, negative=())
 
 
@@ -61,9 +62,9 @@ class TrainOptions(PPOConfig):
     """Env steps for each seed, such as 300000 or 1e6. Rounded up to whole updates."""
     env: str = "cartpole"
     """cartpole, pendulum, library:name such as gymnax:CartPole-v1, or module:Class for your own."""
-    env_option: Annotated[tuple[str, ...], Parameter(negative=())] = ()
+    env_option: Repeated = ()
     """key=value for the env's adapter. May be repeated."""
-    sweep: Annotated[tuple[str, ...], BeforeValidator(_as_flags), Parameter(negative=())] = ()
+    sweep: Annotated[Repeated, BeforeValidator(_as_flags)] = ()
     """setting=values to train side by side, such as learning_rate=1e-4,1e-3. Repeat it for a grid.
     With env=a,b the envs train in turn, each in a folder of its own."""
     intervals: Literal["all", "overview"] = "overview"
@@ -96,13 +97,12 @@ class TrainOptions(PPOConfig):
     """The wandb project."""
     hidden_sizes: Annotated[tuple[PositiveInt, ...], BeforeValidator(_listed), _COMMAS_OR_SPACES] = (64, 64)
     """Layers of the actor, and of the separate critic."""
-
     conv_channels: Annotated[tuple[PositiveInt, ...], BeforeValidator(_listed), _COMMAS_OR_SPACES] = ()
     """Convolutions for image observations, such as 16,32, before the hidden layers."""
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+    def _as_people_write_it(cls, value: object, info: ValidationInfo) -> object:
         field = cls.model_fields[str(info.field_name)]
         if isinstance(value, bool) and field.annotation is not bool:
             raise ValueError("it takes a value, not true or false")
@@ -136,15 +136,14 @@ class TrainOptions(PPOConfig):
             raise InputError(f"The sweep over env needs a list of distinct names, not {envs}.")
         return runs
 
-    def env_options(self) -> dict[str, Any]:
-        return {
-            key: _parsed(text, f"--env-option {key}", _ExponentLoader) for key, text in self._texts().items()
-        }
+    def env_options(self) -> dict[str, object]:
+        texts = self._texts().items()
+        return {key: _parsed(text, f"--env-option {key}", _ExponentLoader) for key, text in texts}
 
     def make_env(self) -> "BaseEnv":
         from rollscope.envs import make
 
-        if lacking := self._masked_keys(self._texts()):
+        if lacking := [key for key, text in self._texts().items() if MASK in text]:
             flags = " ".join(f"--env-option {key}=..." for key in lacking)
             raise InputError(f"Secrets are not stored with a run. Give this again: {flags}")
         if str(Path.cwd()) not in sys.path:  # for module:Class, since a command does not look there
@@ -158,7 +157,7 @@ class TrainOptions(PPOConfig):
 
     def secret_options(self) -> list[str]:
         """Name the env options that the stored settings hold only masked."""
-        return self._masked_keys(self._stored_texts())
+        return [key for key, text in self._stored_texts().items() if MASK in text]
 
     def over(self, file: Path) -> Self:
         """Return the file's settings, overridden by those that were set here. Env options merge by key."""
@@ -169,9 +168,8 @@ class TrainOptions(PPOConfig):
         if not isinstance(settings, dict):
             raise InputError(f"{file} must hold `setting: value` lines, not a {type(settings).__name__}.")
         named = {str(key).replace("-", "_"): value for key, value in settings.items()}
-        merged = _validated(
-            type(self), named | self.model_dump(exclude_unset=True, exclude={"env_option"}), f"{file}: "
-        )
+        overrides = self.model_dump(exclude_unset=True, exclude={"env_option"})
+        merged = _validated(type(self), named | overrides, f"{file}: ")
         texts = merged._texts() | self._texts()
         return merged.model_copy(update={"env_option": tuple(f"{key}={text}" for key, text in texts.items())})
 
@@ -199,24 +197,20 @@ class TrainOptions(PPOConfig):
             for key, text in self._texts().items()
         }
 
-    @staticmethod
-    def _masked_keys(texts: dict[str, str]) -> list[str]:
-        return [key for key, text in texts.items() if MASK in text]
-
 
 def folder_name(env: str) -> str:
     """Make an env's name fit for a folder."""
     return re.sub(r"\W+", "-", env)
 
 
-def _parsed(text: str | bytes, source: str, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
+def _parsed(text: str | bytes, source: str, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> object:
     try:
         return yaml.load(text, loader)
     except yaml.YAMLError as error:
         raise InputError(f"{source} is not valid YAML: {error}") from error
 
 
-def _validated(model: Any, settings: dict[str, Any], source: str = "") -> Any:
+def _validated(model: type[_Config], settings: dict[str, object], source: str = "") -> _Config:
     try:
         return model.model_validate(settings)
     except ValidationError as error:

@@ -52,6 +52,7 @@ class GymnasiumEnv(BaseEnv):
         **options: For `gymnasium.make`, or for `env`.
     """
 
+    on_host = True
     _seconds_for_first_episode = 2.0
 
     def __init__(

@@ -21,8 +21,6 @@ class HostVector(VectorEnv):
         example: An outcome with the structure, shapes and dtypes of every later one.
     """
 
-    on_host = True
-
     def __init__(self, env: BaseEnv, num_envs: int, example: Outcome) -> None:
         super().__init__(env, num_envs)
         self._shapes = jax.eval_shape(lambda: jax.tree.map(jnp.asarray, example))

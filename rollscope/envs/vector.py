@@ -67,11 +67,13 @@ class BaseEnv:
     Attributes:
         agents: The names of several agents that share a policy, and so an action space.
         tells_truncation: False where a time limit looks like any other end, so that no rate of it is logged.
+        on_host: Whether its state lives outside JAX, where no checkpoint or transform reaches it.
     """
 
     action_space: Space
     agents: tuple[str, ...] = ()
     tells_truncation = True
+    on_host = False
     _made_with: dict[str, object]
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
@@ -110,13 +112,7 @@ def options_of(env: BaseEnv) -> dict[str, object]:
 
 
 class VectorEnv:
-    """`reset` and `step` are traceable.
-
-    Attributes:
-        on_host: Whether the envs' state lives outside JAX, where no checkpoint or transform reaches it.
-    """
-
-    on_host = False
+    """Steps many envs at once. `reset` and `step` are traceable."""
 
     def __init__(self, env: BaseEnv, num_envs: int) -> None:
         self.action_space, self.agents, self.num_envs = env.action_space, env.agents, num_envs

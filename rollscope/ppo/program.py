@@ -56,10 +56,6 @@ class Program:
         }
         devices = mesh.devices.ravel() if mesh else jax.devices() if jax.process_count() > 1 else []
         self._mesh = Mesh(np.array(devices), ("envs",)) if len(devices) > 1 else None
-        if envs.on_host and (self._mesh or len(runs) > 1):
-            raise InputError(
-                "Envs that are stepped on the host take one seed, one setting and one device a process."
-            )
         if self._mesh and config.num_envs % len(devices):
             raise InputError(
                 f"The number of devices ({len(devices)}) must divide num_envs ({config.num_envs})."

@@ -1,18 +1,16 @@
 """Check that a checkpoint fits a run, and restore the state that it holds."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import optax
 from flax import nnx
 
 from rollscope.callbacks.episodes.live import EpisodeCarry
-from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
-from rollscope.core.errors import InputError
+from rollscope.callbacks.trainer.checkpoint_store import Checkpoint, Meta
+from rollscope.core.errors import InputError, warn_user
 from rollscope.core.masking import masked
 from rollscope.core.settings import flattened, layer_settings, plain
 from rollscope.core.traced.state import MonitorState
@@ -22,27 +20,17 @@ from rollscope.ppo.config import PPOConfig
 from rollscope.reducers.episodes import OpenEpisodes, with_open_episodes
 from rollscope.reducers.tree import named_leaves
 
-Settings = Mapping[str, Any]
-
 _FOR_ACTING = ("hidden_sizes", "conv_channels", "activation", "recurrent", "normalize_obs", "seeds")
 _LEARNER = ("network", "optimizer")
 _FIXED = ("num_envs", "rollout_length", "seed", "seeds", "sweep")
 """They define the steps and the runs that have been logged, so no resume can change them."""
 
 
-def parts_of(env: BaseEnv, network: Network | None, optimizer: Optimizer | None) -> dict[str, object]:
+def parts_of(env: BaseEnv, network: Network | None, optimizer: Optimizer | None) -> Meta:
     """Describe what a run has beside its `PPOConfig`, with secrets masked."""
-    return masked(
-        {
-            "env_options": options_of(env),
-            "network": layer_settings(nnx.iter_modules(network))
-            if isinstance(network, nnx.Module)
-            else network,
-            "optimizer": optimizer
-            if optimizer is None or callable(optimizer)
-            else _hyperparameters(optimizer),
-        }
-    )
+    layers = layer_settings(nnx.iter_modules(network)) if isinstance(network, nnx.Module) else network
+    numbers = optimizer if optimizer is None or callable(optimizer) else _hyperparameters(optimizer)
+    return masked({"env_options": options_of(env), "network": layers, "optimizer": numbers})
 
 
 def _hyperparameters(optimizer: optax.GradientTransformation) -> dict[str, object]:
@@ -54,53 +42,51 @@ def _hyperparameters(optimizer: optax.GradientTransformation) -> dict[str, objec
     return {name: values[0] if len(values) == 1 else values for name, values in found.items()}
 
 
-def check_for_training(checkpoint: Checkpoint, now: Settings, allowed: Collection[str]) -> None:
-    """Refuse each change of a setting but those that are `allowed`."""
-    compared = {name: now[name] for name in now if name not in ("total_steps", *_LEARNER)}
-    changed = changes(_settings_of(checkpoint), compared)
+def check_settings(saved: Meta, now: Meta, allowed: Collection[str]) -> None:
+    """Refuse an end that the run has passed, and each change of a setting that is not `allowed`."""
+    changed = _changes(saved, now, _settings(now).keys() - {"total_steps", *_LEARNER})
     if any(name in changed for name in _FIXED):
         refuse(list(changed.values()))
     refuse_undeclared(changed, allowed)
-
-
-def check_total_steps(checkpoint: Checkpoint, config: PPOConfig) -> None:
-    """Refuse an end that the run has passed."""
-    if config.num_updates < (updates := checkpoint.meta["updates"]):
-        step = updates * config.steps_per_update
+    if (config := PPOConfig(**now["config"])).num_updates < saved["updates"]:
+        step = saved["updates"] * config.steps_per_update
         raise InputError(f"total_steps is {config.total_steps:,}, but the run is at step {step:,} already.")
 
 
-def check_learner(
-    checkpoint: Checkpoint, shapes: TrainState, now: Settings, allowed: Collection[str]
-) -> None:
+def check_learner(checkpoint: Checkpoint, shapes: TrainState, now: Meta, allowed: Collection[str]) -> None:
     """Refuse a network or an optimiser whose arrays do not fit, or whose settings differ undeclared."""
     refuse(checkpoint.misfits(shapes, "train"))
-    refuse_undeclared(changes(_settings_of(checkpoint), {name: now[name] for name in _LEARNER}), allowed)
+    refuse_undeclared(_changes(checkpoint.meta, now, _LEARNER), allowed)
 
 
-def check_for_acting(checkpoint: Checkpoint, now: Settings) -> None:
+def check_for_acting(saved: Meta, now: Meta) -> None:
     """Refuse a network that would read the stored weights in another way."""
-    refuse(list(changes(_settings_of(checkpoint), {name: now[name] for name in _FOR_ACTING}).values()))
+    refuse(list(_changes(saved, now, _FOR_ACTING).values()))
 
 
-def env_changes(checkpoint: Checkpoint, now: Settings) -> int:
+def env_changes(saved: Meta, now: Meta) -> int:
     """Count the resumes that changed the env, this one included. Only scores from one env compare."""
-    is_changed = changes(_settings_of(checkpoint), {name: now[name] for name in ("env", "env_options")})
-    return checkpoint.meta.get("env_changes", 0) + bool(is_changed)
+    return saved.get("env_changes", 0) + bool(_changes(saved, now, ("env", "env_options")))
 
 
-def changes(saved: Settings, now: Settings) -> dict[str, str]:
-    """Describe, by its path, each difference in the settings that both have."""
-    before, after = (
-        {
-            path: value
-            for path, value in flattened({name: each[name] for name in now if name in saved}, ".")
-            if value != {}
-        }
-        for each in (saved, now)
-    )
+def _settings(meta: Meta) -> Meta:
+    """Return a run's settings by name. One of PPO's that is newer than a checkpoint had its default."""
+    config = PPOConfig().model_dump(mode="json") | meta["config"]
+    return {"env": meta["env"], **config, "sweep": meta.get("sweep", []), **meta.get("parts", {})}
 
-    def shown(values: Settings, path: str) -> str:
+
+def _changes(saved: Meta, now: Meta, names: Collection[str]) -> dict[str, str]:
+    """Compare the named settings, as far as the checkpoint holds them."""
+    before, after = _settings(saved), _settings(now)
+    shared = [name for name in after if name in names and name in before]
+    return differences({name: before[name] for name in shared}, {name: after[name] for name in shared})
+
+
+def differences(saved: Meta, now: Meta) -> dict[str, str]:
+    """Describe each difference between two sets of nested settings, by its path."""
+    before, after = ({path: v for path, v in flattened(each, ".") if v != {}} for each in (saved, now))
+
+    def shown(values: Meta, path: str) -> str:
         return repr(values[path]) if path in values else "not set"
 
     return {
@@ -118,23 +104,10 @@ def refuse_undeclared(changed: Mapping[str, str], allowed: Collection[str]) -> N
     refuse([changed[path] for path in paths], f" If that is meant, give {flags}, or allow_changes={names}.")
 
 
-def _settings_of(checkpoint: Checkpoint) -> Settings:
-    """Return the stored settings. One of PPO's that is newer than the checkpoint had its default."""
-    meta = checkpoint.meta
-    sweep = [list(pair) for pair in meta.get("sweep", ())]
-    return {
-        **PPOConfig().model_dump(mode="json"),
-        **meta["config"],
-        "env": meta["env"],
-        "sweep": sweep,
-        **meta.get("parts", {}),
-    }
-
-
-def refuse(differences: list[str], advice: str = "") -> None:
-    if differences:
-        more = f"; and {len(differences) - 6} more" if len(differences) > 6 else ""
-        raise InputError(f"The checkpoint does not fit this run: {'; '.join(differences[:6])}{more}.{advice}")
+def refuse(reasons: list[str], advice: str = "") -> None:
+    if reasons:
+        more = f"; and {len(reasons) - 6} more" if len(reasons) > 6 else ""
+        raise InputError(f"The checkpoint does not fit this run: {'; '.join(reasons[:6])}{more}.{advice}")
 
 
 def restored(
@@ -152,18 +125,13 @@ def restored(
         if isinstance(template, EpisodeCarry):
             checkpoint = _with_later_metrics(checkpoint, template, prefix, envs_on_host)
         if checkpoint.misfits(template, prefix):
-            warnings.warn(
-                f"The checkpoint has no fitting state for {name}, which starts afresh.", stacklevel=1
-            )
+            warn_user(f"The checkpoint has no fitting state for {name}, which starts afresh.")
             own[name] = with_open_episodes(template, OpenEpisodes.of_unknown_start)
         else:
             own[name] = checkpoint.filled(template, prefix)
             unused -= set(checkpoint.names_under(prefix))
     if unused:
-        warnings.warn(
-            f"The checkpoint holds arrays that this run does not use: {', '.join(sorted(unused))}.",
-            stacklevel=1,
-        )
+        warn_user(f"The checkpoint holds arrays that this run does not use: {', '.join(sorted(unused))}.")
     saved = checkpoint.filled(state, "train")
     metrics = metrics.replace(carry=checkpoint.filled(carry, "monitor").replace(callbacks=own))
     if envs_on_host:
@@ -174,14 +142,12 @@ def restored(
 def _with_later_metrics(
     checkpoint: Checkpoint, carry: EpisodeCarry, prefix: str, envs_on_host: bool
 ) -> Checkpoint:
-    """Make room for what an env gives of an episode now, and did not when the checkpoint was made."""
+    """Add empty arrays for the episode metrics that the env has gained since the checkpoint."""
 
     def fresh(part: str) -> dict[str, np.ndarray]:
         leaves = named_leaves(getattr(carry, part), f"{prefix}/{part}")
         is_stored = checkpoint.names_under(f"{prefix}/{part}")
         return {name: np.asarray(leaf) for name, leaf in leaves.items() if is_stored}
 
-    # Envs on the host start new episodes anyway.
-    return replace(
-        checkpoint, arrays={**fresh("recent"), **checkpoint.arrays, **(fresh("open") if envs_on_host else {})}
-    )
+    reopened = fresh("open") if envs_on_host else {}  # they start new episodes anyway
+    return replace(checkpoint, arrays=fresh("recent") | checkpoint.arrays | reopened)

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from rollscope.callbacks.trainer import checkpoint_store
 from rollscope.callbacks.trainer.checkpoint import CheckpointCallback
-from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
+from rollscope.callbacks.trainer.checkpoint_store import Checkpoint, Meta
 from rollscope.core.callback import Callback, Host
 from rollscope.core.errors import InputError
 from rollscope.core.host.interrupts import Interrupts, exit_for
@@ -37,10 +37,12 @@ from rollscope.ppo.run import Run
 from rollscope.ppo.sweep import checked_sweep, runs_of
 from rollscope.reducers.tree import join
 
+log = logging.getLogger("rollscope")
+
 
 @dataclass(frozen=True)
 class FitResult:
-    """What `fit` returns.
+    """Holds what `fit` has trained and measured.
 
     Attributes:
         policy: With several seeds or a sweep, its arrays have a leading axis of runs. Seeds vary fastest.
@@ -57,7 +59,7 @@ class FitResult:
 
 
 class Trainer:
-    """PPO, reporting through the same `Monitor` and `Reporter` that any loop can use.
+    """Trains with PPO, and reports through the same `Monitor` and `Reporter` that any loop can use.
 
     Args:
         loggers: By default, the console.
@@ -94,6 +96,12 @@ class Trainer:
                 "A finished optimizer has a learning rate of its own, so the sweep would change nothing. "
                 "Pass a function of the schedule, such as optax.adamw."
             )
+        if env.on_host:
+            devices = mesh.size if mesh else jax.process_count()
+            if devices > 1 or len(runs_of(self.config, self._sweep)) > 1:
+                raise InputError(
+                    f"{env.name} is stepped on the host, so it takes one seed, one setting and one device."
+                )
         self._loggers = [ConsoleLogger()] if loggers is None else checked_loggers(loggers)
         self._network, self._optimizer, self._mesh = network, optimizer, mesh
         self._parts = resuming.parts_of(env, network, optimizer)
@@ -134,36 +142,38 @@ class Trainer:
         else:
             checkpoint = self._run.snapshot() if self._run else None
         allowed = [allow_changes] if isinstance(allow_changes, str) else list(allow_changes)
+        meta = self._identity() | {"updates": 0, "env_changes": 0}
         if checkpoint:
-            resuming.check_for_training(checkpoint, self._settings(), allowed)
+            resuming.check_settings(saved := checkpoint.meta, meta, allowed)
+            meta |= {"updates": saved["updates"], "env_changes": resuming.env_changes(saved, meta)}
         self._fitting = True
         try:
-            with self._envs(checkpoint.meta["updates"] if checkpoint else 0) as envs:
-                return self._fit(envs, checkpoint, allowed, resumes=bool(checkpoint or resume))
+            with self._envs(meta["updates"]) as envs:
+                return self._fit(envs, meta, checkpoint, allowed, resumes=bool(checkpoint or resume))
         finally:
             self._fitting = False
 
     def load_policy(self, directory: str | PathLike[str], *, best: bool = False) -> Policy:
         """Return the policy of the latest checkpoint, or of the best."""
         checkpoint = checkpoint_store.load(directory, best=best)
-        resuming.check_for_acting(checkpoint, self._settings())
+        resuming.check_for_acting(checkpoint.meta, self._identity())
         with self._envs() as envs:
             policy = self._program(envs, Monitor([])).first_policy()
             resuming.refuse(checkpoint.misfits(policy, "train/policy"))
             return checkpoint.filled(policy, "train/policy")
 
-    def _settings(self) -> resuming.Settings:
+    def _identity(self) -> Meta:
+        """Return the settings that a checkpoint stores and a resume compares."""
         sweep = [list(pair) for pair in self._sweep.items()]  # their order decides that of the runs
-        return {"env": self.env.name, **self.config.model_dump(mode="json"), "sweep": sweep, **self._parts}
+        config = self.config.model_dump(mode="json")
+        return {"env": self.env.name, "config": config, "sweep": sweep, "parts": self._parts}
 
     def _stored(self, folder: Path) -> Checkpoint | None:
         """Load the checkpoint. A job's own folder may have none yet; any other empty one is a mistake."""
         own = (each.directory.resolve() for each in self._callbacks if isinstance(each, CheckpointCallback))
         if checkpoint_store.saved_steps(folder) or folder.resolve() not in own:
             return checkpoint_store.load(folder)
-        logging.getLogger("rollscope").warning(
-            "%s holds no checkpoint yet, so training starts afresh.", folder
-        )
+        log.warning("%s holds no checkpoint yet, so training starts afresh.", folder)
         return None
 
     @contextmanager
@@ -171,45 +181,38 @@ class Trainer:
         """Make the envs, outside any mesh that the user has set, since the program has one of its own."""
         seed = self.config.seed + (updates << 32)  # or envs on the host would replay their starts at a resume
         no_mesh = Mesh(np.empty((), object), ())  # JAX 0.9 does not take None for it
-        with (
-            jax.set_mesh(no_mesh),
-            closing(self.env.vectorized(self.config.num_envs, seed)) as envs,
-        ):
+        with jax.set_mesh(no_mesh), closing(self.env.vectorized(self.config.num_envs, seed)) as envs:
             yield envs
 
     def _program(self, envs: VectorEnv, monitor: Monitor) -> Program:
         return Program(envs, self.config, self._sweep, self._network, self._optimizer, monitor, self._mesh)
 
     def _fit(
-        self, envs: VectorEnv, checkpoint: Checkpoint | None, allowed: list[str], resumes: bool
+        self, envs: VectorEnv, meta: Meta, checkpoint: Checkpoint | None, allowed: list[str], resumes: bool
     ) -> FitResult:
-        config = self.config
+        config, saved = self.config, checkpoint.meta if checkpoint else {}
         monitor = Monitor([_EnvStatus(envs), *self._callbacks, self._latest])
         program = self._program(envs, monitor)
-        meta = checkpoint.meta if checkpoint else {}
         if checkpoint:
-            resuming.check_learner(checkpoint, program.shapes[0], self._settings(), allowed)
-            resuming.check_total_steps(checkpoint, config)
-        for name, remembered in meta.get("callbacks", {}).items():
+            resuming.check_learner(checkpoint, program.shapes[0], meta, allowed)
+        for name, remembered in saved.get("callbacks", {}).items():
             if remembered and name in monitor.members:
                 monitor.members[name].callback.load_state_dict(remembered)
-        env_changes = resuming.env_changes(checkpoint, self._settings()) if checkpoint else 0
-        about = {"parts": self._parts, "env_changes": env_changes}
-        run = Run(self.env, config, self._sweep, monitor, program, meta.get("updates", 0), about)
+        run = Run(self.env, config, monitor, program, meta)
+        parts = {name: part for name, part in self._parts.items() if part}
         reporter = Reporter(
             monitor,
             self._loggers,
-            config={"env": self.env.name, **config.model_dump(mode="json")}
-            | {name: part for name, part in self._parts.items() if part},
+            config={"env": self.env.name, **meta["config"], **parts},
             total_steps=config.num_updates * config.steps_per_update,
-            run_id=meta.get("run_id"),
+            run_id=saved.get("run_id"),
             resume_step=run.step if resumes else None,
             runs=runs_of(config, self._sweep) if self._sweep else None,
         )
         with Interrupts() as interrupts, reporter:
             state, metrics = program.init()
             if checkpoint:
-                state, metrics = resuming.restored(checkpoint, state, metrics, envs.on_host)
+                state, metrics = resuming.restored(checkpoint, state, metrics, self.env.on_host)
             self._run = run
             run.train(state, metrics, reporter, interrupts)
             if interrupts.received and not run.complete:

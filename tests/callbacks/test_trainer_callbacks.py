@@ -73,7 +73,7 @@ def test_evaluation_reduces_env_metrics_as_training_does():
 @pytest.mark.parametrize(("scales", "saved"), [((1, math.nan), [128]), ((math.nan, math.nan), [])])
 def test_a_checkpoint_is_saved_while_any_seed_is_finite(scales, saved, tmp_path):
     class Spoil(TrainerCallback):
-        def after_report(self, training):
+        def act(self, training):
             policy = training.policy
             params = jax.tree.map(lambda leaf: (leaf.T * jnp.array(scales)).T, policy.params)
             training.state = training.state.replace(policy=policy.replace(params=params))

@@ -139,6 +139,19 @@ def test_a_sweep_over_envs_gives_each_a_run_of_its_own(tmp_path, capsys):
         assert read_jsonl(folder / "metrics.jsonl")[-1].step == 24
 
 
+@pytest.mark.parametrize(
+    ("last", "flag", "cause"),
+    [
+        ("gymnasium:CartPole-v1", "--seeds=2", "gymnasium:CartPole-v1 is stepped on the host"),
+        (PAYING, "--video-every=8", "`render`, which Paying lacks"),
+    ],
+)
+def test_a_sweep_over_envs_refuses_its_last_before_the_first_trains(tmp_path, last, flag, cause, capsys):
+    assert command(tmp_path, "--sweep", f"env=cartpole,{last}", flag) == 2
+    assert cause in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
+
+
 def test_fit_compares_a_librarys_options_but_not_how_the_env_is_stepped(tmp_path):
     def fit(updates, allowed=(), **options):
         env, config = (

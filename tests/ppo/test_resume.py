@@ -89,7 +89,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_the_difference(unbroken)
     with pytest.raises(ValueError, match="env was 'cartpole' and is now 'pendulum'"):
         train(env="pendulum", resume=checkpoints)
     with pytest.raises(ValueError, match=r"train/optimizer/.* was absent"):
-        train(optimizer=optax.sgd(0.1, momentum=0.9), resume=checkpoints)
+        train(optimizer=optax.sgd(0.1, momentum=0.9), config=tiny_config(UPDATES), resume=checkpoints)
     with pytest.raises(ValueError, match="activation was 'tanh' and is now 'relu'"):
         Trainer(make("cartpole"), tiny_config(activation="relu")).load_policy(checkpoints)
     with pytest.raises(ValueError, match="already holds a run"):

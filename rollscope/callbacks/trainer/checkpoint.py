@@ -1,4 +1,4 @@
-"""Saves the whole run, so that it can resume."""
+"""Save the whole run, so that it can resume."""
 
 import logging
 import sys
@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from rollscope.callbacks.trainer import checkpoint_store
+from rollscope.callbacks.trainer.checkpoint_store import set_aside_if_damaged
 from rollscope.callbacks.trainer.early_stopping import KeyWatcher
 from rollscope.callbacks.trainer.training import TrainerCallback, Training
 from rollscope.core.callback import Host
@@ -49,7 +50,7 @@ class CheckpointCallback(TrainerCallback):
         mode: Literal["max", "min"] = "max",
     ) -> None:
         self.directory = local_path(directory)
-        self._every = None if every_steps is None else checked_count("every_steps", every_steps)
+        self.every_steps = None if every_steps is None else checked_count("every_steps", every_steps)
         self._keep = checked_count("keep_last", keep_last)
         self._watcher = KeyWatcher(best_key, mode) if best_key else None
         self._scored_by = f"{mode} {best_key}"
@@ -69,9 +70,7 @@ class CheckpointCallback(TrainerCallback):
                 f"Checkpoints cannot be written to {self.directory}: {error.strerror}."
             ) from error
         for step in checkpoint_store.saved_steps(self.directory):
-            if step > training.step and not (
-                training.step and checkpoint_store.set_aside_if_damaged(self.directory, step)
-            ):
+            if step > training.step and not (training.step and set_aside_if_damaged(self.directory, step)):
                 raise InputError(
                     f"{self.directory} already holds a run. Resume it, or choose another folder."
                 )
@@ -80,10 +79,8 @@ class CheckpointCallback(TrainerCallback):
         if self._watcher and (scores := self._watcher.scores(record)):
             self._score = max(scores.values())
 
-    def after_report(self, training: Training) -> None:
-        if training.ending or (self._every and training.due(self._every)):
-            with training.reporter.paused():
-                self._save(training, is_last=training.ending)
+    def act(self, training: Training) -> None:
+        self._save(training, is_last=training.ending)
 
     def on_end(self, reporter: Host) -> None:
         """Save the updates that an exception would lose."""
@@ -102,11 +99,9 @@ class CheckpointCallback(TrainerCallback):
         self._tried_step = training.step
         # A resume voids only later steps, so whatever the trackers lack up to here would stay missing.
         training.reporter.delivery.flush(_LAST_FLUSH_SECONDS if is_last else None)
-        by_seed = (
-            np.isfinite(leaf).reshape(len(training.seeds), -1)
-            for leaf in jax.tree.leaves(training.policy.params)
-        )
-        if not np.any(np.all([finite.all(axis=1) for finite in by_seed], axis=0)):  # while any seed is sound
+        runs, params = len(training.seeds), jax.tree.leaves(training.policy.params)
+        finite_by_run = np.all([np.isfinite(leaf).reshape(runs, -1).all(axis=1) for leaf in params], axis=0)
+        if not finite_by_run.any():
             log.warning("No checkpoint at step %d: the parameters are not finite.", training.step)
             return
         try:
@@ -115,8 +110,7 @@ class CheckpointCallback(TrainerCallback):
             checkpoint_store.save(self.directory, training.step, snapshot, self._score, self._keep)
             self.failed = False
         except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
-            log.error(
-                "The checkpoint at step %d failed: %s", training.step, textwrap.shorten(str(error), 300)
-            )
+            reason = textwrap.shorten(str(error), 300)
+            log.error("The checkpoint at step %d failed: %s", training.step, reason)
             self.failed = True
         self._score = None

@@ -1,4 +1,4 @@
-"""Checkpoints on disk, through orbax.
+"""Keep checkpoints on disk, through orbax.
 
 Each is a folder named for its env step, with `arrays` (a flat list), `meta` (JSON: the format version, the
 arrays' names and checksum, and what the trainer and the callbacks asked to keep) and `metrics` (its score,
@@ -15,6 +15,7 @@ import time
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -35,6 +36,9 @@ FORMAT_VERSION = 3
 _UNSCORED = -1e300
 _LEFTOVERS = ("*.orbax-checkpoint-tmp*", "*.pruned")
 
+Meta = dict[str, Any]
+"""JSON values, as any release has stored them."""
+
 
 class DamagedError(InputError):
     """A checkpoint whose files cannot be read, or have changed."""
@@ -42,11 +46,13 @@ class DamagedError(InputError):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Holds a run's arrays by name, and the rest of its state as JSON values."""
+
     arrays: dict[str, np.ndarray]
-    meta: dict[str, Any]
+    meta: Meta
 
     @classmethod
-    def of(cls, tree: Tree, meta: dict[str, Any]) -> Self:
+    def of(cls, tree: Tree, meta: Meta) -> Self:
         return cls({name: _on_host(leaf) for name, leaf in named_leaves(tree).items() if leaf.size}, meta)
 
     def names_under(self, prefix: str) -> list[str]:
@@ -54,9 +60,7 @@ class Checkpoint:
 
     def without(self, prefix: str) -> Self:
         dropped = set(self.names_under(prefix))
-        return replace(
-            self, arrays={name: array for name, array in self.arrays.items() if name not in dropped}
-        )
+        return replace(self, arrays={name: self.arrays[name] for name in self.arrays if name not in dropped})
 
     def misfits(self, template: Tree, prefix: str) -> list[str]:
         """Describe how the arrays under `prefix` differ from those of `template`."""
@@ -84,10 +88,10 @@ def _raw_shape(leaf: jax.Array) -> tuple[int, ...]:
 
 
 def _like(leaf: jax.Array, saved: np.ndarray) -> jax.Array:
+    """Give saved values the dtype and the devices of `leaf`."""
     if is_random_key(leaf):
-        return jax.random.wrap_key_data(
-            _like(jax.random.key_data(leaf), saved), impl=jax.random.key_impl(leaf)
-        )
+        words = _like(jax.random.key_data(leaf), saved)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
     if not leaf.committed:
         return jax.numpy.asarray(saved, leaf.dtype)
     return jax.make_array_from_callback(leaf.shape, leaf.sharding, saved.astype(leaf.dtype).__getitem__)
@@ -113,10 +117,8 @@ def save(
 
     folder, arrays = local_path(directory), checkpoint.arrays
     about = {"format_version": FORMAT_VERSION, "names": list(arrays), "checksum": _checksum(arrays.values())}
-    metrics: dict[str, object] = {"score": _UNSCORED if score is None else score}
-    metrics |= {
-        name: value for name, value in checkpoint.meta.items() if name in ("env_changes", "scored_by")
-    }
+    metrics = {name: checkpoint.meta[name] for name in checkpoint.meta.keys() & {"env_changes", "scored_by"}}
+    metrics["score"] = _UNSCORED if score is None else score
     contents = ocp.args.Composite(
         arrays=ocp.args.PyTreeSave(list(arrays.values())),
         meta=ocp.args.JsonSave({**checkpoint.meta, **about}),
@@ -165,7 +167,7 @@ def load(directory: str | PathLike[str], *, best: bool = False) -> Checkpoint:
         raise InputError(f"{directory} holds no checkpoint.")
     if best and not (steps := next(iter(_rankings(folder)), [])):
         raise InputError(f"No checkpoint in {directory} has a score, so none is the best.")
-    for step, next_choice in zip(steps, steps[1:], strict=False):  # noqa: RUF007
+    for step, next_choice in pairwise(steps):
         try:
             return _read(folder / str(step))
         except DamagedError as error:
@@ -211,9 +213,8 @@ def _read_every_value(arrays: Path) -> None:
     """Read the values one by one. After an error, orbax would print a traceback for each of them."""
     import tensorstore
 
-    store = tensorstore.KvStore.open(
-        {"driver": "ocdbt", "base": {"driver": "file", "path": f"{arrays}/"}}
-    ).result()
+    files = {"driver": "file", "path": f"{arrays}/"}
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": files}).result()
     if not [store.read(key).result().state for key in store.list().result()]:
         raise ValueError("its arrays are missing")
 
@@ -234,7 +235,5 @@ def _upgraded(checkpoint: Checkpoint) -> Checkpoint:
     for path in [path for path, array in carry.items() if array.dtype.kind == "U"]:
         summary = states.get(path[1].replace("Health", "HealthSummary"), {})
         states[path[1]] = with_fired_audits(json.loads(carry.pop(path).item()), summary)
-    arrays = checkpoint.without("monitor").arrays | {
-        "/".join(("monitor", *path)): carry[path] for path in carry
-    }
-    return Checkpoint(arrays, checkpoint.meta | {"callbacks": states})
+    named = {"/".join(("monitor", *path)): array for path, array in carry.items()}
+    return Checkpoint(checkpoint.without("monitor").arrays | named, checkpoint.meta | {"callbacks": states})

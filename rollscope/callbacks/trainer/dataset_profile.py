@@ -1,4 +1,4 @@
-"""A dataset's reward profile, beside the curves of the run that trains on it."""
+"""Log a dataset's reward profile beside the curves of the run that trains on it."""
 
 from collections.abc import Iterable
 from os import PathLike
@@ -16,7 +16,7 @@ class DatasetProfileCallback(Callback):
 
     Args:
         rollouts: Rollout files as `profile_rewards` takes them, or a finished profile.
-        max_rows: Of the per-task table.
+        max_rows: The most rows that the per-task table shows.
         transcripts: How many sample conversations to log. By default no text of the dataset is sent.
     """
 

@@ -1,4 +1,4 @@
-"""Stops a run on the value of any key."""
+"""Stop a run on the value of any key."""
 
 import difflib
 import logging
@@ -19,38 +19,29 @@ class KeyWatcher:
         if mode not in ("max", "min"):
             raise InputError(f"`mode` must be 'max' or 'min', not {mode!r}.")
         self.key, self.sign = key, 1 if mode == "max" else -1
-        self._unscored: dict[tuple[str, int], float] = {}
-        self._runs: dict[str, list[int]] = {}
-        self._other_keys: set[str] | None = set()
+        # Values that were logged once for all runs are a group apart, by their `num_runs`.
+        self._unscored: dict[tuple[str, int], dict[int, float]] = {}
+        self.seen_keys: set[str] = set()
 
     def scores(self, record: Record) -> dict[str, float]:
         """Return new scores by group, after a report's last record. A score waits for all of its seeds."""
-        self._runs.setdefault(record.group, []).append(record.run)
-        if self.key in record.scalars:
-            self._unscored[record.group, record.run] = self.sign * record.scalars[self.key]
-            self._other_keys = None
-        elif self._other_keys is not None:
-            self._other_keys.update(record.scalars)
+        by_seed = self._unscored.setdefault((record.group, record.num_runs), {})
+        by_seed[record.run] = record.scalars.get(self.key, by_seed.get(record.run, math.nan))
+        if self.key not in self.seen_keys:
+            self.seen_keys.update(record.scalars)
         if record.run < record.num_runs - 1:
             return {}
-        groups, self._runs = self._runs, {}
-        if self.key not in record.scalars and record.num_runs == 1:  # it may be a note among several runs
-            return {}
-        return {
-            group: sum(self._unscored.pop((group, run)) for run in runs) / len(runs)
-            for group, runs in groups.items()
-            if all(math.isfinite(self._unscored.get((group, run), math.nan)) for run in runs)
-        }
+        means = {group: sum(own.values()) / len(own) for group, own in self._unscored.items()}
+        ready = {group: mean for group, mean in means.items() if math.isfinite(mean)}
+        self._unscored = {group: own for group, own in self._unscored.items() if group not in ready}
+        return {name: self.sign * mean for (name, _), mean in ready.items()}
 
-    def warn_if_never_seen(self, owner: str) -> None:
-        if self._other_keys:
-            near = ", ".join(difflib.get_close_matches(self.key, self._other_keys, cutoff=0.4))
-            logging.getLogger("rollscope").warning(
-                "%s waited for %r, which was never logged. The nearest keys: %s.",
-                owner,
-                self.key,
-                near or "none",
-            )
+
+@dataclass
+class _Progress:
+    best: float | None = None
+    since_best: int = 0
+    reason: str = ""
 
 
 class EarlyStoppingCallback(Callback):
@@ -86,16 +77,14 @@ class EarlyStoppingCallback(Callback):
         for group, score in scores.items():
             self._judge(self._groups.setdefault(group, _Progress()), score)
         if all(progress.reason for progress in self._groups.values()):
-            reasons = (
-                progress.reason + f" for {group}" * bool(group) for group, progress in self._groups.items()
-            )
+            reasons = (each.reason + f" for {name}" * bool(name) for name, each in self._groups.items())
             reporter.stop(", and ".join(reasons))
 
     def on_start(self, reporter: Host) -> None:
         for progress in self._groups.values():
             progress.reason = ""
 
-    def _judge(self, progress: "_Progress", score: float) -> None:
+    def _judge(self, progress: _Progress, score: float) -> None:
         key, sign = self._watcher.key, self._watcher.sign
         progress.since_best += 1
         if progress.best is None or score > progress.best + self._min_delta:
@@ -106,21 +95,20 @@ class EarlyStoppingCallback(Callback):
             progress.reason = f"{key} did not improve in {self._patience} reports"
 
     def on_end(self, reporter: Host) -> None:
-        self._watcher.warn_if_never_seen(type(self).__name__)
+        key, seen = self._watcher.key, self._watcher.seen_keys
+        if seen and key not in seen:
+            near = ", ".join(difflib.get_close_matches(key, seen, cutoff=0.4)) or "none"
+            logging.getLogger("rollscope").warning(
+                "EarlyStoppingCallback waited for %r, which was never logged. The nearest keys: %s.",
+                key,
+                near,
+            )
 
     def state_dict(self) -> dict[str, Any]:
-        groups = {
-            name: {"best": one.best, "since_best": one.since_best} for name, one in self._groups.items()
-        }
-        return {"groups": groups} if any(groups) else groups.get("", {"best": None, "since_best": 0})
+        groups = self._groups.items()
+        return {"groups": {name: {"best": each.best, "since_best": each.since_best} for name, each in groups}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        groups = state.get("groups") or ({} if state["best"] is None else {"": state})
+        # Earlier releases stored a lone group's state by itself.
+        groups = state.get("groups", {} if state.get("best") is None else {"": state})
         self._groups = {name: _Progress(**saved) for name, saved in groups.items()}
-
-
-@dataclass
-class _Progress:
-    best: float | None = None
-    since_best: int = 0
-    reason: str = ""

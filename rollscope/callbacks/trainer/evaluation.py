@@ -1,22 +1,27 @@
-"""Scores the policy on envs of its own."""
+"""Score the policy on envs of its own."""
 
 import time
 from collections.abc import Iterable
-from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 from rollscope.callbacks.metrics import MetricsCallback
-from rollscope.callbacks.trainer.playing import Policy, play_episodes
-from rollscope.callbacks.trainer.training import TrainerCallback, Training
+from rollscope.callbacks.trainer.training import Policy, TrainerCallback, Training
 from rollscope.core.callback import Host
 from rollscope.core.errors import checked_count, warn_user
+from rollscope.core.signals import Rollout
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.packet import Packet
+from rollscope.core.traced.state import MonitorState
 from rollscope.envs.vector import BaseEnv, VectorEnv
 from rollscope.reducers.percentiles import checked_percentiles
+from rollscope.reducers.tree import Tree
+
+_CHUNK = 25
 
 
 class EvalCallback(TrainerCallback):
@@ -47,37 +52,28 @@ class EvalCallback(TrainerCallback):
         seed: int = 0,
         at_start: bool = False,
     ) -> None:
-        self._every = checked_count("every_steps", every_steps)
+        self.every_steps, self.at_start = checked_count("every_steps", every_steps), at_start
         self._episodes = checked_count("num_episodes", num_episodes)
         self._max_steps = checked_count("max_steps", max_steps)
         self._deterministic, self._env, self._prefix, self._seed = deterministic, env, prefix, seed
-        self._options: dict[str, Any] = {
-            "percentiles": checked_percentiles(percentiles),
-            "histograms": histograms,
-        }
-        self._at_start = at_start
+        self._percentiles, self._histograms = checked_percentiles(percentiles), histograms
         self._envs: VectorEnv | None = None
 
     def on_fit(self, training: Training) -> None:
         super().on_fit(training)
-        options = {**self._options, "exclude": ["episode/total", "tasks/*"]}
-        for callback in training.monitor.callbacks:
-            if isinstance(callback, MetricsCallback):  # so that a key means the same in training and here
-                options["episode_metrics"] = callback.episode_metrics
-                options["policies"] = None if self._env else callback.policies
-        self._monitor = Monitor([MetricsCallback("episodes", **options)])
+        # Episodes are summed as in training, so that a key means the same there and here.
+        theirs = [each for each in training.monitor.callbacks if isinstance(each, MetricsCallback)]
+        metrics = MetricsCallback(
+            "episodes",
+            percentiles=self._percentiles,
+            histograms=self._histograms,
+            exclude=["episode/total", "tasks/*"],
+            episode_metrics=theirs[-1].episode_metrics if theirs else None,
+            policies=theirs[-1].policies if theirs and not self._env else None,
+        )
+        self._monitor = Monitor([metrics])
 
-    def before_first_update(self, training: Training) -> None:
-        if self._at_start:
-            with training.reporter.paused():
-                self._evaluate(training)
-
-    def after_report(self, training: Training) -> None:
-        if training.due(self._every):
-            with training.reporter.paused():
-                self._evaluate(training)
-
-    def _evaluate(self, training: Training) -> None:
+    def act(self, training: Training) -> None:
         reporter = training.reporter
         if self._envs is None:
             self._envs = (self._env or training.env).vectorized(self._episodes, self._seed + 2**20)
@@ -85,8 +81,7 @@ class EvalCallback(TrainerCallback):
         started, compiled = time.perf_counter(), reporter.stopwatch.compiling.seconds
         records = self._monitor.decode(self._play(training.step % 2**31))
         seconds = time.perf_counter() - started - (reporter.stopwatch.compiling.seconds - compiled)
-        speed_key = f"throughput/{self._prefix}_sps"
-        runs = []
+        speed_key, runs = f"throughput/{self._prefix}_sps", []
         for record in records:
             values = {key: value for entries in record.entries() for key, value in entries.items()}
             if "episode/reward_sum/mean" in values and values["episode/length/max"] == self._max_steps:
@@ -100,12 +95,53 @@ class EvalCallback(TrainerCallback):
         reporter.log(runs)
 
     def on_end(self, reporter: Host) -> None:
-        if self._envs is not None:
-            with closing(self._envs):
-                self._envs = None
+        envs, self._envs = self._envs, None
+        if envs:
+            envs.close()
 
     def _play_episodes(self, envs: VectorEnv, policy: Policy, seed: jax.Array, step: jax.Array) -> Packet:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self._seed), seed), step)
         return play_episodes(
             envs, self._monitor, policy, key, deterministic=self._deterministic, max_steps=self._max_steps
         )
+
+
+class _Game(NamedTuple):
+    envs: Tree
+    obs: Tree
+    memory: Tree
+    playing: jax.Array
+    elapsed: jax.Array
+    earned: jax.Array
+
+
+def play_episodes(
+    envs: VectorEnv, monitor: Monitor, policy: Policy, key: jax.Array, *, deterministic: bool, max_steps: int
+) -> Packet:
+    """Play one episode in each env, so that short episodes are not favoured."""
+    reset_key, play_key = jax.random.split(key)
+
+    def play_step(game: _Game, _: None) -> tuple[_Game, Rollout]:
+        act_key, env_key = jax.random.split(jax.random.fold_in(play_key, game.elapsed))
+        action, memory = policy.act(game.obs, game.memory, None if deterministic else act_key)
+        state, outcome = envs.step(env_key, game.envs, action)
+        is_last, earned = game.elapsed + 1 >= max_steps, game.earned
+        if (score := outcome.episode_return) is not None:  # its wrapper knows nothing of our limit
+            earned += sum(jax.tree.leaves(outcome.reward))
+            outcome = outcome.replace(episode_return=jnp.where(is_last & ~outcome.ended, earned, score))
+        outcome = outcome.cut_short(is_last).only(game.playing)
+        game = _Game(state, outcome.obs, memory, game.playing & ~outcome.ended, game.elapsed + 1, earned)
+        return game, envs.as_rollout(outcome)
+
+    def play_chunk(both: tuple[_Game, MonitorState]) -> tuple[_Game, MonitorState]:
+        game, rollout = lax.scan(play_step, both[0], length=_CHUNK)
+        return game, monitor.observe(both[1], rollout=rollout)
+
+    def unfinished(both: tuple[_Game, MonitorState]) -> jax.Array:
+        return both[0].playing.any() & (both[0].elapsed < max_steps)
+
+    memory, playing = policy.initial_memory(envs.batch_shape), jnp.ones(envs.num_envs, bool)
+    game = _Game(*envs.reset(reset_key), memory, playing, jnp.int32(0), jnp.zeros(envs.num_envs))
+    example = jax.eval_shape(lambda: lax.scan(play_step, game, length=_CHUNK)[1])
+    _, metrics = lax.while_loop(unfinished, play_chunk, (game, monitor.init(rollout=example)))
+    return monitor.drain(metrics)[1]

@@ -1,10 +1,12 @@
 """Callbacks that need the trainer itself: its env, its policy, or its whole state."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Protocol
 
+import jax
+
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
-from rollscope.callbacks.trainer.playing import Policy
 from rollscope.core.callback import Callback, Host
 from rollscope.core.errors import InputError
 from rollscope.core.reporter import Reporter
@@ -13,36 +15,40 @@ from rollscope.envs.vector import BaseEnv
 from rollscope.reducers.tree import Tree
 
 
+class Policy(Protocol):
+    """The trainer's policy, which is a pytree. With several runs, its arrays lead with their axis."""
+
+    @property
+    def params(self) -> Tree: ...
+
+    def initial_memory(self, batch_shape: tuple[int, ...]) -> Tree: ...
+
+    def act(self, obs: Tree, memory: Tree, key: jax.Array | None = None) -> tuple[Tree, Tree]: ...
+
+
+def by_run(policy: Policy, runs: int) -> list[Policy]:
+    """Split a policy into that of each run."""
+    return [policy] if runs == 1 else [jax.tree.map(itemgetter(run), policy) for run in range(runs)]
+
+
 class Training(Protocol):
-    """What such a callback sees of a run, between two updates."""
+    """The run as such a callback sees it, between two updates.
+
+    Attributes:
+        step: Env steps so far.
+        seeds: Each run's seed. In a sweep they repeat, once for each setting.
+        ending: Whether no update follows, for any reason.
+    """
+
+    env: BaseEnv
+    monitor: Monitor
+    reporter: Reporter
+    step: int
+    seeds: tuple[int, ...]
+    ending: bool
 
     @property
-    def step(self) -> int:
-        """Env steps so far."""
-
-    @property
-    def env(self) -> BaseEnv: ...
-
-    @property
-    def policy(self) -> Policy:
-        """With several seeds, its arrays have a leading axis: see `over_seeds`."""
-
-    @property
-    def monitor(self) -> Monitor: ...
-
-    @property
-    def reporter(self) -> Reporter: ...
-
-    @property
-    def seeds(self) -> tuple[int, ...]:
-        """Of each run. In a sweep they repeat, once for each setting."""
-
-    @property
-    def ending(self) -> bool:
-        """Whether no update follows, for any reason."""
-
-    def due(self, every_steps: int) -> bool:
-        """Say whether a multiple of `every_steps` was passed since the last call, or training is over."""
+    def policy(self) -> Policy: ...
 
     def over_seeds(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
         """Compile `function(policy, seed, ...)` into one of `(...)` that runs it for each seed's policy."""
@@ -52,7 +58,14 @@ class Training(Protocol):
 
 
 class TrainerCallback(Callback):
-    _in_trainer = False
+    """Acts after the report that passes a multiple of `every_steps`, and at `total_steps`.
+
+    Attributes:
+        at_start: Whether it also acts at step 0.
+    """
+
+    every_steps: int | None = None
+    at_start = _in_trainer = False
 
     def on_fit(self, training: Training) -> None:
         """Check the settings before anything compiles. An override calls this one too."""
@@ -62,8 +75,5 @@ class TrainerCallback(Callback):
         if not self._in_trainer:
             raise InputError(f"{type(self).__name__} works only with rollscope's Trainer.")
 
-    def before_first_update(self, training: Training) -> None:
-        """Act at step 0. A run that resumes from a checkpoint does not call this."""
-
-    def after_report(self, training: Training) -> None:
-        """Act between two updates. Do anything slow inside `training.reporter.paused()`."""
+    def act(self, training: Training) -> None:
+        """Do the callback's work. Its time is kept out of the training's rate."""

@@ -1,14 +1,15 @@
-"""A GIF of the policy at play."""
+"""Film the policy at play."""
 
 import logging
 
 import jax
 
-from rollscope.callbacks.trainer.playing import Camera, Policy, by_run
-from rollscope.callbacks.trainer.training import TrainerCallback, Training
+from rollscope.callbacks.trainer.training import Policy, TrainerCallback, Training, by_run
 from rollscope.core.callback import Host
 from rollscope.core.errors import InputError, checked_count
 from rollscope.core.records import Video
+from rollscope.envs.vector import BaseEnv
+from rollscope.reducers.tree import Tree
 
 
 class VideoCallback(TrainerCallback):
@@ -23,36 +24,58 @@ class VideoCallback(TrainerCallback):
     def __init__(
         self, every_steps: int, *, max_steps: int = 400, frame_skip: int = 2, fps: float = 25
     ) -> None:
-        self._every = checked_count("every_steps", every_steps)
-        self._max_steps = checked_count("max_steps", max_steps)
-        self._frame_skip, self._fps = checked_count("frame_skip", frame_skip), fps
+        self.every_steps = checked_count("every_steps", every_steps)
+        self._options = checked_count("max_steps", max_steps), checked_count("frame_skip", frame_skip), fps
         self._camera: Camera | None = None
 
     def on_fit(self, training: Training) -> None:
         super().on_fit(training)
-        if not training.env.can_render:
-            raise InputError(f"VideoCallback needs an env with `render`, which {training.env.name} lacks.")
+        check_can_film(training.env)
 
-    def after_report(self, training: Training) -> None:
-        if training.due(self._every):
-            with training.reporter.paused():
-                self._log_films(training)
-
-    def _log_films(self, training: Training) -> None:
-        policies = by_run(training.policy, len(training.seeds))
+    def act(self, training: Training) -> None:
+        policies, key = by_run(training.policy, len(training.seeds)), jax.random.key(training.step % 2**31)
         try:
-            videos = [{"video": self._film(training, jax.device_get(policy))} for policy in policies]
+            camera = self._camera = self._camera or Camera(training.env)
+            videos = [{"video": camera.film(jax.device_get(each), key, *self._options)} for each in policies]
         except Exception:  # renderers depend on displays and drivers, and a film is not worth a run
             logging.getLogger("rollscope").exception("The video at step %d failed.", training.step)
         else:
             training.reporter.log(videos)
 
     def on_end(self, reporter: Host) -> None:
-        if self._camera is not None:
-            self._camera.close()
-            self._camera = None
+        camera, self._camera = self._camera, None
+        if camera:
+            camera.close()
 
-    def _film(self, training: Training, policy: Policy) -> Video:
-        self._camera = self._camera or Camera(training.env)
-        key = jax.random.key(training.step % 2**31)
-        return self._camera.film(policy, key, self._max_steps, self._frame_skip, self._fps)
+
+def check_can_film(env: BaseEnv) -> None:
+    if not env.can_render:
+        raise InputError(f"A video needs an env with `render`, which {env.name} lacks.")
+
+
+class Camera:
+    """Films episodes with a policy's most likely actions, in an env of its own."""
+
+    def __init__(self, env: BaseEnv) -> None:
+        self._envs = env.vectorized(1, 2**21, render=True)
+        self._reset, self._advance = jax.jit(self._envs.reset), jax.jit(self._step)
+
+    def film(self, policy: Policy, key: jax.Array, max_steps: int, frame_skip: int, fps: float) -> Video:
+        state, obs = jax.block_until_ready(self._reset(key))
+        memory, frames = policy.initial_memory(self._envs.batch_shape), []
+        for step in range(max_steps):
+            if step % frame_skip == 0:
+                frames.append(self._envs.render(state))
+            key, state, obs, memory, ended = self._advance(policy, key, state, obs, memory)
+            if ended:
+                break
+        return Video.of(frames, fps)
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _step(self, policy: Policy, key: jax.Array, state: Tree, obs: Tree, memory: Tree) -> tuple[Tree, ...]:
+        action, memory = policy.act(obs, memory)
+        key, step_key = jax.random.split(key)
+        state, outcome = self._envs.step(step_key, state, action)
+        return key, state, outcome.obs, memory, outcome.ended[0]
