@@ -28,28 +28,31 @@ plugins:
 nav:
   - index.md
   - Watch my loop:
-      - A JAX loop: own-loop.md
-      - A PyTorch loop: pytorch.md
-      - A library's loop: integrations.md
-      - rollscope's trainer: trainer.md
-      - Its envs: envs.md
-      - Seeds, devices and hosts: scaling.md
-      - A metric of my own: own-callbacks.md
+      - own-loop.md
+      - Watch a PyTorch loop: pytorch.md
+      - Watch a library's loop: integrations.md
+      - trainer.md
+      - own-callbacks.md
   - Read my runs:
       - Find out why a run is broken: diagnosis.md
-      - Compare settings for a paper: results.md
+      - results.md
   - Language-model RL:
-      - Profile a dataset: datasets.md
-      - Diagnose a GRPO run: grpo.md
-      - Run NeMo Gym's servers: servers.md
+      - datasets.md
+      - grpo.md
+      - servers.md
   - Reference:
       - keys.md
-      - alarms.md
-      - loggers.md
-      - guarantees.md
-      - performance.md
+      - Alarms and stages: alarms.md
+      - commands.md
       - api.md
+      - loggers.md
+      - envs.md
+      - formats.md
+      - rollout-files.md
+      - server-config.md
+      - limits.md
+      - performance.md
       - changelog.md
   - Change rollscope:
-      - architecture.md
       - contributing.md
+      - architecture.md

@@ -1,9 +1,11 @@
-"""A MkDocs hook that brings the README, the changelog and the files to which pages link into the site."""
+"""A MkDocs hook that adds the README, the changelog, linked files and the commands' help to the site."""
 
 import re
 from pathlib import Path
 
 from mkdocs.structure.files import File
+
+from rollscope.cli import _COMMANDS, _app
 
 ROOT = Path(__file__).parents[1]
 PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
@@ -22,5 +24,8 @@ def on_files(files, config):
     return files
 
 
-def on_page_markdown(markdown, **_):
+def on_page_markdown(markdown, page, **_):
+    if page.file.src_uri == "commands.md":
+        commands = _app(list(_COMMANDS)).generate_docs()
+        markdown += commands[commands.index("\n## rollscope ") :]
     return re.sub(r"\]\(\.\./([^)#]+)", lambda link: f"]({PAGES.get(link[1], link[1])}", markdown)

@@ -1,4 +1,4 @@
-"""PPO as one jitted scan, in linen, with four seeds under vmap. The lines marked `# +` add the metrics."""
+"""PPO as one jitted scan, in linen, with four seeds under vmap. Statements marked `# +` add the metrics."""
 
 import os
 
@@ -51,21 +51,44 @@ def update(runner, key):
 
     errors = 0.05 * outcome.reward + 0.99 * next_value - value
     advantage = jax.lax.scan(discount, jnp.zeros(ENVS), (errors, outcome.ended), reverse=True)[1]
+    target = value + advantage
 
     def loss(params):
         log_probs, prediction = learner.apply_fn(params, seen)
-        log_ratio = pick(log_probs, action) - log_prob
-        ratio, scaled = jnp.exp(log_ratio), (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        new_log_prob = pick(log_probs, action)
+        ratio = jnp.exp(new_log_prob - log_prob)
+        scaled = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
         actor = -jnp.minimum(ratio * scaled, ratio.clip(1 - CLIP, 1 + CLIP) * scaled).mean()
-        critic = 0.5 * jnp.square(prediction - value - advantage).mean()
-        return actor + critic, Minibatch({"actor": actor, "critic": critic}, log_ratio, CLIP)  # +
+        critic = 0.5 * jnp.square(prediction - target).mean()
+        minibatch = Minibatch(  # +
+            {"actor": actor, "critic": critic},
+            log_ratio=new_log_prob - log_prob,
+            log_prob=new_log_prob,
+            clip_range=CLIP,
+            entropy=-(jnp.exp(log_probs) * log_probs).sum(-1),
+            value=prediction,
+            old_value=value,
+            value_target=target,
+            advantage=scaled,
+        )
+        return actor + critic, minibatch
 
     def learn(learner, _):
         grads, minibatch = jax.grad(loss, has_aux=True)(learner.params)
         return learner.apply_gradients(grads=grads), minibatch
 
     learner, minibatches = jax.lax.scan(learn, learner, length=EPOCHS)
-    rollout = Rollout(outcome.reward, outcome.terminated, outcome.truncated, obs=seen, action=action)  # +
+    rollout = Rollout(  # +
+        outcome.reward,
+        outcome.terminated,
+        outcome.truncated,
+        obs=seen,
+        action=action,
+        log_prob=log_prob,
+        value=value,
+        value_target=target,
+        advantage=advantage,
+    )
     signals = {"rollout": rollout, "minibatch": minibatches, "optimizer": learner.opt_state}  # +
     return (learner, env_state, obs), {**signals, "params": learner.params}  # +
 

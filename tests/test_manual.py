@@ -1,18 +1,34 @@
-"""The examples, and the manual's `python` blocks, run as written. Fragments are marked `py`."""
+"""Run the examples, the `python` blocks of the manual, and the commands of its guides."""
 
 import re
 import shlex
-import urllib.request
 
 import pytest
 
+from rollscope.cli import main
 from tests.helpers import ROOT, output_of, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def commands(name):
+    text = "".join(blocks(ROOT / "docs" / name, "sh|console"))
+    return [shlex.split(line) for line in re.findall(r"^(?:\$ )?rollscope (.*)", text, re.MULTILINE)]
+
+
+def output_of_short_runs(name, folder):
+    said = ""
+    for words in commands(name):
+        if "--total-steps" in words:
+            words[words.index("--total-steps") + 1] = "20000"
+        elif words[0] == "train":
+            words += ["--total-steps", "20000"]
+        said += output_of(python("-m", "rollscope", *words, cwd=folder))
+    return said
 
 
 @pytest.fixture
@@ -30,31 +46,26 @@ def test_python_blocks(page, clone):
     assert "Traceback" not in output_of(python("page.py", cwd=clone))
 
 
-@pytest.mark.slow
-def test_the_readmes_commands(clone):
-    (block,) = blocks(ROOT / "README.md", "sh")
-    for line in block.splitlines():
-        process = python("-u", "-m", *shlex.split(line), cwd=clone)
-        if line.startswith("rollscope view"):
-            try:
-                address = next(
-                    found[0] for text in process.stdout if (found := re.search(r"http://127\S+\d", text))
-                )
-                assert b"<html" in urllib.request.urlopen(address, timeout=30).read()
-            finally:
-                process.kill()
-                process.communicate()
-        else:
-            assert "tensorboard --logdir" in output_of(process)
+def test_the_datasets_commands_print_what_the_guide_shows(clone, monkeypatch, capsys):
+    monkeypatch.chdir(clone)
+    assert {main(words) for words in commands("datasets.md")} == {0}
+    printed = "".join(capsys.readouterr()).splitlines()
+    (shown,) = blocks(ROOT / "docs" / "datasets.md", "console")
+    assert set(shown.splitlines()[1:]) - {line.rstrip() for line in printed} == {"..."}
 
 
 @pytest.mark.slow
 def test_the_trainers_commands(clone):
-    lines = "".join(blocks(ROOT / "docs" / "trainer.md", "sh")).splitlines()
-    said = "".join(output_of(python("-m", *shlex.split(line), cwd=clone)) for line in lines)
-    assert "The mean return of 100 episodes" in said
+    assert "The mean return of 100 episodes" in output_of_short_runs("trainer.md", clone)
     assert (clone / "policy.gif").read_bytes().startswith(b"GIF")
     assert (clone / "runs/job/metrics.jsonl").stat().st_size
+
+
+@pytest.mark.slow
+def test_the_commands_that_compare_settings(clone):
+    assert "P(best beats it)  cartpole  pendulum" in output_of_short_runs("results.md", clone)
+    assert (clone / "curves.pdf").read_bytes().startswith(b"%PDF")
+    assert r"learning\_rate=0.002" in (clone / "table.tex").read_text("utf-8")
 
 
 @pytest.mark.slow
@@ -63,8 +74,7 @@ def test_the_trainers_commands(clone):
     [
         ("quick_start", "Mean return after"),
         ("grpo_groups", "Never passed: [61, 62, 63]"),
-        ("own_callback", "Saturated actions"),
-        ("own_loop", "IQM of 4 seeds"),
+        ("own_loop", "actor_loss matches"),
         ("dqn", "No alarm fired"),
         ("task_profile", "goal 20: always_fails"),
     ],

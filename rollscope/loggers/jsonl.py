@@ -1,4 +1,4 @@
-"""One record a line, as strict JSON. docs/loggers.md specifies the format."""
+"""One record a line, as strict JSON. docs/formats.md specifies the format."""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""Read what `JsonlLogger` wrote. docs/loggers.md specifies the format."""
+"""Read what `JsonlLogger` wrote. docs/formats.md specifies the format."""
 
 import io
 import json

@@ -85,7 +85,7 @@ class TaskFilter(BaseModel):
 
 
 class TaskProfile(BaseModel):
-    """One task's row of a profile. `fields` are the task's own; docs/datasets.md defines the others."""
+    """One task's row of a profile. `fields` are the task's own; docs/formats.md defines the others."""
 
     model_config = ConfigDict(frozen=True)
 
