@@ -9,7 +9,9 @@ from cyclopts import Parameter
 
 from rollscope.atomic import replacing
 from rollscope.cli._arguments import CommaSeparated, Flag
-from rollscope.core.errors import InputError
+from rollscope.core.errors import InputError, require
+
+_FIGURE_FORMATS = (".pdf", ".svg", ".png")
 
 
 def plot(
@@ -42,13 +44,13 @@ def plot(
         json: Print the ranking as one JSON object.
     """
     from rollscope.core.wording import printable
-    from rollscope.runs import figure, table
+    from rollscope.runs import table
     from rollscope.runs.envs import read_reference
     from rollscope.runs.loading import check_keys, load
     from rollscope.runs.ranking import ranking_of
     from rollscope.runs.scoring import FAULTY
 
-    outputs, formats = output or [Path("curves.pdf")] * (not json), [*figure.FORMATS, *table.FORMATS]
+    outputs, formats = output or [Path("curves.pdf")] * (not json), [*_FIGURE_FORMATS, *table.FORMATS]
     for path in outputs:
         if path.suffix.lower() not in formats:
             raise InputError(f"The name of {path} must end in one of {', '.join(formats)}.")
@@ -79,7 +81,9 @@ def plot(
                 if (suffix := path.suffix.lower()) in table.FORMATS:
                     draft.write_text(table.FORMATS[suffix](ranking), "utf-8")
                 else:
-                    figure.draw(ranking, draft, suffix, width, by_time=wall_time)
+                    require("rollscope.runs.figure", extra="plot").draw(
+                        ranking, draft, suffix, width, by_time=wall_time
+                    )
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}.") from None
         print(f"Wrote {path}", file=sys.stderr if json else sys.stdout)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from rich.cells import cell_len
+
 from rollscope.core.records import Cell
 
 
@@ -17,6 +19,17 @@ def printable(text: str) -> str:
 def encodable(text: str) -> str:
     """Spell out lone surrogates, which come from broken file names and JSON and have no UTF-8 form."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def aligned(rows: Sequence[Sequence[str]], *, left: int) -> str:
+    """Lay out rows of text in columns. The first `left` columns are flush left, and the others right."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        gap = " " * (widths[column] - cell_len(cell))
+        return cell + gap if column < left else gap + cell
+
+    return "\n".join("  ".join(map(padded, range(len(row)), row)).rstrip() for row in rows)
 
 
 def format_cell(cell: Cell) -> str:

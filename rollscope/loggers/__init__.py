@@ -3,8 +3,7 @@
 from rollscope.core.logger import Logger, Outcome, RunInfo
 from rollscope.core.records import Alarm, Histogram, Table, Video
 from rollscope.loggers.console import ConsoleLogger
-from rollscope.loggers.jsonl import JsonlLogger
-from rollscope.loggers.jsonl_reader import read_jsonl
+from rollscope.loggers.jsonl import JsonlLogger, read_jsonl
 from rollscope.loggers.memory import MemoryLogger
 from rollscope.loggers.mlflow import MlflowLogger
 from rollscope.loggers.tensorboard import TensorBoardLogger

@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rollscope.core.host.delivery import place_of
@@ -47,7 +48,7 @@ class ConsoleLogger(Logger):
 
         self._total_steps = info.total_steps
         self._step = info.resume_step or 0
-        self._groups: dict[str, _Headlines] = {}
+        self._latest: dict[str, Record] = {}  # the latest values of the run that stands for each group
         self._next_line_at = 0.0
         self._bar = ProgressBar.on_terminal(self._step, info.total_steps)
 
@@ -55,11 +56,11 @@ class ConsoleLogger(Logger):
         for alarm in record.alarms:
             self._print(_printable(f"Alarm {alarm.name} at {place_of(record)}: {alarm.message}"))
         # The first seed stands in for the summary until there is one.
-        shown = self._groups.get(record.group)
+        shown = self._latest.get(record.group)
         if shown is None or (record.run == SUMMARY_RUN and shown.run != SUMMARY_RUN):
-            shown = self._groups[record.group] = _Headlines(record.run)
+            shown = self._latest[record.group] = replace(record, scalars={})
         if record.run == shown.run:
-            shown.take(record)
+            shown.scalars.update(record.scalars)
             self._step, self._is_stale = max(self._step, record.step), True
 
     def write_diagnosis(self, text: str, step: int, group: str) -> None:
@@ -105,7 +106,7 @@ class ConsoleLogger(Logger):
         self._next_line_at = time.monotonic() + LINE_SECONDS
 
     def _values(self) -> str:
-        lines = [shown.line() for shown in self._groups.values()]
+        lines = list(map(_line_of, self._latest.values()))
         if len(lines) > GROUPS_SHOWN:
             lines[GROUPS_SHOWN - 1 :] = [f"and {len(lines) - GROUPS_SHOWN + 1} more groups"]
         return _printable("\n  ".join([""] * (len(lines) > 1 and not self._bar) + lines))
@@ -117,41 +118,25 @@ class ConsoleLogger(Logger):
             print(line, file=sys.stderr, flush=True)
 
 
-class _Headlines:
-    """The latest values of the run that stands for a group."""
-
-    def __init__(self, run: int) -> None:
-        self.run = run
-        self._latest: dict[str, float] = {}
-        self._heading = ""
-
-    def take(self, record: Record) -> None:
-        seed = seed_of(record)
-        who = (
-            f"IQM of {record.num_runs} seeds"
-            if record.run == SUMMARY_RUN
-            else f"seed {seed}" * (seed is not None)
-        )
-        self._heading = ", ".join(filter(None, (record.group, who)))
-        for key in (_SHOWN.keys() & record.scalars.keys()) or _first_keys(record.scalars):
-            for shown in (key, f"{key}/ci_low", f"{key}/ci_high"):
-                if shown in record.scalars:
-                    self._latest[shown] = record.scalars[shown]
-
-    def line(self) -> str:
-        latest, parts = self._latest, [f"{self._heading}:"] * bool(self._heading)
-        labels = {key: label for key, label in _SHOWN.items() if key in latest}
-        for key, label in (labels or {key: key for key in _first_keys(latest)}).items():
-            low, high = latest.get(f"{key}/ci_low"), latest.get(f"{key}/ci_high")
-            has_interval = low is not None and high is not None and "return" in key
-            interval = f" [{_short(low or 0)}, {_short(high or 0)}]" if has_interval else ""
-            parts.append(f"{label} {_short(latest[key])}{interval}")
-        return "  ".join(parts)
-
-
-def _first_keys(keys: Iterable[str]) -> list[str]:
-    """Choose what to show of a loop that has no headline keys."""
-    return [key for key in keys if not key.endswith(("/ci_low", "/ci_high"))][:OTHER_KEYS_SHOWN]
+def _line_of(record: Record) -> str:
+    """Write a run's headline values, or else the first few that it has."""
+    values, seed = record.scalars, seed_of(record)
+    who = (
+        f"IQM of {record.num_runs} seeds"
+        if record.run == SUMMARY_RUN
+        else ""
+        if seed is None
+        else f"seed {seed}"
+    )
+    heading = ", ".join(filter(None, (record.group, who)))
+    parts = [f"{heading}:"] if heading else []
+    labels = {key: label for key, label in _SHOWN.items() if key in values}
+    others = [key for key in values if not key.endswith(("/ci_low", "/ci_high"))]
+    for key in labels or others[:OTHER_KEYS_SHOWN]:
+        parts.append(f"{labels.get(key, key)} {_short(values[key])}")
+        if "return" in key and {f"{key}/ci_low", f"{key}/ci_high"} <= values.keys():
+            parts[-1] += f" [{_short(values[f'{key}/ci_low'])}, {_short(values[f'{key}/ci_high'])}]"
+    return "  ".join(parts)
 
 
 def _short(value: float) -> str:

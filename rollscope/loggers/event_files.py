@@ -10,10 +10,11 @@ from typing import Any, BinaryIO
 
 import google_crc32c
 from google.protobuf.message import DecodeError, Message
-from tensorboardX.proto import event_pb2, plugin_hparams_pb2
+from tensorboardX.proto import event_pb2, plugin_hparams_pb2, summary_pb2
 
 Event: Any = event_pb2.Event  # type: ignore[attr-defined]
 HParams: Any = plugin_hparams_pb2.HParamsPluginData  # type: ignore[attr-defined]
+Metadata: Any = summary_pb2.SummaryMetadata  # type: ignore[attr-defined]
 
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 

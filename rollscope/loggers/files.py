@@ -69,7 +69,7 @@ class AppendFile:
     """Takes each piece whole or not at all. It has no buffer, so a killed process loses nothing."""
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("ab", buffering=0)
+        self._file = path.open("ab+", buffering=0)
         self.size = self._synced_size = self._file.tell()
         self._is_new = not self.size
 
@@ -86,6 +86,10 @@ class AppendFile:
             error.filename = str(self._file.name)
             raise
         self.size += written
+
+    def ends_in_mid_line(self) -> bool:
+        self._file.seek(max(self.size - 1, 0))
+        return self._file.read(1) not in (b"", b"\n")
 
     def sync(self) -> None:
         """Put what was appended on the disk, so that it outlasts a power cut."""

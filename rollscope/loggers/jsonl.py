@@ -1,21 +1,112 @@
-"""One record a line, as strict JSON. docs/formats.md specifies the format."""
+"""Write and read `metrics.jsonl`: one record a line, as strict JSON. docs/formats.md has the format."""
 
-import base64
+import io
 import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Generic, Literal, Self, TypedDict, TypeVar
 
 import msgspec
 
 from rollscope.core.errors import InputError
 from rollscope.core.logger import Logger, RunInfo
-from rollscope.core.records import Cell, Record
+from rollscope.core.records import Alarm, Cell, CheckState, Histogram, Media, Record, StageState, Table
 from rollscope.core.settings import plain
 from rollscope.loggers.files import AppendFile, Claim, already_holds_a_run, local_path, make_writable
-from rollscope.loggers.jsonl_reader import FORMAT
+
+FORMAT = 1
+_LINE_OPENING = '{"format":'
+
+Opener = Callable[[Path], io.BufferedReader]
+_Spelling = Literal["NaN", "Infinity", "-Infinity"]
+
+
+class Start(msgspec.Struct):
+    """What a logger stores of its `RunInfo`."""
+
+    config: dict[str, object] = {}
+    total_steps: float | None = None
+    id: str | int = ""
+    resume_step: int | None = None
+
+
+class ScalarLine(msgspec.Struct, omit_defaults=True):
+    """The fields of a line that curves are made from. Decoding passes over the others, which is faster."""
+
+    format: int
+    step: int
+    run: int
+    num_runs: int
+    scalars: dict[str, float]
+    alarms: list[Alarm] = []
+    group: str = ""
+    seed: int | None = None
+    settings: dict[str, object] = {}
+    time: float = math.nan
+    start: Start | None = None
+
+
+class _NonFinite(TypedDict):
+    """A cell such as `{"float": "NaN"}`. A bare "NaN" would read back as text."""
+
+    float: _Spelling
+
+
+class _StoredTable(msgspec.Struct):
+    columns: tuple[str, ...]
+    rows: list[list[Cell | _NonFinite]]
+    note: str
+
+
+class Line(ScalarLine):
+    """All the fields of a line."""
+
+    histograms: dict[str, Histogram] = {}
+    tables: dict[str, _StoredTable] = {}
+    media: dict[str, Media] = {}
+    checks: list[CheckState] = []
+    stages: list[StageState] = []
+
+    @classmethod
+    def of(cls, record: Record, start: Start | None) -> Self:
+        line = cls(FORMAT, **_fields_of(record), time=round(time.time(), 3), start=start)
+        scalars: Mapping[str, float | str] = record.scalars
+        if not math.isfinite(sum(record.scalars.values())):
+            scalars = {key: x if math.isfinite(x) else _spelled(x) for key, x in record.scalars.items()}
+        tables = {
+            key: _StoredTable(table.columns, [list(map(_stored_cell, row)) for row in table.rows], table.note)
+            for key, table in record.tables.items()
+        }
+        return msgspec.structs.replace(line, scalars=scalars, tables=tables, settings=plain(record.settings))
+
+    def record(self) -> Record:
+        record = Record(**_fields_of(self))
+        record.tables = {
+            key: Table(table.columns, tuple(tuple(map(_loaded_cell, row)) for row in table.rows), table.note)
+            for key, table in self.tables.items()
+        }
+        return record
+
+
+def _fields_of(source: Record | Line) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in Record.__dataclass_fields__}
+
+
+def _spelled(number: float) -> _Spelling:
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def _stored_cell(cell: Cell) -> Cell | _NonFinite:
+    return {"float": _spelled(cell)} if isinstance(cell, float) and not math.isfinite(cell) else cell
+
+
+def _loaded_cell(cell: Cell | _NonFinite) -> Cell:
+    return float(cell["float"]) if isinstance(cell, dict) else cell
 
 
 class JsonlLogger(Logger):
@@ -24,34 +115,34 @@ class JsonlLogger(Logger):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = local_path(path)
         self._file: AppendFile | None = None
+        self._opened = ExitStack()
 
     def start(self, info: RunInfo) -> None:
-        # These ride on the first record, so that every line is a record and an idle start changes nothing.
-        self._start: dict[str, object] | None = plain(vars(info))
+        # This rides on the first record, so that every line is a record and an idle start changes nothing.
+        self._start: Start | None = Start(**plain(vars(info)))
         make_writable(self._path.parent)
-        try:
-            self._path.open("ab").close()
-            claim = Claim(self._path)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write to {self._path}: {error.strerror}. Choose another file."
-            ) from None
-        file = AppendFile(self._path)
-        if file.size and info.resume_step is None:
-            file.close()
-            claim.release()
-            raise already_holds_a_run(self._path)
-        self._line_break = b"\n" if file.size and _ends_in_mid_line(self._path) else b""
-        self._file, self._claim = file, claim
+        with ExitStack() as opened:
+            try:
+                self._path.open("ab").close()
+                opened.callback(Claim(self._path).release)
+            except OSError as error:
+                reason = f"{error.strerror}. Choose another file."
+                raise InputError(f"Cannot write to {self._path}: {reason}") from None
+            file = opened.enter_context(closing(AppendFile(self._path)))
+            if file.size and info.resume_step is None:
+                raise already_holds_a_run(self._path)
+            self._line_break = b"\n" if file.ends_in_mid_line() else b""
+            self._file, self._opened = file, opened.pop_all()
 
     def write(self, record: Record) -> None:
         if self._file is None:
             raise RuntimeError("JsonlLogger.write needs start first.")
-        line = _line_of(record)
-        line["time"] = round(time.time(), 3)
-        if self._start is not None:
-            line["start"] = self._start
-        self._file.append(self._line_break + _encode(line) + b"\n")
+        line = Line.of(record, self._start)
+        try:
+            encoded = msgspec.json.encode(line, enc_hook=plain)
+        except UnicodeEncodeError:  # a lone surrogate, which only an escape can hold
+            encoded = json.dumps(msgspec.to_builtins(line, enc_hook=plain), separators=(",", ":")).encode()
+        self._file.append(self._line_break + encoded + b"\n")
         self._start, self._line_break = None, b""
 
     def flush(self) -> None:
@@ -59,64 +150,116 @@ class JsonlLogger(Logger):
             self._file.sync()
 
     def close(self) -> None:
-        if self._file is not None:
-            file, self._file = self._file, None
-            self._claim.release()
-            file.close()
+        self._file = None
+        self._opened.close()
 
 
-def _ends_in_mid_line(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(-1, os.SEEK_END)
-        return file.read() != b"\n"
+AnyLine = TypeVar("AnyLine", bound=ScalarLine)
 
 
-def _encode(line: dict[str, object]) -> bytes:
+@dataclass
+class StoredRun(Generic[AnyLine]):
+    """The lines of one run, with its first start in the file and its latest."""
+
+    first: Start
+    latest: Start
+    lines: list[AnyLine]
+
+
+def read_jsonl(path: str | os.PathLike[str]) -> list[Record]:
+    """Return the records that `JsonlLogger` wrote, without those that a resume made void.
+
+    A line that a crash cut off is skipped. Any other damage is an error that names the line.
+    """
+    runs = read_runs(Path(path).expanduser(), Line, lambda path: path.open("rb"))
+    return [line.record() for run in runs for line in run.lines]
+
+
+def read_runs(
+    path: Path, line_type: type[AnyLine], opener: Opener, keys: Sequence[str] | None = None
+) -> list[StoredRun[AnyLine]]:
+    """Return the runs in a file. It has several if files were joined.
+
+    Args:
+        keys: The only scalars that are needed. msgspec passes over the others without making objects of them.
+    """
+    decoded: type[Any] = line_type
+    if keys is not None and all(map(str.isascii, keys)):  # msgspec would not find the other keys
+        scalars = TypedDict("scalars", dict.fromkeys(keys, float), total=False)  # type: ignore[misc]
+        decoded = msgspec.defstruct("Line", [("scalars", scalars)], bases=(line_type,))
+    decoder = msgspec.json.Decoder(decoded, strict=False)  # so that "NaN" is a number
+    runs: list[StoredRun[AnyLine]] = []
+    for line in _whole_lines(path, opener, lambda text: _decoded(text, decoder, line_type)):
+        if line.start or not runs:
+            run = _started(line.start or Start(), runs)
+        run.lines.append(line)
+    return runs
+
+
+def _started(start: Start, runs: list[StoredRun[AnyLine]]) -> StoredRun[AnyLine]:
+    """Return the run that a start continues, without the lines that it voids, or else add a new run."""
+    run = next((run for run in reversed(runs) if run.latest.id == start.id), None)
+    # A loop may resume without giving the id, and a job without a checkpoint starts afresh under a new one.
+    if run is None and runs and (start.resume_step or start.config == runs[-1].latest.config):
+        run = runs[-1]
+    if run is None or start.resume_step is None:
+        runs.append(StoredRun(start, start, []))
+        return runs[-1]
+    run.latest, run.lines = start, [line for line in run.lines if line.step <= start.resume_step]
+    return run
+
+
+def _whole_lines(path: Path, opener: Opener, decode: Callable[[str], AnyLine]) -> Iterator[AnyLine]:
+    """Yield the decoded lines. A crash can cut off only the last line, or the last before a resume."""
+    cut_off: InputError | None = None
+    for number, text in enumerate(_text_lines(path, opener), start=1):
+        if not (text := text.strip("\ufeff\0\x1a \t\r\n")):
+            continue
+        try:
+            line = decode(text)
+        except (ValueError, RecursionError) as error:
+            cause = error if isinstance(error, InputError) else f"not one record of JSON: {error}"
+            cut_off = cut_off or InputError(f"{path}, line {number}: {cause}.")
+            if _is_cut_off(text, error):
+                continue
+            raise cut_off from None
+        if cut_off and not line.start:
+            raise cut_off
+        cut_off = None
+        yield line
+
+
+def _decoded(text: str, decoder: msgspec.json.Decoder[AnyLine], line_type: type[AnyLine]) -> AnyLine:
     try:
-        return msgspec.json.encode(line, enc_hook=plain)
-    except UnicodeEncodeError:  # a lone surrogate, which only an escape can hold
-        return json.dumps(line, default=plain, separators=(",", ":")).encode()
+        if (line := decoder.decode(text)).format <= FORMAT:
+            return line
+    except msgspec.DecodeError:
+        pass
+    fields = json.loads(text)  # this parser takes lone surrogates, and says where a line is damaged
+    version = fields.get("format") if isinstance(fields, dict) else None
+    if type(version) is not int:
+        raise InputError("not a rollscope record, as it has no format number")
+    if version > FORMAT:
+        raise InputError(f"format {version} needs a newer rollscope")
+    try:
+        return msgspec.convert(fields, line_type, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"not a valid record: {error}") from None
 
 
-def _line_of(record: Record) -> dict[str, object]:
-    scalars: Mapping[str, float | str] = record.scalars
-    if not math.isfinite(sum(record.scalars.values())):
-        scalars = {
-            key: value if math.isfinite(value) else _spelled(value) for key, value in record.scalars.items()
-        }
-    optional = {
-        "histograms": record.histograms,
-        "tables": {
-            key: {**vars(table), "rows": [[_cell_to_json(cell) for cell in row] for row in table.rows]}
-            for key, table in record.tables.items()
-        },
-        "media": {
-            key: media
-            if isinstance(media, str)
-            else {**vars(media), "gif": base64.b64encode(media.gif).decode()}
-            for key, media in record.media.items()
-        },
-        "alarms": record.alarms,
-        "checks": record.checks,
-        "stages": record.stages,
-        "group": record.group,
-        "settings": plain(record.settings),
-    }
-    line: dict[str, object] = {
-        "format": FORMAT,
-        "step": record.step,
-        "run": record.run,
-        "num_runs": record.num_runs,
-    }
-    if record.seed is not None:
-        line["seed"] = record.seed
-    return {**line, "scalars": scalars, **{name: part for name, part in optional.items() if part}}
+def _is_cut_off(text: str, error: Exception) -> bool:
+    """Tell whether the text begins as our lines do, and only its end is missing."""
+    if not isinstance(error, json.JSONDecodeError) or not text.startswith(_LINE_OPENING[: len(text)]):
+        return False
+    return error.msg.startswith("Unterminated") or (
+        error.msg != "Extra data" and "}" not in text[error.pos :]
+    )
 
 
-def _spelled(nonfinite: float) -> str:
-    return json.dumps(float(nonfinite))  # NaN, Infinity or -Infinity
-
-
-def _cell_to_json(cell: Cell) -> Cell | dict[str, str]:
-    # A bare "NaN" would read back as text.
-    return {"float": _spelled(cell)} if isinstance(cell, float) and not math.isfinite(cell) else cell
+def _text_lines(path: Path, opener: Opener) -> Iterator[str]:
+    try:
+        with opener(path) as file:
+            encoding = json.detect_encoding(file.peek(4)[:4])
+            yield from io.TextIOWrapper(file, encoding, errors="replace")  # a cut can split a character
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None

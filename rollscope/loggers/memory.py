@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import SUMMARY_RUN, Record
-from rollscope.loggers.names import DIAGNOSIS_KEY
+from rollscope.loggers.trackers import DIAGNOSIS_KEY
 
 
 class MemoryLogger(Logger):

@@ -1,7 +1,7 @@
 """The MLflow logger: which experiment and which runs it writes to."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,21 +9,18 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from rollscope.core.errors import InputError, require
-from rollscope.core.logger import Ending, Logger, Outcome, RunInfo
+from rollscope.core.logger import RunInfo
 from rollscope.core.masking import masked
-from rollscope.core.records import Record
 from rollscope.core.wording import encodable
-from rollscope.loggers.names import SCORE_KEY, RunName, digest, main_run
+from rollscope.loggers.trackers import RunName, TrackerLogger, digest
 
 if TYPE_CHECKING:
     from mlflow.entities import Experiment, Run
 
     from rollscope.loggers.mlflow_run import MlflowRun
 
-_FILE_STORE_ID_DIGITS = 18
 
-
-class MlflowLogger(Logger):
+class MlflowLogger(TrackerLogger["MlflowRun"]):
     """Logs numbers as MLflow metrics and all else as artifacts, with a run for each seed and each summary.
 
     Inside `mlflow.start_run()`, or where a launcher has set `MLFLOW_RUN_ID`, they are children of that run.
@@ -40,9 +37,9 @@ class MlflowLogger(Logger):
     def __init__(
         self, experiment: str | None = None, *, tracking_uri: str | None = None, name: str = ""
     ) -> None:
+        super().__init__()
         self._mlflow = require("mlflow", extra="mlflow")
         self._experiment, self._uri, self._name = experiment, tracking_uri, name
-        self._runs: dict[RunName, MlflowRun] = {}
 
     def start(self, info: RunInfo) -> None:
         try:
@@ -58,36 +55,22 @@ class MlflowLogger(Logger):
             )
         self._experiment_id: str = experiment.experiment_id
         self._tags = {"mlflow.parentRunId": parent.info.run_id} if parent else {}
-        self._ending: Ending = "finished"
-        self._info, self.lost = info, 0
+        super().start(info)
 
-    def write(self, record: Record) -> None:
-        if (name := RunName.of(record)) not in self._runs:
-            self._runs[name] = self._open(name, record.settings)
-        self._runs[name].write(record)
+    def _open(self, name: RunName, info: RunInfo, settings: Mapping[str, object]) -> "MlflowRun":
+        from rollscope.loggers.mlflow_run import IDENTITY, MlflowRun
 
-    def write_diagnosis(self, text: str, step: int, group: str) -> None:
-        if run := main_run(self._runs, group):
-            run.write_diagnosis(text)
-
-    def write_outcomes(self, outcomes: Sequence[Outcome]) -> None:
-        for outcome in outcomes:
-            if outcome.score is not None and (run := main_run(self._runs, outcome.group)):
-                run.write(Record(outcome.step, {SCORE_KEY: outcome.score}))
-
-    def write_ending(self, ending: Ending) -> None:
-        self._ending = ending
-
-    def flush(self) -> None:
-        with ExitStack() as each_in_turn:  # so that one run's error does not pass over the others
-            for run in self._runs.values():
-                each_in_turn.callback(run.flush)
-
-    def close(self) -> None:
-        runs, self._runs = self._runs, {}
-        with ExitStack() as each_in_turn:
-            for run in runs.values():
-                each_in_turn.callback(run.close, self._ending)
+        tags = {
+            IDENTITY: digest(repr((info.id, *name))),
+            "mlflow.runName": "-".join(filter(None, (encodable(self._name or info.id), name.joined("-"))))[
+                :250
+            ],
+            "rollscope.group": encodable(name.group),
+        }
+        config = {**info.config, **settings}
+        run = MlflowRun(self, self._client, self._experiment_id, tags | self._tags, config, info.resume_step)
+        self._opened.callback(lambda: run.close(self._ending))
+        return run
 
     def _parent(self) -> "Run | None":
         """Find the run that the program or its launcher has opened in this store."""
@@ -124,25 +107,6 @@ class MlflowLogger(Logger):
             if found := self._client.get_experiment_by_name(name):
                 return found
             raise
-
-    def _open(self, name: RunName, settings: dict[str, object]) -> "MlflowRun":
-        from rollscope.loggers.mlflow_run import MlflowRun
-
-        title = "-".join(filter(None, (encodable(self._name or self._info.id), name.joined("-"))))[:250]
-        # A server does not say what it stores runs in, but only a file store makes ids this long.
-        is_folder = urlsplit(str(self._client.tracking_uri)).scheme in ("", "file")
-        on_files = is_folder or len(self._experiment_id) >= _FILE_STORE_ID_DIGITS
-        run = MlflowRun(self._client, {**self._info.config, **settings}, self._count_lost, on_files=on_files)
-        run.open(
-            self._experiment_id,
-            digest(repr((self._info.id, *name))),
-            {"mlflow.runName": title, "rollscope.group": encodable(name.group), **self._tags},
-            self._info.resume_step,
-        )
-        return run
-
-    def _count_lost(self, records: int) -> None:
-        self.lost += records
 
 
 @contextmanager

@@ -4,17 +4,18 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, Run, RunTag
 
-from rollscope.core.logger import Ending
+from rollscope.core.logger import Ending, Logger, Outcome
 from rollscope.core.records import Record, Video
 from rollscope.core.settings import flattened, plain
 from rollscope.core.wording import encodable
-from rollscope.loggers.names import DIAGNOSIS_KEY, alarm_texts, digest
+from rollscope.loggers.trackers import DIAGNOSIS_KEY, SCORE_KEY, alarm_texts, digest
 
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "alarm": "FAILED", "failed": "FAILED"}
 _SEGMENT = r"\w(?:[\w. -]*\w)?"
@@ -22,51 +23,42 @@ _TAKEN_AS_IT_IS = re.compile(rf"(?=.{{1,240}}\Z){_SEGMENT}(?:/{_SEGMENT})*(?<!-[
 _FILE_OF_A_STEP = re.compile(r"(?:media|tables|histograms)/(?:.*/)?(?P<step>\d+)[^/]*")
 _LONGEST_PARAM = 6000
 _LARGEST_BATCH = 1000
-_IDENTITY = "rollscope.id"
+_FILE_STORE_ID_DIGITS = 18
+IDENTITY = "rollscope.id"
+"""The tag by which a resume finds its run."""
 
 
 class MlflowRun:
     """Gathers metrics until `flush`, since one call for many records is far cheaper than a call each.
 
-    Args:
-        on_loss: Is told the number of records whose metrics had to be given up.
-        on_files: Whether the store keeps each key as a file, so that `a` and `a/b` cannot both exist.
+    It makes the run, or finds the one that is resumed. Records that it gives up are added to `logger.lost`.
     """
 
     def __init__(
         self,
+        logger: Logger,
         client: MlflowClient,
+        experiment: str,
+        tags: dict[str, str],
         config: Mapping[str, object],
-        on_loss: Callable[[int], None],
-        *,
-        on_files: bool,
+        resume_step: int | None,
     ) -> None:
-        self._client, self._on_loss = client, on_loss
+        self._logger, self._client, self._experiment = logger, client, experiment
+        # A server does not say what it stores runs in, but only a file store makes ids this long.
+        is_folder = urlsplit(str(client.tracking_uri)).scheme in ("", "file")
+        on_files = is_folder or len(experiment) >= _FILE_STORE_ID_DIGITS
         self._names, param_names = _Names(on_files), _Names(on_files)
         self._params = {
             param_names.add(key): str(value)[:_LONGEST_PARAM] for key, value in flattened(plain(config), ".")
         }
         self._metrics: list[Metric] = []
         self._unsent_records = 0
-
-    def open(self, experiment: str, identity: str, tags: dict[str, str], resume_step: int | None) -> None:
-        """Make the run, or find the one that is resumed."""
-        client = self._client
-        if resume_step is None or not (found := self._tagged(experiment, _IDENTITY, identity)):
-            self._id = client.create_run(experiment, tags={**tags, _IDENTITY: identity}).info.run_id
-            return
-        run = client.get_run(found[0])
-        self._names.stored |= run.data.metrics.keys()
-        del tags["mlflow.runName"]  # the user may have renamed it
-        has_void_points = any(point.step > resume_step for point in run.data.to_proto().metrics)
-        if has_void_points or any(
-            run.data.params.get(key, value) != value for key, value in self._params.items()
-        ):
-            self._id = self._replace(run, resume_step)
+        if resume_step is not None and (found := self._tagged(IDENTITY, tags[IDENTITY])):
+            self._id = self._resume(client.get_run(found[0]), resume_step)
+            del tags["mlflow.runName"]  # the user may have renamed it
+            client.log_batch(self._id, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
         else:
-            self._id = run.info.run_id
-            client.update_run(self._id, "RUNNING")
-        client.log_batch(self._id, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
+            self._id = client.create_run(experiment, tags=tags).info.run_id
 
     def write(self, record: Record) -> None:
         now = int(1000 * time.time())
@@ -83,8 +75,12 @@ class MlflowRun:
             self._upload(file, json.dumps(plain(record.histograms)))
         self._unsent_records += bool(record.scalars)
 
-    def write_diagnosis(self, text: str) -> None:
+    def write_diagnosis(self, text: str, step: int) -> None:
         self._upload(f"{DIAGNOSIS_KEY}.txt", text)
+
+    def write_outcome(self, outcome: Outcome) -> None:
+        if outcome.score is not None:
+            self.write(Record(outcome.step, {SCORE_KEY: outcome.score}))
 
     def flush(self) -> None:
         """Send what has gathered. After an outage it is tried again, and what is refused is given up."""
@@ -111,14 +107,22 @@ class MlflowRun:
         self._client.set_terminated(self._id, _STATUSES[ending])
 
     def _give_up(self) -> None:
-        self._on_loss(self._unsent_records)
+        self._logger.lost += self._unsent_records
         self._params, self._metrics, self._unsent_records = {}, [], 0
 
-    def _tagged(self, experiment: str, tag: str, value: str) -> list[str]:
+    def _tagged(self, tag: str, value: str) -> list[str]:
         """Return the ids of the runs with a tag, newest first."""
-        return [
-            run.info.run_id for run in self._client.search_runs([experiment], f"tags.`{tag}` = '{value}'")
-        ]
+        runs = self._client.search_runs([self._experiment], f"tags.`{tag}` = '{value}'")
+        return [run.info.run_id for run in runs]
+
+    def _resume(self, run: Run, step: int) -> str:
+        """Return the id under which a run goes on from a step."""
+        self._names.stored |= run.data.metrics.keys()
+        has_void_points = any(point.step > step for point in run.data.to_proto().metrics)
+        if has_void_points or any(run.data.params.get(key, new) != new for key, new in self._params.items()):
+            return self._replace(run, step)
+        self._client.update_run(run.info.run_id, "RUNNING")
+        return run.info.run_id
 
     def _replace(self, run: Run, step: int) -> str:
         """Copy a run up to a step and move it to the bin, as MLflow cannot take back a point or a parameter.
@@ -126,22 +130,25 @@ class MlflowRun:
         The copy gets the run's identity only when it is whole, so a kill at any moment loses nothing.
         """
         client, old, tags = self._client, run.info.run_id, dict(run.data.tags)
-        for unfinished in self._tagged(run.info.experiment_id, "rollscope.replaces", old):
+        for unfinished in self._tagged("rollscope.replaces", old):
             client.delete_run(unfinished)
-        identity = tags.pop(_IDENTITY)
+        identity = tags.pop(IDENTITY)
         tags.pop("rollscope.ending", None)
-        new = client.create_run(run.info.experiment_id, tags=tags | {"rollscope.replaces": old}).info.run_id
+        new = client.create_run(self._experiment, tags=tags | {"rollscope.replaces": old}).info.run_id
         for key in run.data.metrics:
             points = [point for point in client.get_metric_history(old, key) if point.step <= step]
             client.log_batch(new, points, synchronous=True)
         if client.list_artifacts(old):
             with tempfile.TemporaryDirectory() as scratch:
                 folder = Path(client.download_artifacts(old, "", scratch))
-                _remove_later_files(folder, step)
+                for file in list(filter(Path.is_file, folder.rglob("*"))):
+                    ours = _FILE_OF_A_STEP.fullmatch(file.relative_to(folder).as_posix())
+                    if ours and int(ours["step"]) > step:
+                        file.unlink()
                 client.log_artifacts(new, str(folder))
         params = [Param(*param) for param in (run.data.params | self._params).items()]
         client.log_batch(new, params=params, synchronous=True)
-        client.set_tag(new, _IDENTITY, identity, synchronous=True)
+        client.set_tag(new, IDENTITY, identity, synchronous=True)
         client.set_tag(old, "rollscope.replaced_by", new, synchronous=True)
         client.delete_run(old)
         return new
@@ -154,24 +161,16 @@ class MlflowRun:
             self._client.log_artifact(self._id, str(file), folder or None)
 
 
-def _remove_later_files(folder: Path, step: int) -> None:
-    for file in [path for path in folder.rglob("*") if path.is_file()]:
-        if (ours := _FILE_OF_A_STEP.fullmatch(file.relative_to(folder).as_posix())) and int(
-            ours["step"]
-        ) > step:
-            file.unlink()
-
-
 class _Names(dict[str, str]):
     """Maps keys to names that one run can hold side by side.
 
     Attributes:
+        on_files: Whether the store keeps each key as a file, so that `a` and `a/b` cannot both exist.
         stored: The names that the run has, from before a resume too.
     """
 
     def __init__(self, on_files: bool) -> None:
-        super().__init__()
-        self._on_files = on_files
+        self.on_files = on_files
         self._given: set[str] = set()
         self.stored: set[str] = set()
 
@@ -182,7 +181,7 @@ class _Names(dict[str, str]):
     def add(self, key: str) -> str:
         """Return a name that no earlier key was given."""
         name = mlflow_key(key)
-        if self._on_files:
+        if self.on_files:
             name = _beside(name, self.stored)
         while name in self._given:
             name = f"{name[:200]}-{digest(name)}"

@@ -13,7 +13,7 @@ from rollscope.core.logger import Outcome
 from rollscope.core.records import Table, Video
 from rollscope.core.wording import counted
 from rollscope.loggers.glossary import BOUNDS, FINAL_SCORE
-from rollscope.loggers.names import BOUND_NAMES, HEADLINES, SUMMARY_MEMBERS
+from rollscope.loggers.trackers import BOUND_NAMES, HEADLINES, SUMMARY_MEMBERS
 
 SECTIONS = _FIRST, _SECOND = "0 overview/", "1 IQM over seeds, between the ends of its 95% interval/"
 RANKING_TAG, SCORE_TAG, OUTCOME_TAG = (

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from rollscope.core.errors import require
-from rollscope.loggers.names import DIAGNOSIS_KEY, HEADLINES
+from rollscope.loggers.trackers import DIAGNOSIS_KEY, HEADLINES
 
 if TYPE_CHECKING:
     from wandb_workspaces.workspaces import Workspace

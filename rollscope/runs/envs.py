@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import yaml
 from rollscope.core.errors import InputError
 from rollscope.runs.run import Run
 
-ENV_SETTING = re.compile(r"(?i)env|environment|task|game|(.*\.)?(env|environment|task)[._]?(id|name)")
+_ENV_SETTING = re.compile(r"(?i)env|environment|task|game|(.*\.)?(env|environment|task)[._]?(id|name)")
 _GYM_ID = r"[A-Z][a-z][A-Za-z0-9]*-v\d+"
 _BUILT_IN = {"cartpole": "CartPole-v1", "pendulum": "Pendulum-v1"}
 
@@ -24,18 +25,13 @@ def envs_of(runs: Sequence[Run]) -> list[str]:
     stated = [next((str(run.settings[name]) for name in env_settings(run)), "") for run in runs]
     known = {spelling for env in filter(None, stated) for spelling in (env, _common_name(env))}
     names = [env or _env_in_folders(run, known) for run, env in zip(runs, stated, strict=True)]
-    spellings = {
-        _common_name(name): {own for own in set(names) if _common_name(own) == _common_name(name)}
-        for name in set(names)
-    }
-    return [name if len(spellings[_common_name(name)]) == 1 else _common_name(name) for name in names]
+    spellings = Counter(map(_common_name, set(names)))
+    return [name if spellings[_common_name(name)] == 1 else _common_name(name) for name in names]
 
 
 def env_settings(run: Run) -> list[str]:
     """List the settings that name the env, such as `env_id`, with the likeliest first."""
-    names = [
-        name for name, value in run.settings.items() if ENV_SETTING.fullmatch(name) and isinstance(value, str)
-    ]
+    names = (key for key, value in run.settings.items() if _ENV_SETTING.fullmatch(key) and type(value) is str)
     return sorted(names, key=lambda name: ("env" not in name.lower(), len(name)))
 
 

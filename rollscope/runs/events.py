@@ -3,8 +3,8 @@
 import html
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -16,11 +16,11 @@ from tensorboardX.proto.types_pb2 import DT_DOUBLE, DT_FLOAT  # type: ignore[att
 from rollscope.core.errors import InputError
 from rollscope.core.settings import flattened
 from rollscope.loggers.event_files import HParams, read_events
-from rollscope.loggers.jsonl_reader import Opener, Start
-from rollscope.loggers.names import OWN_EVENTS
+from rollscope.loggers.jsonl import Opener, Start
 from rollscope.loggers.tensorboard_overview import SECTIONS
+from rollscope.loggers.trackers import OWN_EVENTS
 from rollscope.runs import libraries
-from rollscope.runs.run import Curve, Run, is_wanted, joined, seconds_of_training
+from rollscope.runs.run import NO_RECORD, Curve, Run, is_wanted, joined, seconds_of_training
 
 _START = 1  # of SessionLog.SessionStatus
 _FLOATS = {DT_FLOAT: "<f4", DT_DOUBLE: "<f8"}
@@ -42,7 +42,7 @@ class _Folder:
     texts: dict[str, tuple[int, str]] = field(default_factory=dict)
     hparams: dict[str, object] = field(default_factory=dict)
     starts: list[_OwnStart] = field(default_factory=list)
-    restarted_at: int | None = None
+    has_restarted: bool = False
 
     def read(self, path: Path, number: int, opener: Opener) -> None:
         numbers: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
@@ -74,14 +74,13 @@ class _Folder:
         return None
 
     def _add(self, new: dict[str, Points]) -> None:
-        """A file that repeats the steps of a tag is a restart, and replaces them."""
+        """Add a file's points. If it repeats the steps of a tag, it is a restart and replaces them."""
         repeated = [tag for tag in new if len(self.points.get(tag, ()))]
         for tag in repeated:
             self.points[tag] = self.points[tag][self.points[tag][:, 0] < new[tag][0, 0]]
         if repeated:
-            self._void_from(step := int(max(new[tag][0, 0] for tag in repeated)))
-            if not any(len(self.points[tag]) for tag in repeated):
-                self.restarted_at = step
+            self._void_from(int(max(new[tag][0, 0] for tag in repeated)))
+            self.has_restarted |= not any(len(self.points[tag]) for tag in repeated)
         for tag, points in new.items():
             self.points[tag] = np.concatenate([self.points.get(tag, points[:0]), points])
 
@@ -90,73 +89,73 @@ class _Folder:
         self.texts = {tag: text for tag, text in self.texts.items() if text[0] < max(step, 1)}
 
 
-def run_in_events(
-    files: Sequence[Path],
+def runs_in_events(
+    folders: Mapping[Path, Sequence[Path]],
     place: Path,
     source: str,
     wanted: Sequence[str] | None,
     opener: Opener,
     notes: list[str],
-) -> Run | None:
-    """Return the run in the event files of one folder, or None if they hold no number.
+) -> Iterator[Run]:
+    """Yield the run in the event files of each folder, all of which belong to the run at `place`."""
+    for path, files in folders.items():
+        folder = _Folder()
+        for number, file in enumerate(files):
+            try:
+                folder.read(file, number, opener)
+            except (OSError, ValueError) as error:
+                raise InputError(f"Cannot read {file}: {getattr(error, 'strerror', error)}.") from None
+        is_own = files[-1].suffix == OWN_EVENTS
+        points = {tag: _rewound(own) for tag, own in folder.points.items() if len(own)}
+        library = "" if is_own else libraries.library_of(points)
+        if library == libraries.RSL_RL:
+            points = libraries.in_env_steps(points)
+        if not (points := {tag: own for tag, own in points.items() if not tag.startswith(SECTIONS)}):
+            notes.append(NO_RECORD.format(files[0]))
+            continue
+        if folder.has_restarted:
+            notes.append(f"{source} holds several starts from scratch, of which the last is taken.")
 
-    Args:
-        place: That folder or, for our own files, the one above those that look like a group's and a seed's.
-    """
-    folder = _Folder()
-    for number, path in enumerate(files):
-        try:
-            folder.read(path, number, opener)
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
-    points = {tag: _rewound(own) for tag, own in folder.points.items() if len(own)}
-    is_own = files[-1].suffix == OWN_EVENTS
-    library = None if is_own else libraries.library_of(points)
-    if library:
-        points = libraries.in_env_steps(points, library)
-    else:
-        points = {tag: own for tag, own in points.items() if not tag.startswith(SECTIONS)}
-    if not points:
-        return None
-    if folder.restarted_at is not None:
-        notes.append(f"{source} holds several starts from scratch, of which the last is taken.")
-
-    curves = {tag: joined([_curve(own)]) if is_own else _averaged(_curve(own)) for tag, own in points.items()}
-    settings = {name.replace("/", "."): libraries.parsed(value) for name, value in folder.hparams.items()}
-    # Only a copy has the same values at the same instants.
-    identity = str(min((own[0, 2], own[0, 1], tag) for tag, own in points.items()))
-    if library:
-        settings |= libraries.settings_of(files[0].parent, folder.texts, curves)
-        curves |= libraries.under_our_keys(curves, library)
-        run = Run(source, identity, settings, curves, _clock(points), library=library.name)
-        run.total_steps = total if isinstance(total := settings.get("total_timesteps"), int) else None
-    else:
-        inner = [part for part in files[0].parent.relative_to(place).parts if part != "tensorboard"]
-        starts = folder.starts or [_OwnStart(settings, None, identity, None, *_name_in(inner))]
-        group, member = starts[-1].group, starts[-1].member
-        users_own = inner[: max(len(inner) - bool(group) - bool(member), 0)]
-        run = Run(
-            "/".join([source, *users_own]),
-            str(starts[-1].id),
-            dict(flattened(starts[-1].config, ".")),
-            curves,
-            _clock(points),
-            group,
-            int(member.removeprefix("seed_")) if member else None,
-            resume_step=starts[0].resume_step,
-            total_steps=starts[-1].total_steps,
-        )
-        for tag, (step, text) in folder.texts.items():
-            if tag.startswith("alarms/"):
-                run.alarms[tag.removeprefix("alarms/")] = step, html.unescape(text.replace("<br>", "\n"))
-    run.curves = {key: curve for key, curve in curves.items() if is_wanted(key, wanted)}
-    return run
+        curves = {
+            tag: joined([_curve(own)]) if is_own else _averaged(_curve(own)) for tag, own in points.items()
+        }
+        settings = {name.replace("/", "."): libraries.parsed(value) for name, value in folder.hparams.items()}
+        # Only a copy has the same values at the same instants.
+        identity = str(min((own[0, 2], own[0, 1], tag) for tag, own in points.items()))
+        run = Run(source, identity, settings, curves, _clock(points), library=library)
+        if is_own:
+            run = _as_described(run, folder, path.relative_to(place))
+        else:
+            run.settings |= libraries.settings_of(path, folder.texts, curves)
+            run.curves |= libraries.under_our_keys(curves, library)
+            run.total_steps = total if isinstance(total := settings.get("total_timesteps"), int) else None
+        run.curves = {key: curve for key, curve in curves.items() if is_wanted(key, wanted)}
+        yield run
 
 
-def _name_in(folders: Sequence[str]) -> tuple[str, str]:
-    """Take the group and the seed from the folders' names, where the files do not state them."""
-    group = next((unquote(name) for name in folders if "=" in name), "")
-    return group, next((name for name in folders if "=" not in name), "")
+def _as_described(run: Run, folder: _Folder, inner_path: Path) -> Run:
+    """Add what our own files say of a run. In older ones, only the folders name its group and its seed."""
+    inner = [part for part in inner_path.parts if part != "tensorboard"]
+    group = next((unquote(name) for name in inner if "=" in name), "")
+    member = next((name for name in inner if "=" not in name), "")
+    starts = folder.starts or [_OwnStart(run.settings, None, run.id, None, group, member)]
+    latest = starts[-1]
+    users_own = inner[: max(len(inner) - bool(latest.group) - bool(latest.member), 0)]
+    return replace(
+        run,
+        source="/".join([run.source, *users_own]),
+        id=str(latest.id),
+        settings=dict(flattened(latest.config, ".")),
+        group=latest.group,
+        member=int(latest.member.removeprefix("seed_")) if latest.member else None,
+        resume_step=starts[0].resume_step,
+        total_steps=latest.total_steps,
+        alarms={
+            tag.removeprefix("alarms/"): (step, html.unescape(text.replace("<br>", "\n")))
+            for tag, (step, text) in folder.texts.items()
+            if tag.startswith("alarms/")
+        },
+    )
 
 
 def _rewound(points: Points) -> Points:
@@ -176,6 +175,6 @@ def _averaged(curve: Curve) -> Curve:
 
 def _clock(points: dict[str, Points]) -> Curve:
     densest = max(points.values(), key=len)
-    seconds = seconds_of_training(densest[:, 2], np.diff(densest[:, 3], prepend=0) > 0)
+    seconds = seconds_of_training(densest[:, 2], densest[:, 3])
     steps = np.unique(np.concatenate([own[:, 0] for own in points.values()]))
     return Curve(steps.astype(np.int64), np.interp(steps, densest[:, 0], seconds))

@@ -5,11 +5,16 @@ import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib import font_manager, style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
 
-from rollscope.core.errors import InputError, require
+from rollscope.core.errors import InputError
 from rollscope.core.host.scores import DIVERGED
 from rollscope.core.host.seeds import interquartile_mean, interval
 from rollscope.core.wording import printable
@@ -18,10 +23,6 @@ from rollscope.runs.run import Curve
 from rollscope.runs.scoring import Scored
 from rollscope.runs.table import cells_of
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-FORMATS = (".pdf", ".svg", ".png")
 _STYLE = {
     "font.size": 7,
     "axes.titlesize": 7,
@@ -33,6 +34,8 @@ _STYLE = {
     "axes.grid": True,
     "grid.alpha": 0.25,
     "grid.linewidth": 0.5,
+    "legend.frameon": False,
+    "legend.handlelength": 3,
     "lines.linewidth": 1.1,
     "lines.markersize": 3,
 }
@@ -47,10 +50,6 @@ _LEAST_PANEL_WIDTH, _LINE_HEIGHT, _LETTERS_AN_INCH = 1.6, 0.15, 19
 
 def draw(ranking: Ranking, path: Path, suffix: str, width: float, *, by_time: bool) -> None:
     """Write the figure, `width` inches wide. Beyond ten settings, the worse ones are thin and grey."""
-    style = require("matplotlib.style", extra="plot")
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
-
     envs, has_profiles = list(ranking.last_steps), len(ranking.last_steps) > 1
     y_name = _AXIS_NAMES.get(ranking.key, printable(ranking.key))
     fonts, (y_name, *texts) = _with_fonts([y_name, *map(printable, envs), *_legend(ranking)])
@@ -58,9 +57,8 @@ def draw(ranking: Ranking, path: Path, suffix: str, width: float, *, by_time: bo
     panels = len(envs) + has_profiles
     columns = min(panels, max(int(width // _LEAST_PANEL_WIDTH), 1))
     rows = math.ceil(panels / columns)
-    height = rows * (0.45 + 0.6 * width / columns) + _LINE_HEIGHT * (
-        sum(text.count("\n") + 1 for text in legend) + 1
-    )
+    legend_lines = sum(text.count("\n") + 1 for text in legend) + 1
+    height = rows * (0.45 + 0.6 * width / columns) + _LINE_HEIGHT * legend_lines
     with style.context(["default", _STYLE, {"font.family": fonts}]):
         figure = Figure((width, height), layout="constrained")
         for place, (env, title) in enumerate(zip(envs, texts, strict=False)):
@@ -69,22 +67,15 @@ def draw(ranking: Ranking, path: Path, suffix: str, width: float, *, by_time: bo
         if has_profiles:
             _draw_profiles(figure.add_subplot(rows, columns, panels), ranking.standings)
         samples = [Line2D([], [], **_pen(place)) for place in range(len(legend) - 1)]
-        box = figure.legend(
-            samples,
-            ["."] * len(samples),
-            title=legend[0],
-            loc="outside lower left",
-            alignment="left",
-            frameon=False,
-            handlelength=3,
-        )
+        box = figure.legend(samples, ["."] * len(samples), title=legend[0], loc="outside lower left")
+        box.set_alignment("left")
         for label, text in zip(box.get_texts(), legend[1:], strict=True):
             label.set_text(text)  # given at once, a name that begins with _ would be skipped
         figure.savefig(path, format=suffix[1:], dpi=300)
 
 
 def _legend(ranking: Ranking) -> list[str]:
-    """Return its title, and a line for each setting that has a pen of its own."""
+    """Return the legend's title, and an entry for each setting that has a line style of its own."""
     heading, *rows = cells_of(ranking)
     lines = []
     for name, seeds, score, ends, *_ in rows:
@@ -107,38 +98,35 @@ def _pen(place: int, *, is_short: bool = False) -> dict[str, Any]:
     }
 
 
-def _draw_curves(axes: "Axes", ranking: Ranking, env: str, y_name: str, by_time: bool) -> None:
-    from matplotlib.ticker import EngFormatter
-
-    lined_up = {
-        place: _lined_up([_thinned(seed, by_time) for seed in standing.by_env[env]])
+def _draw_curves(axes: Axes, ranking: Ranking, env: str, y_name: str, by_time: bool) -> None:
+    curves = {
+        place: _interpolated([_downsampled(seed, by_time) for seed in standing.by_env[env]])
         for place, standing in enumerate(ranking.standings)
         if env in standing.by_env
     }
     # Matplotlib's margins overflow near the largest float.
-    is_huge = any((abs(values[values > DIVERGED]) > 1e300).any() for _, values in lined_up.values())
+    is_huge = any((abs(values[values > DIVERGED]) > 1e300).any() for _, values in curves.values())
     unit = ranking.sign * (1e300 if is_huge else 1)
-    for place, (x, values) in lined_up.items():
+    for place, (x, values) in curves.items():
         middle = interquartile_mean(values) / unit
         axes.plot(x, middle, **_pen(place, is_short=bool(np.isfinite(middle).sum() < 2)))
-    if not by_time and ranking.last_steps[env] < 0.99 * max(x[-1] for x, _ in lined_up.values()):
+    if not by_time and ranking.last_steps[env] < 0.99 * max(x[-1] for x, _ in curves.values()):
         axes.axvline(ranking.last_steps[env], color="0.4", linewidth=0.5)  # where the runs are scored
     axes.margins(x=0.02, y=0.12)
     axes.set_ylim(axes.get_ylim())  # the interval of two seeds would flatten the curves
-    for place, (x, values) in lined_up.items():
+    for place, (x, values) in curves.items():
         is_sound = (values > DIVERGED).all(axis=0)
         if place < _MOST_BANDS and len(values) > 1 and is_sound.any():
             low, high = interval(values[:, is_sound] / unit)
             axes.fill_between(x[is_sound], low, high, color=_pen(place)["color"], alpha=0.15, linewidth=0)
-    axes.set(
-        xlabel="Seconds of training" if by_time else "Environment steps", ylabel=y_name + " ÷ 1e300" * is_huge
-    )
+    axes.set_xlabel("Seconds of training" if by_time else "Environment steps")
+    axes.set_ylabel(f"{y_name} ÷ 1e300" if is_huge else y_name)
     axes.set_xlim(left=0)
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if axes.get_xlim()[1] > 1000 else "{x:g}")
 
 
-def _thinned(seed: Scored, by_time: bool) -> Curve:
-    """Average neighbours, as picking some would keep their noise, and hold the last value to the end."""
+def _downsampled(seed: Scored, by_time: bool) -> Curve:
+    """Average a long curve down, which also smooths it, and hold its last value to the end of the run."""
     steps, values = seed.curve.where(is_finite := seed.curve.values > DIVERGED)
     if len(steps) > 2 * _POINTS:
         steps, values = (
@@ -154,8 +142,8 @@ def _thinned(seed: Scored, by_time: bool) -> Curve:
     return Curve(np.interp(steps, *seed.run.clock), values)
 
 
-def _lined_up(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray]:
-    """Return places that all seeds cover, and `[seed, place]`. A seed that left would bend the curve."""
+def _interpolated(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray]:
+    """Interpolate the seeds as `[seed, x]` on a grid that all cover, as one that ended would bend the IQM."""
     end = min((x[-1] for x, values in curves if values[-1] > DIVERGED), default=max(x[-1] for x, _ in curves))
     start = min(max(x[0] for x, _ in curves), end)
     grid = np.unique(np.clip(np.concatenate([x for x, _ in curves]), start, end))
@@ -169,25 +157,19 @@ def _lined_up(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray]:
     return grid, rows
 
 
-def _draw_profiles(axes: "Axes", standings: Sequence[Standing]) -> None:
+def _draw_profiles(axes: Axes, standings: Sequence[Standing]) -> None:
     scores = np.concatenate([own for standing in standings for own in standing.scores.values()])
     ends = [0, 1, *scores[scores > DIVERGED]]
     thresholds = np.linspace(min(ends), max(ends), 2 * _POINTS)
     for place, standing in enumerate(standings):
         if standing.score is not None:
             axes.plot(thresholds, standing.shares_above(thresholds), **_pen(place))
-    axes.set(
-        title="Performance profile",
-        xlabel="Normalised score",
-        ylabel="Share of runs above",
-        ylim=(-0.04, 1.04),
-    )
+    axes.set(title="Performance profile", xlabel="Normalised score", ylabel="Share of runs above")
+    axes.set_ylim(-0.04, 1.04)
 
 
 def _with_fonts(texts: Sequence[str]) -> tuple[list[str], list[str]]:
     """Choose installed fonts that have the texts' letters, and spell out the letters that none has."""
-    from matplotlib import font_manager
-
     families, missing = ["DejaVu Sans"], {letter for text in texts for letter in text if not letter.isascii()}
     regular = (
         font for font in font_manager.fontManager.ttflist if (font.style, font.weight) == ("normal", 400)

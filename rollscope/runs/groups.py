@@ -1,7 +1,7 @@
 """Which stored runs are seeds of one setting."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -43,7 +43,7 @@ class Seed:
     @property
     def identity(self) -> Hashable:
         """Tell the seeds of a setting apart. SB3 stores no seed, and numbers its folders."""
-        return self.run.member, str(self.seed), self.run.source if self.run.library == SB3.name else ""
+        return self.run.member, str(self.seed), self.run.source if self.run.library == SB3 else ""
 
 
 @dataclass
@@ -71,9 +71,8 @@ def grouped(runs: Sequence[Run], by: Sequence[str] | None = None) -> Grouping:
     if any(name in env_settings(run) for name in by or () for run in runs):
         for seed in seeds:
             seed.env = ""
-    elif len(envs := {seed.env for seed in seeds} - {""}) == 1 and (
-        unnamed := [s for s in seeds if not s.env]
-    ):
+    envs, unnamed = {seed.env for seed in seeds} - {""}, [seed for seed in seeds if not seed.env]
+    if len(envs) == 1 and unnamed:
         grouping.assumptions.append(f"Taken to be of {min(envs)}: {listed(s.run.source for s in unnamed)}.")
         for seed in unnamed:
             seed.env = min(envs)
@@ -83,10 +82,10 @@ def grouped(runs: Sequence[Run], by: Sequence[str] | None = None) -> Grouping:
         families["" if _FOLDER in (by or ()) else _family(seed)].append(seed)
     for family, own in families.items():
         sources = {seed.run.source for seed in own}
-        plain_name = family or (
-            min(sources) if len(sources) == 1 else "rollscope" if len(families) > 1 else "all runs"
-        )
-        _name_groups(own, family, plain_name, by, grouping)
+        many_sources = "rollscope" if len(families) > 1 else "all runs"
+        _name_groups(own, family, by, grouping)
+        for seed in own:
+            seed.group = seed.group or (min(sources) if len(sources) == 1 else many_sources)
     return grouping
 
 
@@ -120,45 +119,38 @@ def _seeds_of(runs: Sequence[Run]) -> list[Seed]:
     seeds = []
     for run, env in zip(runs, envs_of(runs), strict=True):
         settings = {name: parsed(value) if name in numeric else value for name, value in run.settings.items()}
-        seed = next(
-            (parsed(settings.pop(name)) for name in seed_names if settings.get(name) is not None), None
-        )
+        seed = next((parsed(settings.pop(key)) for key in seed_names if settings.get(key) is not None), None)
         if seed is None and run.library and (in_path := _SEED_IN_A_PATH.findall(run.source)):
             seed = int(in_path[-1])
         settings.pop("seeds", None)
-        # The trainer's `seed` is only the first of a run's seeds.
-        seeds.append(
-            Seed(
-                run, run.member if "seeds" in run.settings and run.member is not None else seed, settings, env
-            )
-        )
+        if "seeds" in run.settings and run.member is not None:
+            seed = run.member  # the trainer's `seed` is only the first of a run's seeds
+        seeds.append(Seed(run, seed, settings, env))
     return seeds
 
 
 def _family(seed: Seed) -> str:
-    """Keep libraries apart, as their settings do not compare. Without settings, the folders must tell."""
+    """Name the runs whose settings compare: by their library or, if they store few, by their folders."""
     run = seed.run
-    if not run.library or (run.settings and run.library != SB3.name):
+    if not run.library or (run.settings and run.library != SB3):
         return run.library
-    path = _SEED_IN_A_PATH.sub(
-        "", re.sub(r"_\d+$", "", run.source) if run.library == SB3.name else run.source
-    )
-    return _tidied(without_env(path, seed.env)) or run.library
+    path = re.sub(r"_\d+$", "", run.source) if run.library == SB3 else run.source
+    return _tidied(without_env(_SEED_IN_A_PATH.sub("", path), seed.env)) or run.library
 
 
 def _tidied(path: str) -> str:
     return "/".join(filter(None, (re.sub("__+", "_", part).strip("_-") for part in path.split("/"))))
 
 
-def _name_groups(
-    seeds: Sequence[Seed], family: str, plain_name: str, by: Sequence[str] | None, grouping: Grouping
-) -> None:
+def _name_groups(seeds: Sequence[Seed], family: str, by: Sequence[str] | None, grouping: Grouping) -> None:
     within_envs = varying(seeds, [seed.env for seed in seeds])
     of_the_env = {name for seed in seeds for name in env_settings(seed.run)[:1]}
     labels = [name for name in within_envs if _is_label(name, seeds)]
     factors = [name for name in within_envs if name not in labels and name not in of_the_env]
     chosen = [name for name in by or () if any(_value(seed, name) is not None for seed in seeds)]
-    for seed, name in zip(seeds, _names(seeds, chosen if by else _enough_of(factors, seeds)), strict=True):
+    for seed, name in zip(
+        seeds, _names(seeds, chosen if by else _distinguishing(factors, seeds)), strict=True
+    ):
         seed.group = " ".join(filter(None, (family, name)))
 
     if by:
@@ -166,19 +158,17 @@ def _name_groups(
         if pooled := [name for name in pooled if name in factors]:
             grouping.doubts.append(f"A group's runs differ in {listed(pooled)}, and are taken as its seeds.")
     else:
-        _part_twins(seeds, labels, grouping)
+        _separate_repeats(seeds, labels, grouping)
         if labels:
             grouping.assumptions.append(f"Taken as labels of single runs, and no settings: {listed(labels)}.")
         if by_env := [name for name in varying(seeds) if name not in {*within_envs, *of_the_env}]:
             grouping.assumptions.append(
                 f"Taken as part of the env, since only envs differ in it: {listed(by_env)}."
             )
-    if seeds[0].run.library == SB3.name and len(seeds) > 1:
+    if seeds[0].run.library == SB3 and len(seeds) > 1:
         grouping.assumptions.append(
             "SB3 stores few of its settings, so its runs are grouped by their folders."
         )
-    for seed in seeds:
-        seed.group = seed.group or plain_name
 
 
 def _is_label(name: str, seeds: Sequence[Seed]) -> bool:
@@ -199,8 +189,8 @@ def _names(seeds: Sequence[Seed], settings: Collection[str]) -> list[str]:
     return [",".join(f"{name}={_value(seed, name)}" for name in settings) for seed in seeds]
 
 
-def _enough_of(factors: Sequence[str], seeds: Sequence[Seed]) -> Sequence[str]:
-    """Of many settings, keep those that tell more groups apart, so that the names stay short."""
+def _distinguishing(factors: Sequence[str], seeds: Sequence[Seed]) -> Sequence[str]:
+    """Keep only the settings that tell more groups apart if there are many, so that names stay short."""
     if len(factors) <= _MOST_SETTINGS_IN_A_NAME:
         return factors
     kept: list[str] = []
@@ -210,8 +200,8 @@ def _enough_of(factors: Sequence[str], seeds: Sequence[Seed]) -> Sequence[str]:
     return kept
 
 
-def _part_twins(seeds: Sequence[Seed], labels: Sequence[str], grouping: Grouping) -> None:
-    """Twins have the same settings and seed. They may be two versions of the code, so they are kept apart."""
+def _separate_repeats(seeds: Sequence[Seed], labels: Sequence[str], grouping: Grouping) -> None:
+    """Keep runs with the same settings and seed apart, since they may be two versions of the code."""
     groups: defaultdict[str, list[Seed]] = defaultdict(list)
     longest: defaultdict[Hashable, int] = defaultdict(int)
     for seed in seeds:
@@ -222,10 +212,10 @@ def _part_twins(seeds: Sequence[Seed], labels: Sequence[str], grouping: Grouping
         is_short = seed.run.last_step < 0.9 * longest[seed.group, seed.env, seed.identity]
         seed.is_superseded = is_short and seed.seed is not None
     for own in groups.values():
-        if not _has_twins(own, [""] * len(own)):
+        if not _has_repeats(own, [""] * len(own)):
             continue
-        for what, names in _ways_to_part(own, labels).items():
-            if not _has_twins(own, names) or what == "folder":
+        for what, names in _ways_to_separate(own, labels).items():
+            if not _has_repeats(own, names) or what == "folder":
                 break
         grouping.doubts.append(
             f"Some runs have the same settings and no different seed, so each {what} is a group of its own. "
@@ -235,15 +225,12 @@ def _part_twins(seeds: Sequence[Seed], labels: Sequence[str], grouping: Grouping
             seed.group = " ".join(filter(None, (name, seed.group)))
 
 
-def _ways_to_part(seeds: Sequence[Seed], labels: Sequence[str]) -> Mapping[str, list[str]]:
-    def unseeded(text: object, seed: Seed) -> str:
-        return without_env(
-            re.sub(rf"(.*)(?<!\d){re.escape(str(seed.seed))}(?!\d)", r"\1*", str(text)), seed.env
-        )
+def _ways_to_separate(seeds: Sequence[Seed], labels: Sequence[str]) -> Mapping[str, list[str]]:
+    def unseeded(name: str, seed: Seed) -> str:
+        text = re.sub(rf"(.*)(?<!\d){re.escape(str(seed.seed))}(?!\d)", r"\1*", str(seed.settings.get(name)))
+        return f"{name}={without_env(text, seed.env)}"
 
-    by_label = {
-        name: [f"{name}={unseeded(seed.settings.get(name), seed)}" for seed in seeds] for name in labels
-    }
+    by_label = {name: [unseeded(name, seed) for seed in seeds] for name in labels}
     return {
         **dict(sorted(by_label.items(), key=lambda item: len(set(item[1])))),
         "folder of runs": [str(_value(seed, _FOLDER)) for seed in seeds],
@@ -251,10 +238,7 @@ def _ways_to_part(seeds: Sequence[Seed], labels: Sequence[str]) -> Mapping[str, 
     }
 
 
-def _has_twins(seeds: Sequence[Seed], names: Sequence[str]) -> bool:
-    places = Counter(
-        (name, seed.env, seed.identity)
-        for seed, name in zip(seeds, names, strict=True)
-        if not seed.is_superseded
-    )
-    return max(places.values()) > 1
+def _has_repeats(seeds: Sequence[Seed], names: Sequence[str]) -> bool:
+    pairs = zip(seeds, names, strict=True)
+    places = [(name, seed.env, seed.identity) for seed, name in pairs if not seed.is_superseded]
+    return len(set(places)) < len(places)

@@ -4,7 +4,6 @@ import ast
 import math
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,18 +14,11 @@ from rollscope.core.masking import masked
 from rollscope.core.settings import flattened
 from rollscope.runs.run import Curve
 
+CLEANRL, SB3, RSL_RL, OTHER = "CleanRL", "SB3", "RSL-RL", "TensorBoard"
 
-@dataclass(frozen=True)
-class Library:
-    """`tags` gives, for each of our keys, the tags that hold it in the library's scripts and releases."""
-
-    name: str
-    tags: Mapping[str, tuple[str, ...]]
-
-
-CLEANRL = Library(
-    "CleanRL",
-    {
+TAGS: dict[str, dict[str, tuple[str, ...]]] = {
+    OTHER: {},
+    CLEANRL: {
         "episode/return/mean": ("charts/episodic_return", "charts/avg_episodic_return"),
         "episode/length/mean": ("charts/episodic_length",),
         "learning_rate": ("charts/learning_rate",),
@@ -38,10 +30,7 @@ CLEANRL = Library(
         "critic/explained_variance": ("losses/explained_variance",),
         "throughput/train_sps": ("charts/SPS",),
     },
-)
-SB3 = Library(
-    "SB3",
-    {
+    SB3: {
         "episode/return/mean": ("rollout/ep_rew_mean",),
         "episode/length/mean": ("rollout/ep_len_mean",),
         "episode/is_success/mean": ("rollout/success_rate",),
@@ -55,10 +44,7 @@ SB3 = Library(
         "critic/explained_variance": ("train/explained_variance",),
         "throughput/train_sps": ("time/fps",),
     },
-)
-RSL_RL = Library(
-    "RSL-RL",
-    {
+    RSL_RL: {
         "episode/return/mean": ("Train/mean_reward", "Training/mean_reward"),
         "episode/length/mean": ("Train/mean_episode_length", "Training/mean_episode_length"),
         "learning_rate": ("Loss/learning_rate", "Optimizer/learning_rate"),
@@ -67,29 +53,24 @@ RSL_RL = Library(
         "policy/entropy/mean": ("Loss/entropy",),
         "throughput/train_sps": ("Perf/total_fps", "Performance/steps_per_second"),
     },
-)
-OTHER = Library("TensorBoard", {})
+}
+"""For each library and each of our keys, the tags that hold it in the library's scripts and releases."""
 
 _NEGATED = "train/entropy_loss"
 _SETTINGS_LOGGED_AS_NUMBERS = ("train/learning_rate", "train/clip_range")  # SB3 stores no others
 _SETTINGS_FILES = {"agent.yaml": "", "env.yaml": "env_cfg."}  # Isaac Lab and mjlab put them in params/
 
 
-def library_of(tags: Collection[str]) -> Library:
+def library_of(tags: Collection[str]) -> str:
     """Choose the library that has the most of these tags. One with a return among them comes first."""
-
-    def fit(library: Library) -> list[bool]:
-        return [any(tag in tags for tag in spellings) for spellings in library.tags.values()]
-
-    return max((OTHER, CLEANRL, SB3, RSL_RL), key=lambda library: (any(fit(library)[:1]), sum(fit(library))))
+    found = {library: [any(tag in tags for tag in own) for own in TAGS[library].values()] for library in TAGS}
+    return max(found, key=lambda library: (any(found[library][:1]), sum(found[library])))
 
 
-def in_env_steps(points: dict[str, np.ndarray], library: Library) -> dict[str, np.ndarray]:
+def in_env_steps(points: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Turn RSL-RL's iterations into env steps, and drop its copies that go by seconds."""
-    if library is not RSL_RL:
-        return points
     points = {tag: own for tag, own in points.items() if not tag.endswith("/time")}
-    for speed in RSL_RL.tags["throughput/train_sps"]:
+    for speed in TAGS[RSL_RL]["throughput/train_sps"]:
         section = speed.partition("/")[0]
         timings = speed, f"{section}/collection_time", f"{section}/learning_time"
         if all(tag in points for tag in timings):
@@ -101,10 +82,10 @@ def in_env_steps(points: dict[str, np.ndarray], library: Library) -> dict[str, n
     return points
 
 
-def under_our_keys(curves: Mapping[str, Curve], library: Library) -> dict[str, Curve]:
+def under_our_keys(curves: Mapping[str, Curve], library: str) -> dict[str, Curve]:
     return {
         key: Curve(curves[tag].steps, -curves[tag].values) if tag == _NEGATED else curves[tag]
-        for key, spellings in library.tags.items()
+        for key, spellings in TAGS[library].items()
         for tag in reversed(spellings)
         if tag in curves and key not in curves
     }

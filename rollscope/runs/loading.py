@@ -7,31 +7,31 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from rollscope.core.errors import InputError
 from rollscope.core.progress import task_display
-from rollscope.loggers.jsonl_reader import Opener
-from rollscope.loggers.names import OWN_EVENTS, SUMMARY_MEMBERS
+from rollscope.loggers.jsonl import Opener
+from rollscope.loggers.trackers import OWN_EVENTS, SUMMARY_MEMBERS
 from rollscope.runs.jsonl import runs_in_jsonl
-from rollscope.runs.run import Curve, Run, is_wanted, joined
+from rollscope.runs.run import NO_RECORD, Curve, Run, is_wanted, joined
 
 JSONL = "metrics.jsonl"
 
 
-class Source(NamedTuple):
-    """A JSONL file, or the event files of one folder. `place` is the folder that stands for the run."""
+@dataclass
+class RunFiles:
+    """The files of the run at one `place`. Its event files are listed by folder, as each seed has one."""
 
     place: Path
-    files: list[Path]
+    jsonl: Path | None = None
+    events: dict[Path, list[Path]] = field(default_factory=dict)
 
-    @property
-    def is_events(self) -> bool:
-        return "tfevents" in self.files[0].name
+    def __iter__(self) -> Iterator[Path]:
+        return filter(None, [self.jsonl, *(file for files in self.events.values() for file in files)])
 
 
 def load(
@@ -43,35 +43,29 @@ def load(
         keys: Those to keep. They may be glob patterns.
         needs_times: Take a run's event files in place of a `metrics.jsonl` that has no times.
     """
+    runs: list[Run] = []
     notes: list[str] = []
-    sources = sources_under(paths, notes)
-    shared = Path(os.path.commonpath([source.place for source in sources]))
-    root = shared.parent if any(source.place == shared for source in sources) else shared
-    by_source: dict[Path, list[Run]] = {}
-    with progress(sources) as opener:
-        for source in sorted(sources, key=lambda source: source.is_events):
-            file, name = source.files[0], source.place.relative_to(root).as_posix()
-            twin = by_source.get(source.place / JSONL, [])
-            if twin and not (needs_times and np.isnan(twin[0].clock.values).any()):
-                continue
-            if source.is_events:
-                from rollscope.runs.events import run_in_events  # protobuf is slow to import
+    found = files_under(paths, notes)
+    shared = Path(os.path.commonpath([files.place for files in found]))
+    root = shared.parent if any(files.place == shared for files in found) else shared
+    with progress(found) as opener:
+        # Of two copies the first stays, and event files round the values.
+        for files in sorted(found, key=lambda files: files.jsonl is None):
+            name = files.place.relative_to(root).as_posix()
+            own = list(runs_in_jsonl(files.jsonl, name, keys, opener)) if files.jsonl else []
+            if files.jsonl and not own:
+                notes.append(NO_RECORD.format(files.jsonl))
+            if files.events and (not own or (needs_times and np.isnan(own[0].clock.values).any())):
+                from rollscope.runs.events import runs_in_events  # protobuf is slow to import
 
-                run = run_in_events(source.files, source.place, name, keys, opener, notes)
-                by_source[file] = [run] if run else []
-                if run and twin:
+                in_events = list(runs_in_events(files.events, files.place, name, keys, opener, notes))
+                if own and in_events:
                     notes.append(f"{name} has no times in its {JSONL}, so its event files are read.")
-            else:
-                by_source[file] = list(runs_in_jsonl(file, name, keys, opener))
-            if not by_source[file]:
-                notes.append(f"{file} holds no whole record: the run ended before its first report.")
-    for source in sources:
-        if source.is_events and by_source.get(source.files[0]):
-            by_source.pop(source.place / JSONL, None)
-    runs = _once_each([run for own in by_source.values() for run in own], notes)
+                own = in_events or own
+            runs += own
     if not runs:
         raise InputError(notes[-1])
-    return runs, list(dict.fromkeys(notes))
+    return _once_each(runs, notes), list(dict.fromkeys(notes))
 
 
 def check_keys(runs: Sequence[Run], keys: Sequence[str], paths: Iterable[str | os.PathLike[str]]) -> None:
@@ -90,31 +84,35 @@ def nearest(wanted: str, known: Iterable[str]) -> str:
     return f"The nearest are: {', '.join(near)}." if near else "There is none."
 
 
-def sources_under(paths: Iterable[str | os.PathLike[str]], notes: list[str]) -> list[Source]:
+def files_under(paths: Iterable[str | os.PathLike[str]], notes: list[str]) -> list[RunFiles]:
     """Return each file that is named, and those of every run at any depth in a folder, links included."""
-    files: dict[Path, Path] = {}
+    files: dict[str, Path] = {}
     for path in (Path(os.path.abspath(Path(path).expanduser())) for path in paths):  # noqa: PTH100
         # Unlike pathlib's, this test does not raise for a folder that is closed to us.
-        found = sorted(_files_under(path, notes)) if os.path.isdir(path) else [path]  # noqa: PTH112
+        found = sorted(_walk(path, notes)) if os.path.isdir(path) else [path]  # noqa: PTH112
         if not found:
             raise InputError(f"{path} holds no run, as there is no {JSONL} and no event file in or under it.")
         for file in found:
-            files.setdefault(Path(os.path.realpath(file)), file)
+            files.setdefault(os.path.realpath(file), file)
     if not files:
         raise InputError("Name at least one run, or a folder of runs.")
-    sources, events = [], defaultdict(list)
+    runs: dict[Path, RunFiles] = {}
+    events = defaultdict(list)
     for file in files.values():
         if "tfevents" not in file.name:
-            sources.append(Source(file.parent if file.name == JSONL else file, [file]))
+            place = file.parent if file.name == JSONL else file
+            runs[place] = RunFiles(place, file)
         elif not (file.suffix == OWN_EVENTS and file.parent.name in SUMMARY_MEMBERS):
             events[file.parent].append(file)
-    sources += [Source(_place_of(own[-1]), own) for own in events.values()]
-    if not sources:
+    for folder, own in events.items():
+        place = _place_of(folder) if own[-1].suffix == OWN_EVENTS else folder
+        runs.setdefault(place, RunFiles(place)).events[folder] = own
+    if not runs:
         raise InputError(f"{path} holds only a summary over seeds. Name the folder that has the seeds too.")
-    return sources
+    return list(runs.values())
 
 
-def _files_under(top: Path, notes: list[str]) -> Iterator[Path]:
+def _walk(top: Path, notes: list[str]) -> Iterator[Path]:
     def note(error: OSError) -> None:
         notes.append(f"Cannot read {error.filename}: {error.strerror}.")
 
@@ -129,19 +127,18 @@ def _files_under(top: Path, notes: list[str]) -> Iterator[Path]:
                 yield file
 
 
-def _place_of(event_file: Path) -> Path:
+def _place_of(folder: Path) -> Path:
     """Go up from rollscope's `tensorboard/<group>/<seed>/` to the folder of the run."""
-    folder = event_file.parent
-    for pattern in (r"seed_-?\d+", ".*=.*", "tensorboard") if event_file.suffix == OWN_EVENTS else ():
+    for pattern in (r"seed_-?\d+", ".*=.*", "tensorboard"):
         if re.fullmatch(pattern, folder.name) and not (folder / JSONL).exists():
             folder = folder.parent
     return folder
 
 
 @contextmanager
-def progress(sources: Sequence[Source]) -> Iterator[Opener]:
-    """Yield a way to open the sources' files that moves a bar, where standard error is a terminal."""
-    total = sum(os.path.getsize(file) for each in sources for file in each.files if os.path.isfile(file))  # noqa: PTH113, PTH202
+def progress(runs: Iterable[RunFiles]) -> Iterator[Opener]:
+    """Yield a way to open the runs' files that moves a bar, where standard error is a terminal."""
+    total = sum(map(os.path.getsize, filter(os.path.isfile, (file for files in runs for file in files))))
     with task_display(counts_bytes=True) as bar:
         task = bar.add_task("Reading", total=total)
         yield lambda path: io.BufferedReader(bar.open(path, "rb", total=total, task_id=task), 2**20)  # type: ignore[arg-type]

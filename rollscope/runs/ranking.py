@@ -20,10 +20,11 @@ class Standing:
 
     Attributes:
         by_env: Its seeds in each env that it has.
-        scores: Theirs, normalised if the ranking is, and turned so that higher is better.
+        scores: The seeds' scores, normalised if the ranking is, and signed so that higher is better.
         score: Their IQM, in the key's own units unless it is normalised. It is infinite if too many seeds
             diverged, and None if the setting lacks an env.
         interval: Its 95% interval, which takes two seeds in each env.
+        env_scores: If the ranking is normalised, the IQM in each env, in the key's own units.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Standing:
     scores: dict[str, np.ndarray]
     score: float | None
     interval: tuple[float, float] | None
+    env_scores: dict[str, float]
 
     @property
     def seeds(self) -> int:
@@ -68,10 +70,8 @@ class Ranking:
         best = self.standings[0]
         if other is best or other.score is None:
             return None
-        pairs = [np.meshgrid(best.scores[env], other.scores[env]) for env in self.last_steps]
-        return float(
-            np.mean([(ours > theirs).mean() + (ours == theirs).mean() / 2 for ours, theirs in pairs])
-        )
+        pairs = (np.meshgrid(best.scores[env], other.scores[env]) for env in self.last_steps)
+        return float(np.mean([((ours > theirs) + (ours == theirs) / 2).mean() for ours, theirs in pairs]))
 
 
 def ranking_of(
@@ -117,7 +117,7 @@ def ranking_of(
 
 
 def _own_scale(seeds: Sequence[Scored], sign: int) -> Scale:
-    """Span the runs' start to the best score. From the worst score, noise among solved runs would count."""
+    """Scale from the runs' first values to the best score, so that noise among solved runs stays small."""
     if not (sound := [seed for seed in seeds if seed.score > DIVERGED]):
         return 0, sign
     scores, starts = [seed.score for seed in sound], sorted(float(seed.curve.values[0]) for seed in sound)
@@ -128,15 +128,14 @@ def _standing(
     name: str, by_env: dict[str, list[Scored]], scales: Mapping[str, Scale], sign: int, is_whole: bool
 ) -> Standing:
     scores = {env: np.array([seed.score for seed in seeds]) for env, seeds in by_env.items()}
-    for env in scores.keys() & scales.keys():
+    env_scores = {env: sign * estimate(scores[env].tolist())[0] for env in scales if env in scores}
+    for env in env_scores:
         poor, good = (sign * end / 2 for end in scales[env])  # halves, so that no difference overflows
         scores[env] = (scores[env] / 2 - poor) / (good - poor or 1)
-    if not is_whole:
-        return Standing(name, by_env, scores, None, None)
-    score, interval = estimate(*_pooled(scores))
-    if sign < 0 and not scales:
+    score, interval = estimate(*_pooled(scores)) if is_whole else (None, None)
+    if score is not None and sign < 0 and not scales:
         score, interval = -score, interval and (-interval[1], -interval[0])
-    return Standing(name, by_env, scores, score, interval)
+    return Standing(name, by_env, scores, score, interval, env_scores)
 
 
 def _pooled(scores: Mapping[str, np.ndarray]) -> tuple[list[float], list[int] | None]:

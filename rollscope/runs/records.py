@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,9 @@ import numpy as np
 from rollscope.core.errors import InputError
 from rollscope.core.host.scores import RETURN
 from rollscope.core.records import Alarm, Record
-from rollscope.loggers.jsonl_reader import read_runs, record_of
-from rollscope.runs.libraries import CLEANRL
-from rollscope.runs.loading import load, progress, sources_under
+from rollscope.loggers.jsonl import Line, read_runs
+from rollscope.runs.libraries import CLEANRL, TAGS
+from rollscope.runs.loading import files_under, load, progress
 from rollscope.runs.run import Curve, Run
 
 _REPORTS = 50
@@ -20,28 +19,25 @@ _REPORTS = 50
 
 def records_in(path: Path) -> list[tuple[list[Record], Mapping[str, object]]]:
     """Return the records and the hyperparameters of the run at a path, or of each in a joined file."""
-    sources = sources_under([path], [])
-    places = sorted({source.place for source in sources})
-    if len(places) > 1 and places[0].resolve() != path.expanduser().resolve():
-        raise InputError(f"{path} holds {len(places)} runs. Name one run, such as {places[0]}.")
-    sources = [source for source in sources if source.place == places[0]]
-    for source in (source for source in sources if not source.is_events):
-        with progress([source]) as opener:
-            stored = read_runs(source.files[0], record_of, opener=opener)
-        if len(stored) > 1:
-            for number, run in enumerate(stored, start=1):
-                run.lines = [replace(each, group=f"#{number} {each.group}".strip()) for each in run.lines]
-        if stored:
-            return [(run.lines, run.latest.config) for run in stored]
-    runs, _ = load(file for source in sources for file in source.files)
+    files, *others = sorted(files_under([path], []), key=lambda files: files.place)
+    if others and files.place.resolve() != path.expanduser().resolve():
+        raise InputError(f"{path} holds {len(others) + 1} runs. Name one run, such as {files.place}.")
+    with progress([files]) as opener:
+        stored = read_runs(files.jsonl, Line, opener) if files.jsonl else []
+    for number, run in enumerate(stored if len(stored) > 1 else (), start=1):
+        for line in run.lines:
+            line.group = f"#{number} {line.group}".strip()
+    if stored:
+        return [([line.record() for line in run.lines], run.latest.config) for run in stored]
+    runs, _ = load(files)
     if len({run.source for run in runs}) > 1:
-        raise InputError(f"{path} holds several runs. Name one run, such as {sources[0].files[0].parent}.")
+        raise InputError(f"{path} holds several runs. Name one run, such as {min(files.events)}.")
     return [([record for run in runs for record in _records_of(run, runs)], {})]
 
 
 def _records_of(run: Run, runs: Sequence[Run]) -> Iterator[Record]:
     scalars: defaultdict[int, dict[str, float]] = defaultdict(dict)
-    for key, (steps, values) in (_as_reports(run) if run.library == CLEANRL.name else run.curves).items():
+    for key, (steps, values) in (_as_reports(run) if run.library == CLEANRL else run.curves).items():
         for step, value in zip(steps.tolist(), values.tolist(), strict=True):
             scalars[step][key] = value
     for step in sorted({*scalars, *(step for step, _ in run.alarms.values())}):
@@ -60,7 +56,7 @@ def _as_reports(run: Run) -> dict[str, Curve]:
     """Gather CleanRL's single episodes into reports, which show how much episodes differ."""
     edges = np.unique(np.linspace(0, run.last_step, _REPORTS + 1)[1:].round().astype(int))
     curves = {}
-    for key in CLEANRL.tags.keys() & run.curves.keys():
+    for key in TAGS[CLEANRL].keys() & run.curves.keys():
         reports, firsts = np.unique(np.searchsorted(edges, run.curves[key].steps), return_index=True)
         parts = np.split(run.curves[key].values, firsts[1:])
         for statistic in ("mean", "std", "min", "max") if key == RETURN else ("mean",):

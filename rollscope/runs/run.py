@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollscope.loggers.names import RunName
+NO_RECORD = "{} holds no whole record: the run ended before its first report."
 
 
 class Curve(NamedTuple):
@@ -52,19 +52,14 @@ class Run:
     alarms: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        first_seed = self.settings.get("seed")
-        if (
-            self.member is not None
-            and "seeds" in self.settings
-            and not self.group
-            and type(first_seed) is int
-        ):
+        first_seed = self.settings.get("seed") if "seeds" in self.settings and not self.group else None
+        if self.member is not None and type(first_seed) is int:
             self.member += first_seed  # the trainer counts its seeds from `seed`
 
     @property
     def name(self) -> str:
         member = "" if self.member is None else f"seed_{self.member}"
-        return "/".join(filter(None, (self.source, *RunName(self.group, member))))
+        return "/".join(filter(None, (self.source, self.group, member)))
 
     @property
     def last_step(self) -> int:
@@ -80,9 +75,15 @@ def joined(pieces: Sequence[Curve]) -> Curve:
     return Curve(steps, values[places])
 
 
-def seconds_of_training(times: np.ndarray, is_restart: np.ndarray) -> np.ndarray:
-    """Count the seconds since the first report, without the pause before each restart."""
-    return np.where(is_restart, 0, np.diff(times, prepend=times[0]).clip(0)).cumsum() + 0 * times
+def seconds_of_training(times: np.ndarray, sessions: np.ndarray) -> np.ndarray:
+    """Count the seconds since the first report, without the pause before each start of the program.
+
+    Args:
+        times: When each report was written. If that is not known, it is NaN, and so is the result.
+        sessions: A number for each report that rises at each start.
+    """
+    gaps = np.diff(times, prepend=times[0]).clip(0)
+    return (gaps * (np.diff(sessions, prepend=0) == 0)).cumsum()
 
 
 def is_wanted(key: str, wanted: Sequence[str] | None) -> bool:

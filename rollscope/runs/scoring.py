@@ -17,7 +17,7 @@ _REACHED = 0.99  # a run that ends after whole updates may fall a little short o
 
 @dataclass(frozen=True)
 class Scored:
-    """One seed. Its curve and score are turned so that higher is better, and are -inf once it diverged."""
+    """One seed. Its curve and score are signed so that higher is better, and are -inf once it diverged."""
 
     run: Run
     group: str

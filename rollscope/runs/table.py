@@ -8,21 +8,21 @@ import re
 from collections.abc import Callable
 
 import numpy as np
-from rich.cells import cell_len
 
-from rollscope.core.host.scores import estimate, first_scored, score_text
-from rollscope.core.wording import printable
+from rollscope.core.host.scores import first_scored, score_text
+from rollscope.core.wording import aligned, printable
 from rollscope.runs.ranking import Ranking, Standing
 
 _MOST_ENV_COLUMNS = 5
 _FIELDS = ("name", "seeds", "score", "low", "high", "p_best_beats_it")
-_LATEX_NAMES = {
-    "\\": "backslash",
-    "^": "asciicircum",
-    "~": "asciitilde",
-    "<": "less",
-    ">": "greater",
-    "|": "bar",
+_LATEX_LETTERS = {letter: f"\\{letter}" for letter in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
 }
 
 
@@ -42,7 +42,7 @@ def cells_of(ranking: Ranking) -> list[list[str]]:
                 _score_cell(standing.score, digits),
                 " to ".join(score_text(end, digits) for end in standing.interval or ()),
                 "" if chance is None else f"{chance:.2f}",
-                *(_score_cell(_score_in(env, standing, ranking), 4) for env in envs),
+                *(_score_cell(standing.env_scores.get(env), 4) for env in envs),
             ]
         )
     return rows
@@ -51,20 +51,12 @@ def cells_of(ranking: Ranking) -> list[list[str]]:
 def _seeds_cell(standing: Standing) -> str:
     most = max(map(len, standing.by_env.values()))
     diverged = sum(int(np.isneginf(own).sum()) for own in standing.scores.values())
-    return (
-        str(standing.seeds)
-        + f" to {most}" * (most > standing.seeds)
-        + f" ({diverged} diverged)" * bool(diverged)
-    )
+    spread = f"{standing.seeds} to {most}" if most > standing.seeds else str(most)
+    return f"{spread} ({diverged} diverged)" if diverged else spread
 
 
 def _score_cell(score: float | None, digits: int) -> str:
     return "" if score is None else score_text(score, digits) if math.isfinite(score) else "diverged"
-
-
-def _score_in(env: str, standing: Standing, ranking: Ranking) -> float | None:
-    seeds = standing.by_env.get(env)
-    return ranking.sign * estimate([seed.score for seed in seeds])[0] if seeds else None
 
 
 def remarks_of(ranking: Ranking) -> list[str]:
@@ -74,12 +66,10 @@ def remarks_of(ranking: Ranking) -> list[str]:
     better = "Lower" if ranking.sign < 0 else "Higher"
     remarks = [f"A seed's score is its mean {ranking.key} over {steps}. {better} is better."]
     if ranking.scales:
-        rule = (
-            "the reference scores"
-            if ranking.has_reference
-            else ("the median first value (or the worst score, if that is worse) and the best seed's score")
+        own = "the median first value (or the worst score, if that is worse) and the best seed's score"
+        remarks.append(
+            f"In each env, 0 and 1 stand for {'the reference scores' if ranking.has_reference else own}:"
         )
-        remarks.append(f"In each env, 0 and 1 stand for {rule}:")
     for env, (poor, good) in ranking.scales.items():
         step = f", at step {ranking.last_steps[env]:,}" * bool(others)
         remarks.append(f"  {env}: {score_text(poor)} and {score_text(good)}{step}")
@@ -87,43 +77,42 @@ def remarks_of(ranking: Ranking) -> list[str]:
 
 
 def as_text(ranking: Ranking) -> str:
-    rows = cells_of(ranking)
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        lines.append("  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])]).rstrip())
-    return "\n".join([*lines, "", *remarks_of(ranking)])
+    return "\n".join([aligned(cells_of(ranking), left=1), "", *remarks_of(ranking)])
 
 
 def as_json(ranking: Ranking) -> str:
-    """A number that is missing or infinite is null."""
-    return json.dumps({"groups": _groups(ranking), "notes": remarks_of(ranking)}, indent=2)
+    groups = []
+    for standing in ranking.standings:
+        fields, envs = _fields_of(standing, ranking)
+        groups.append(dict(zip(_FIELDS, fields, strict=True)) | ({"envs": envs} if envs else {}))
+    return json.dumps({"groups": groups, "notes": remarks_of(ranking)}, indent=2)
 
 
-def _groups(ranking: Ranking) -> list[dict[str, object]]:
+def _fields_of(standing: Standing, ranking: Ranking) -> tuple[list[object], dict[str, float | None]]:
+    """Return the values of `_FIELDS`, and each env's score. A number that is missing or infinite is None."""
+
     def finite(number: float | None) -> float | None:
         return number if number is not None and math.isfinite(number) else None
 
-    groups: list[dict[str, object]] = []
-    for each in ranking.standings:
-        numbers = each.score, *(each.interval or (None, None)), ranking.chance_that_the_best_beats(each)
-        groups.append(dict(zip(_FIELDS, (each.name, each.seeds, *map(finite, numbers)), strict=True)))
-        if ranking.scales:
-            groups[-1]["envs"] = {env: finite(_score_in(env, each, ranking)) for env in ranking.scales}
-    return groups
+    numbers = (
+        standing.score,
+        *(standing.interval or (None, None)),
+        ranking.chance_that_the_best_beats(standing),
+    )
+    envs = {env: finite(standing.env_scores.get(env)) for env in ranking.scales}
+    return [standing.name, standing.seeds, *map(finite, numbers)], envs
 
 
 def as_csv(ranking: Ranking) -> str:
     def text(cell: object) -> str:
-        """An apostrophe keeps a spreadsheet from taking the text for a formula, a number or a date."""
+        # An apostrophe keeps a spreadsheet from taking the text for a formula, a number or a date.
         return re.sub(r"^(?=[\s=+\-@\d.])", "'", printable(str(cell)))
 
     writer = csv.writer(file := io.StringIO(), lineterminator="\n")
     writer.writerow([*_FIELDS, *map(text, ranking.scales)])
-    for group in _groups(ranking):
-        name, envs = group.pop("name"), group.pop("envs", None)
-        writer.writerow([text(name), *group.values(), *(envs.values() if isinstance(envs, dict) else ())])
+    for standing in ranking.standings:
+        (name, *numbers), envs = _fields_of(standing, ranking)
+        writer.writerow([text(name), *numbers, *envs.values()])
     return "\ufeff" * (not file.getvalue().isascii()) + file.getvalue()  # without it, Excel misreads UTF-8
 
 
@@ -158,12 +147,8 @@ def _latex_number(text: str) -> str:
 
 def _latex_text(text: str) -> str:
     def escaped(match: re.Match[str]) -> str:
-        if (letter := match[0]) in "#$%&_{}":
-            return f"\\{letter}"
-        if letter in _LATEX_NAMES:
-            return rf"\text{_LATEX_NAMES[letter]}{{}}"
-        if letter == '"':
-            return r"\texttt{\char34}"
+        if (letter := match[0]) in _LATEX_LETTERS:
+            return _LATEX_LETTERS[letter]
         if letter.isascii():  # it would join with the next in a ligature, as in --
             return f"{letter}{{}}"
         # pdfLaTeX stops at most letters beyond ASCII, which XeLaTeX and LuaLaTeX set.

@@ -40,6 +40,16 @@ def test_a_record_comes_back_whole_from_strict_json(path):
     assert read_jsonl(path) == [RECORD]
 
 
+def test_lone_surrogates_come_back_wherever_they_stand(path):
+    odd = "a\ud800"
+    tables = {odd: Table((odd,), ((odd,), (math.inf,)), odd)}
+    record = Record(1, {odd: math.inf}, {odd: RECORD.histograms["h"]}, tables, {odd: odd}, [Alarm(odd, odd)])
+    record.media["v"], record.group = RECORD.media["v"], odd
+    with Delivery([JsonlLogger(path)], RunInfo()) as delivery:
+        delivery.send(record)
+    assert read_jsonl(path) == [record]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_format_1_opens_as_editors_save_it(path, encoding, newline):
@@ -71,7 +81,7 @@ def test_a_resume_after_a_cut_loses_no_bytes(path):
         (FORMAT_1.replace("\n", ",\n"), "line 2: not one record"),
         ('{"format":1,}\n', "line 2: not one record"),
         ('{"step":1}\n', "line 2: not a rollscope record"),
-        ('{"format":1}\n', "line 2.*'step' is missing"),
+        ('{"format":1}\n', "line 2.*missing required field `step`"),
         ('{"format":2}\n', "line 2.*newer rollscope"),
     ],
 )

@@ -104,7 +104,7 @@ def test_wandb_hides_details_and_keeps_the_best_return(tmp_path):
 
 
 def test_wandb_warns_once_of_too_many_values(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("rollscope.loggers.wandb_traffic.ADVISED_VALUES", 100)
+    monkeypatch.setattr("rollscope.loggers.wandb_run.ADVISED_VALUES", 100)
     with Delivery([WandbLogger(dir=tmp_path)], RunInfo()) as delivery:
         for step in range(150):
             delivery.send(Record(step, {"x": 1.0}))

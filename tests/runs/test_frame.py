@@ -65,6 +65,12 @@ def test_a_file_that_was_saved_again_or_cut_off_loads_the_same(tmp_path, encodin
     assert load_runs(file, keys='a"b\\é')['a"b\\é'].tolist() == [1, 2]
 
 
+def test_a_key_beyond_ascii_can_be_asked_for(tmp_path):
+    store(tmp_path, lambda step: {"récompense": step}, [1, 2])
+    typed = b"r\xc3\xa9compense".decode()  # a new string, as from the command line
+    assert load_runs(tmp_path, keys=typed)[typed].tolist() == [1, 2]
+
+
 def test_numbers_at_the_edge_load(tmp_path):
     store(tmp_path / "a", 1.7e308, lr="0.001", seed=2**63 + 5)
     store(tmp_path / "b", -1.7e308, lr=0.001, seed=1)
