@@ -40,13 +40,14 @@ def growth(workload):
     )
     for run in runs.values():
         run.close()
-    program = program_for(workload, Monitor([everything(report_every="auto")]))
-    state = program.shapes[1]
+    state, packet = dict(program_for(workload, Monitor([everything(report_every="auto")])).trace())[
+        "drain"
+    ].out_info
     row(
         workload.name,
         *(spread(ratios(times[name], times["bare"])) for name in ("every", "auto")),
         f"{size(state) / 1e6:.1f} MB",
-        f"{size(program.traced['drain'].out_info[1]) / 1e3:.1f} kB",
+        f"{size(packet) / 1e3:.1f} kB",
     )
 
 

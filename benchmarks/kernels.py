@@ -37,9 +37,10 @@ def kernels_in(compiled):
 
 def kernels(metrics):
     """Count the kernels that are compiled, those that an update launches, and those that a report does."""
-    traced = program_for(SMALL, Monitor([metrics])).traced
-    counts = {name: kernels_in(each.lower().compile()) for name, each in traced.items() if name != "init"}
-    return np.array([sum(counts.values())[0], counts["learn"][1] + counts["observe"][1], counts["drain"][1]])
+    traced = program_for(SMALL, Monitor([metrics])).trace()
+    counts = {name: kernels_in(each.lower().compile()) for name, each in traced if name != "init"}
+    update = sum(each for name, each in counts.items() if name not in ("start", "drain"))
+    return np.array([sum(counts.values())[0], update[1], counts["drain"][1]])
 
 
 if __name__ == "__main__":

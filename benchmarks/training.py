@@ -41,6 +41,7 @@ class Training:
             "tensorboard": lambda: TensorBoardLogger(f"{folder}/tb"),
         }
         program = program_for(workload, monitor)
+        program.compile()
         self._run = Run(workload.env, endless(workload), monitor, program, {})
         self._reporter = Reporter(monitor, [makers[name]() for name in trackers], total_steps=ENDLESS)
         self._run.state, self._run.metrics = self._run.program.init()

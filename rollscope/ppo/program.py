@@ -1,7 +1,7 @@
 """PPO and a monitor, compiled for the seeds, swept settings and devices of one call of `fit`."""
 
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -26,9 +26,12 @@ from rollscope.ppo.policy import Policy
 from rollscope.ppo.sweep import Sweep, runs_of
 from rollscope.reducers.tree import Tree
 
+_OBSERVERS = {"acting": ("rollout", "activations"), "learning": ("minibatch", "gradients", "params")}
+"""Each of these programs observes some of an update's signals. As one, they would be the last to compile."""
+
 
 class Program:
-    """Making one traces everything and compiles nothing, so that bad settings fail at once.
+    """Compiles and runs the trainer's programs.
 
     Learning, observing and reporting are programs of their own, so they compile side by side, and what is
     logged does not change how learning rounds. The host decides when to `drain`.
@@ -36,7 +39,7 @@ class Program:
     Envs are split over the mesh and all else is replicated. Under `jit`, that makes every statistic global.
 
     Attributes:
-        traced: Each program by name.
+        shapes: Those of the training state.
     """
 
     def __init__(
@@ -51,7 +54,7 @@ class Program:
     ) -> None:
         runs = runs_of(config, sweep)
         self.seeds = tuple(int(run["seed"]) for run in runs)
-        swept = {
+        self._swept = {
             name: np.array([run[name] for run in runs]) if len(runs) > 1 else runs[0][name] for name in sweep
         }
         devices = mesh.devices.ravel() if mesh else jax.devices() if jax.process_count() > 1 else []
@@ -66,24 +69,28 @@ class Program:
             "minibatch" in member.places and not isinstance(member.callback, Part)
             for member in monitor.members.values()
         )
-        self.traced = self._trace(swept)
-        self._compiled: dict[str, Future[jax.stages.Compiled]] = {}
-
-    def _trace(self, swept: Mapping[str, Tree]) -> dict[str, jax.stages.Traced]:
-        config, monitor, seeds, whole = self._ppo.config, self._monitor, self._seed_array(), self._sharding()
         # Orthogonal weights come from LAPACK, and two batched calls of it can deadlock XLA's CPU threads.
         init = jax.jit(self._batched(self._ppo.init, sequential_vmap))
-        layout = self._layout(init.eval_shape(seeds))
-        first_state = (jax.jit(init, out_shardings=layout) if layout else init).trace(seeds)
-        learn = jax.jit(partial(self._batched(self._learn), swept), donate_argnums=0)
-        state = first_state.out_info
-        signals = (learning := learn.trace(state)).out_info[1]
+        self._layout = self._layout_of(init.eval_shape(self._seed_array()))
+        self._init = (jax.jit(init, out_shardings=self._layout) if self._mesh else init).trace(
+            self._seed_array()
+        )
+        self.shapes: TrainState = self._init.out_info
+
+    def trace(self) -> Iterator[tuple[str, jax.stages.Traced]]:
+        """Trace each program in turn, and yield it with its name."""
+        config, monitor, whole = self._ppo.config, self._monitor, self._sharding()
+        yield "init", self._init
+        learn = jax.jit(partial(self._batched(self._learn), self._swept), donate_argnums=0)
+        signals = (learning := learn.trace(self.shapes)).out_info[1]
+        if not self._is_fused:
+            yield "learn", learning
 
         def start(signals: Mapping[str, Tree]) -> MonitorState:
-            return init_for_updates(monitor, signals, 1).for_forced_drains(
-                config.num_epochs * config.num_minibatches
-            )
+            steps = config.num_epochs * config.num_minibatches
+            return init_for_updates(monitor, signals, 1).for_forced_drains(steps)
 
+        @self._batched
         def observe(metrics: MonitorState, signals: Mapping[str, Tree]) -> tuple[MonitorState, jax.Array]:
             """Also give an array for the host to wait on, since the next update takes the state's own."""
             metrics = observe_update(monitor, metrics, signals, 1)
@@ -91,44 +98,43 @@ class Program:
 
         def both(state: TrainState, metrics: MonitorState) -> tuple[TrainState, MonitorState, jax.Array]:
             state, signals = learn(state)
-            metrics, observed = self._batched(observe)(metrics, signals)
-            return state, metrics, observed
+            return state, *observe(metrics, signals)
 
         starting = jax.jit(self._batched(start), out_shardings=whole)
-        self.shapes = state, (metrics := starting.trace(signals).out_info)
-        # Each array of zeros would be a kernel to compile, so only the carry is made on the device.
-        first_carry = jax.jit(
-            lambda: starting(jax.tree.map(jnp.zeros_like, signals)).carry, out_shardings=whole
-        )
-        drain = jax.jit(
-            self._batched(partial(monitor.drain, force=True)), donate_argnums=0, out_shardings=whole
-        )
+        self._metrics = metrics = starting.trace(signals).out_info
         if self._is_fused:
-            fused = jax.jit(both, donate_argnums=(0, 1), out_shardings=layout and (layout, whole, whole))
-            steps = {"update": fused.trace(state, metrics)}
+            shardings = self._layout and (self._layout, whole, whole)
+            fused = jax.jit(both, donate_argnums=(0, 1), out_shardings=shardings)
+            yield "update", fused.trace(self.shapes, metrics)
         else:
-            observing = jax.jit(self._batched(observe), donate_argnums=0).trace(metrics, signals)
-            steps = {"learn": learning, "observe": observing}
-        return {"init": first_state, **steps, "drain": drain.trace(metrics), "start": first_carry.trace()}
+            for name, own in _by_observer(signals).items():
+                yield name, jax.jit(observe, donate_argnums=0).trace(metrics, own)
+        drain = self._batched(partial(monitor.drain, force=True))
+        yield "drain", jax.jit(drain, donate_argnums=0, out_shardings=whole).trace(metrics)
+        # Each array of zeros would be a kernel to compile, so only the carry is made on the device.
+        carry = jax.jit(lambda: starting(jax.tree.map(jnp.zeros_like, signals)).carry, out_shardings=whole)
+        yield "start", carry.trace()
+
+    def compile(self) -> None:
+        """Start to compile each program in a thread of its own, while the next is traced."""
+        pool = ThreadPoolExecutor(8, "rollscope-compile")
+        self._compiled = {name: pool.submit(each.lower().compile) for name, each in self.trace()}
+        pool.shutdown(wait=False)
 
     def init(self) -> tuple[TrainState, MonitorState]:
-        """Start to compile every program, and give the first states."""
-        pool = ThreadPoolExecutor(len(self.traced), "rollscope-compile")
-        self._compiled = {name: pool.submit(each.lower().compile) for name, each in self.traced.items()}
-        pool.shutdown(wait=False)
-        zeros = jax.tree.map(
-            lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes[1].replace(carry=None)
-        )
+        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self._metrics.replace(carry=None))
         return self._run("init", self._seed_array()), zeros.replace(carry=self._run("start"))
 
     def first_policy(self) -> Policy:
-        return self.traced["init"].lower().compile()(self._seed_array()).policy
+        return self._init.lower().compile()(self._seed_array()).policy
 
     def update(self, state: TrainState, metrics: MonitorState) -> tuple[TrainState, MonitorState, jax.Array]:
         if self._is_fused:
             return self._run("update", state, metrics)
         state, signals = self._run("learn", state)
-        return state, *self._run("observe", metrics, signals)
+        for name, own in _by_observer(signals).items():
+            metrics, observed = self._run(name, metrics, own)
+        return state, metrics, observed
 
     def drain(self, metrics: MonitorState) -> tuple[MonitorState, Packet]:
         return self._run("drain", metrics)
@@ -170,12 +176,20 @@ class Program:
     def _spread(self, tree: Tree) -> Tree:
         return jax.lax.with_sharding_constraint(tree, self._sharding("envs")) if self._mesh else tree
 
-    def _layout(self, shapes: TrainState) -> TrainState | None:
+    def _layout_of(self, shapes: TrainState) -> TrainState | None:
         if not self._mesh:
             return None
         split = self._sharding(None, "envs") if len(self.seeds) > 1 else self._sharding("envs")
         state = jax.tree.map(lambda _: self._sharding(), shapes)
         return state.replace(position=jax.tree.map(lambda _: split, shapes.position))
+
+
+def _by_observer(signals: Mapping[str, Tree]) -> dict[str, dict[str, Tree]]:
+    return {
+        name: own
+        for name, places in _OBSERVERS.items()
+        if (own := {place: signals[place] for place in places if place in signals})
+    }
 
 
 def on_any_host(flag: bool) -> bool:

@@ -194,11 +194,12 @@ class Trainer:
         monitor = Monitor([_EnvStatus(envs), *self._callbacks, self._latest])
         program = self._program(envs, monitor)
         if checkpoint:
-            resuming.check_learner(checkpoint, program.shapes[0], meta, allowed)
+            resuming.check_learner(checkpoint, program.shapes, meta, allowed)
         for name, remembered in saved.get("callbacks", {}).items():
             if remembered and name in monitor.members:
                 monitor.members[name].callback.load_state_dict(remembered)
         run = Run(self.env, config, monitor, program, meta)
+        program.compile()
         parts = {name: part for name, part in self._parts.items() if part}
         reporter = Reporter(
             monitor,

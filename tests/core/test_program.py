@@ -34,9 +34,10 @@ def test_the_trainers_update_has_no_open_loop_no_cond_in_a_loop_and_no_svd(repor
     program = Program(
         make("cartpole").vectorized(8, 0), config, {}, None, None, everything(report_every), None
     )
-    update = operations_for_cuda(program.traced["learn"]) | operations_for_cuda(program.traced["observe"])
+    operations = {name: operations_for_cuda(traced) for name, traced in program.trace() if name != "init"}
+    update = operations["learn"] | operations["acting"] | operations["learning"]
     assert {found for found in update if found[0] != "loop"} <= {("cond", ())}
-    assert {name for name, _ in operations_for_cuda(program.traced["drain"])} == {"loop", "svd"}
+    assert {name for name, _ in operations["drain"]} == {"loop", "svd"}
 
 
 @pytest.mark.heavy
