@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Self
 
 import jax
@@ -20,6 +20,7 @@ from rollscope.core.host.stopwatch import Arrival, Stopwatch
 from rollscope.core.logger import Logger, RunInfo, checked_loggers
 from rollscope.core.records import Record
 from rollscope.core.settings import flattened, plain, unpacked
+from rollscope.core.signals.devices import for_any_seed
 from rollscope.core.traced.members import Member
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.packet import Packet
@@ -129,7 +130,11 @@ class Reporter:
             return
         if packet.window:
             warn_of_fixed_interval(1, "Give a number, or let monitored_scan choose one from the length.")
-        to_host(packet.sealed(), self._read, self.monitor.replica_axes)
+        send = partial(to_host, packet.sealed(), self._read, self.monitor.replica_axes)
+        if packet.window or self.monitor.report_every == 1:
+            send()
+        else:
+            jax.lax.cond(for_any_seed(packet.due.any()), send, lambda: None)
 
     @signals_deferred()
     def log(

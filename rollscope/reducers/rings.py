@@ -1,9 +1,7 @@
 """Reducers that keep rows of raw numbers for the host, in a fixed number of slots."""
 
-import math
-from collections.abc import Iterable, Mapping
-from itertools import accumulate, groupby
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,35 +9,18 @@ import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
 
-from rollscope.reducers.kernels import stacked
 from rollscope.reducers.reducer import Capacity, Reducer
-
-_NAN = np.float32(np.nan).view(np.uint32)
-
-
-class Field(NamedTuple):
-    """Where one array lies in a row."""
-
-    name: str
-    shape: tuple[int, ...]
-    is_count: bool
-    start: int
-
-    @property
-    def span(self) -> slice:
-        return slice(self.start, self.start + math.prod(self.shape))
+from rollscope.reducers.words import Field, packed, unpacked
 
 
 class Ring(Reducer):
     """Rows of named arrays. A row's key chooses its slot, where it replaces the earlier row.
 
     Attributes:
-        labels: Names that the host needs beside the numbers, such as those of layers.
         words: `[slot, word]`: the row's key plus one, or zero in a free slot, then the bits of its arrays.
     """
 
     fields: tuple[Field, ...] = struct.field(pytree_node=False)
-    labels: tuple[str, ...] = struct.field(pytree_node=False)
     words: jax.Array
 
     @classmethod
@@ -48,23 +29,15 @@ class Ring(Reducer):
         key: ArrayLike,
         arrays: Mapping[str, ArrayLike],
         counts: Mapping[str, ArrayLike],
-        *,
         when: ArrayLike = True,
-        labels: Iterable[str] = (),
     ) -> Self:
-        """Make one row, in which `arrays` become float32 and `counts` uint32."""
-        parts = {name: jnp.asarray(count).astype(jnp.uint32) for name, count in counts.items()}
-        for name in sorted(arrays, key=lambda name: jnp.size(arrays[name]) or math.inf):
-            parts[name] = jnp.asarray(arrays[name]).astype(jnp.float32).view(jnp.uint32)
-        starts = accumulate((part.size for part in parts.values()), initial=1)
-        fields = tuple(Field(name, parts[name].shape, name in counts, next(starts)) for name in parts)
-        # XLA gives each operand of a long concatenation its own kernel, so those of one size are stacked.
-        pieces = [jnp.where(when, key + 1, 0).astype(jnp.uint32), *parts.values()]
-        stacks = [
-            stacked([each.reshape(-1 if each.size != 1 else ()) for each in alike])
-            for _, alike in groupby(pieces, jnp.size)
-        ]
-        return cls(fields, tuple(labels), jnp.concatenate([stack.ravel() for stack in stacks])[None])
+        """Make one row, in which `arrays` become float32 and `counts` uint32. Unless `when`, it is blank."""
+        counts = {"key": jnp.where(when, key + 1, 0), **counts}
+        fields, words = packed(
+            {name: jnp.asarray(count).astype(jnp.uint32) for name, count in counts.items()},
+            {name: jnp.asarray(array).astype(jnp.float32) for name, array in arrays.items()},
+        )
+        return cls(fields, words[None])
 
     def slots(self, capacity: Capacity) -> int:
         return capacity.updates
@@ -94,46 +67,24 @@ class Ring(Reducer):
 
     def _in_own_layout(self, later: Self) -> jax.Array:
         """Give NaN for the arrays that a signal lacked this time, or had in another shape."""
-        theirs, rows = {each[:3]: each for each in later.fields}, len(later.words)
-        parts = [
-            later.words[:, theirs[each[:3]].span]
-            if each[:3] in theirs
-            else np.full((rows, math.prod(each.shape)), 0 if each.is_count else _NAN, np.uint32)
-            for each in self.fields
-        ]
-        return jnp.concatenate([later.words[:, :1], *parts], axis=1)
+        theirs = {each[:3]: later.words[:, each.span] for each in later.fields}
+        missing = np.full((len(later.words), self.words.shape[1]), np.nan, np.float32).view(np.uint32)
+        return jnp.concatenate([theirs.get(each[:3], missing[:, each.span]) for each in self.fields], axis=1)
 
-    def used(self) -> np.ndarray:
-        """On the host, list the slots that hold a row, in the order of their keys."""
+    def result(self) -> dict[str, np.ndarray]:
+        """Give the `key` and each array, with a leading axis of the rows in the order of their keys."""
         keys = self.words[:, 0]
-        return np.argsort(keys)[len(keys) - np.count_nonzero(keys) :]
-
-    def column(self, name: str) -> np.ndarray:
-        """On the host, give one of the counts, for every slot."""
-        return np.asarray(self.words)[:, next(each.start for each in self.fields if each.name == name)]
-
-    def columns(self, slots: np.ndarray) -> dict[str, np.ndarray]:
-        """On the host, give the `key` and each array of these slots, along a leading axis."""
-        words = np.asarray(self.words)[slots]
-        floats = words.view(np.float32)
-        return {"key": words[:, 0] - 1} | {
-            each.name: (words if each.is_count else floats)[:, each.span].reshape(len(words), *each.shape)
-            for each in self.fields
-        }
-
-    def rows(self) -> list[dict[str, Any]]:
-        """On the host, give each row as Python numbers and lists, in the order of the keys."""
-        if not (slots := self.used()).size:
-            return []
-        columns = {name: column.tolist() for name, column in self.columns(slots).items()}
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        columns = unpacked(
+            self.fields, np.asarray(self.words)[np.argsort(keys)[np.count_nonzero(keys == 0) :]]
+        )
+        return columns | {"key": columns["key"] - 1}
 
 
 class Peaks(Ring):
     """A ring in which rows that share a slot keep each float's maximum, so that no spike is lost."""
 
     def combined(self, earlier: jax.Array, later: jax.Array) -> jax.Array:
-        first_float = min((each.start for each in self.fields if not each.is_count), default=later.shape[1])
+        first_float = sum(each.dtype == np.uint32 for each in self.fields)
         peaks = jnp.fmax(earlier.view(jnp.float32), later.view(jnp.float32)).view(jnp.uint32)
         return jnp.where((earlier[:, :1] > 0) & (np.arange(later.shape[1]) >= first_float), peaks, later)
 
@@ -169,6 +120,10 @@ class Samples(Ring):
 
     def emptied(self, capacity: Capacity) -> Self:
         return super().emptied(capacity).replace(first_rows=capacity.first_samples * self.rows_each)
+
+    def result(self) -> dict[str, np.ndarray]:
+        """Give every slot as it is, with its key plus one. Rows are too large to copy for each report."""
+        return unpacked(self.fields, np.asarray(self.words))
 
     def merge(self, later: Self) -> Self:
         shapes = {each.name: each.shape for each in self.fields}

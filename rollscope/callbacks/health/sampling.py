@@ -1,6 +1,5 @@
-"""Chooses the updates that hand over a raw sample, and puts each sample together again on the host."""
+"""Chooses the updates that hand over a raw sample."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 import jax
@@ -13,7 +12,7 @@ from rollscope.callbacks.health.carry import HealthCarry
 from rollscope.callbacks.health.samplers import minibatch_sample, rollout_sample, step_sample
 from rollscope.core.callback import Signals
 from rollscope.core.signals.parameters import COORDINATES, Gradients, coordinates_of
-from rollscope.diagnosis.sample import KEPT_MINIBATCHES, KEPT_STEPS, Sample
+from rollscope.diagnosis.sample import KEPT_MINIBATCHES, KEPT_STEPS
 from rollscope.reducers.rings import Samples
 
 _LONGEST_GAP = 512
@@ -40,7 +39,7 @@ def sampled(signals: Signals, carry: HealthCarry) -> tuple[HealthCarry, dict[str
     ) -> Samples:
         key = (scheduled + extra - 1) * rows + jnp.minimum(step, rows - 1)
         counts = {"_tick": carry.tick, "_update": update, "_step": step}
-        return Samples.of(key, arrays, counts, when=is_chosen & when).replace(rows_each=rows)
+        return Samples.of(key, arrays, counts, is_chosen & when).replace(rows_each=rows)
 
     def optimiser_step(values: jax.Array, norm: jax.Array, step: jax.Array, counts: jax.Array) -> Samples:
         arrays = dict(zip(("grad", "update"), values.reshape(-1, COORDINATES), strict=False))
@@ -82,35 +81,3 @@ def _first_steps(gradients: Gradients, coordinates: jax.Array, step: jax.Array) 
     steps = np.arange(min(len(norms), KEPT_STEPS))
     picks = fresh.argmax() + steps
     return coordinates[:, picks], norms[picks], jnp.asarray(steps), fresh[picks] & (picks < len(norms))
-
-
-def samples_between(parts: Mapping[str, Samples], first_tick: int, last_tick: int) -> list[Sample]:
-    """On the host, give the samples to which something was added after the first tick and up to the last."""
-    found: dict[int, dict[str, dict[str, np.ndarray]]] = defaultdict(dict)
-    for name, ring in parts.items():
-        slots = ring.used()
-        ticks, updates = ring.column("_tick")[slots], ring.column("_update")[slots]
-        for update in set(updates[(first_tick < ticks) & (ticks <= last_tick)].tolist()):
-            found[update][name] = ring.columns(slots[updates == update])
-    return [_sample(update, found[update]) for update in sorted(found)]
-
-
-def _sample(update: int, parts: Mapping[str, Mapping[str, np.ndarray]]) -> Sample:
-    def arrays(part: str, rows: int | slice = slice(None)) -> dict[str, np.ndarray]:
-        columns = parts.get(part, {}).items()
-        return {name: np.asarray(each[rows], np.float64) for name, each in columns if each.dtype.kind == "f"}
-
-    params, optimiser = arrays("params", 0), arrays("optimiser")
-    if (total := params.pop("update_sum", None)) is not None and "update" in optimiser:
-        optimiser["update_sum"] = total
-    stepped = parts.keys() & {"minibatches", "optimiser"}
-    return Sample(
-        update=update,
-        rollout=arrays("rollout", 0),
-        num_steps=1 + max((int(parts[name]["_step"][-1]) for name in stepped), default=-1),
-        minibatches=arrays("minibatches"),
-        kept_steps=parts["minibatches"]["_step"].tolist() if "minibatches" in parts else [],
-        steps=arrays("steps"),
-        optimiser=optimiser,
-        params=params,
-    )

@@ -16,7 +16,7 @@ from rollscope.callbacks.part import Part
 from rollscope.core.callback import Callback, Interval, Preset, Signals
 from rollscope.core.errors import InputError, checked_count, warn_user
 from rollscope.core.levels import BASIC, Level, asked_by_name
-from rollscope.core.signals.algorithms import could_give
+from rollscope.diagnosis.algorithms import could_give
 from rollscope.diagnosis.config import HealthConfig
 from rollscope.reducers.episodes import Reduction
 from rollscope.reducers.percentiles import checked_percentiles

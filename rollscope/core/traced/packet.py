@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import pairwise
 from operator import itemgetter
 from typing import Self, TypeVar
 
@@ -10,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import lax
 from jax.tree_util import PyTreeDef
 
 from rollscope.core.traced.state import MonitorState
 from rollscope.core.traced.window import Window, capacity_for
 from rollscope.reducers.kernels import stacked
+from rollscope.reducers.words import Field, packed, unpacked
 
 T = TypeVar("T")
 
-_INDEX, _REPLICA, _DUE, _STEP_LOW, _STEP_HIGH = range(_HEADER := 5)
+_INDEX, _REPLICA, _DUE, _STEP_LOW, _STEP_HIGH = range(5)
 
 
 class Packet(struct.PyTreeNode):
@@ -38,9 +37,7 @@ class Packet(struct.PyTreeNode):
     window: Window | None
     samples: Window | None
     structure: PyTreeDef | None = struct.field(pytree_node=False, default=None)
-    leaves: tuple[tuple[int, int, np.dtype, tuple[int, ...]], ...] = struct.field(
-        pytree_node=False, default=()
-    )
+    fields: tuple[Field, ...] = struct.field(pytree_node=False, default=())
 
     @classmethod
     def open(cls, state: MonitorState, index: jax.Array, due: jax.Array | bool) -> Self:
@@ -95,13 +92,9 @@ class Packet(struct.PyTreeNode):
         for moment in self.sealed().by_time():
             runs = list(np.ndindex(moment.words.shape[:-1]))
             for run, place in enumerate(runs):
-                row = np.ascontiguousarray(moment.words[place])
+                row = np.asarray(moment.words[place])
                 if row[_DUE] and moment.structure:
-                    leaves = [
-                        row[start:stop].view(dtype).reshape(shape)
-                        for start, stop, dtype, shape in moment.leaves
-                    ]
-                    window = jax.tree.unflatten(moment.structure, leaves)
+                    window = jax.tree.unflatten(moment.structure, unpacked(moment.fields, row).values())
                     samples = jax.tree.map(itemgetter(place), moment.samples).reducers
                     yield _step(row), run, len(runs), window.replace(reducers=window.reducers | samples)
 
@@ -130,19 +123,9 @@ def _lengthened(window: Window) -> Window:
 
 def _sealed(packet: Packet) -> Packet:
     leaves, structure = jax.tree.flatten(packet.window and packet.window.finish())
-    arrays = [_widened(jnp.asarray(leaf)) for leaf in leaves]
-    parts = [lax.bitcast_convert_type(array, jnp.uint32).ravel() for array in arrays]
-    ends = np.cumsum([_HEADER, *(part.size for part in parts)]).tolist()
-    spans = tuple(
-        (*span, array.dtype, array.shape) for span, array in zip(pairwise(ends), arrays, strict=True)
-    )
-    return Packet(jnp.concatenate([packet.words, *parts]), None, None, structure, spans)
-
-
-def _widened(array: jax.Array) -> jax.Array:
-    if array.dtype.itemsize >= 4:
-        return array
-    return array.astype(jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else jnp.int32)
+    arrays = {str(index): leaf for index, leaf in enumerate(leaves)}
+    (_, *fields), words = packed({"header": packet.words}, arrays)
+    return Packet(words, None, None, structure, tuple(sorted(fields, key=lambda field: int(field.name))))
 
 
 def _step(words: np.ndarray) -> int:
