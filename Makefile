@@ -41,7 +41,8 @@ format: install
 
 docs: install
 	$(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt --group docs
-	$(BIN)/mkdocs build
+	$(BIN)/python -m mkdocs build
+	@echo "To read and search it:  $(BIN)/python -m mkdocs serve"
 
 bench: install
 	$(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt --group bench

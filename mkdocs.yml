@@ -5,8 +5,10 @@ use_directory_urls: false
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [site.css]
 hooks: [docs/site.py]
 exclude_docs: |
+  doctests.py
   site.py
   __pycache__
 validation:
@@ -14,15 +16,19 @@ validation:
   anchors: warn
 markdown_extensions:
   - toc: {permalink: true}
+  - pymdownx.highlight: {noclasses: true, pygments_style: default}
+  - pymdownx.superfences
 plugins:
   - search
   - mkdocstrings:
       handlers:
         python:
           options:
+            extensions: [docs/doctests.py]
             show_root_heading: true
             show_source: false
             show_bases: false
+            merge_init_into_class: true
             heading_level: 3
             docstring_options: {warnings: false}
 nav:
