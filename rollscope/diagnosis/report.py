@@ -60,7 +60,8 @@ def judge(
 
     faults = {place: row for place, each in signals.items() for row in rows_of(each.fault, each.names)}
     faulty = [fault["update"] for fault in faults.values()]  # a long report may have lost their rows
-    messages, states = memory.watch(rows, faulty, given, config), []
+    messages = memory.watch(rows, faulty, given, config)
+    states: list[CheckState | StageState] = []
     if "nonfinite" in messages:
         messages["nonfinite"] = blame(faults)
     if samples:

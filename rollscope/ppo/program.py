@@ -98,7 +98,8 @@ class Program:
 
         def both(state: TrainState, metrics: MonitorState) -> tuple[TrainState, MonitorState, jax.Array]:
             state, signals = learn(state)
-            return state, *observe(metrics, signals)
+            metrics, observed = observe(metrics, signals)
+            return state, metrics, observed
 
         starting = jax.jit(self._batched(start), out_shardings=whole)
         self._metrics = metrics = starting.trace(signals).out_info

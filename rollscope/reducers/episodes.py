@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
+from jaxtyping import Array, Bool, Float
 
 T = TypeVar("T")
 Pair = tuple[jax.Array, jax.Array]
@@ -25,14 +26,14 @@ class OpenEpisodes(struct.PyTreeNode):
     """The episode in progress in each env.
 
     Attributes:
-        sums: `[2, series, env]`: each total so far, and how many steps it covers.
+        sums: Each total so far, and how many steps it covers.
         errors: What rounding has added to `sums`, which the next step takes out again (Kahan's summation).
-        finished: `[env, agent]`: the agents that are already done.
+        finished: The agents that are already done.
     """
 
-    sums: jax.Array
-    errors: jax.Array
-    finished: jax.Array
+    sums: Float[Array, "2 series env"]
+    errors: Float[Array, "2 series env"]
+    finished: Bool[Array, "env agent"]
 
     @classmethod
     def start(cls, series: int, envs: int, agents: int) -> Self:
@@ -62,25 +63,16 @@ def with_open_episodes(tree: T, change: Callable[[OpenEpisodes], OpenEpisodes]) 
 @partial(jax.jit, static_argnames="reductions")
 def advance(
     episodes: OpenEpisodes,
-    values: jax.Array,
-    counted: jax.Array,
+    values: Float[Array, "series time env"],
+    counted: Bool[Array, "series time env"],
     reductions: tuple[Reduction, ...],
-    done: jax.Array,
-    valid: jax.Array,
-    abandoned: jax.Array,
-) -> tuple[OpenEpisodes, jax.Array, jax.Array]:
-    """Run a rollout through the open episodes. An episode ends when none of its agents is left.
+    done: Bool[Array, "time env agent"],
+    valid: Bool[Array, "time env agent"],
+    abandoned: Bool[Array, "time env"],
+) -> tuple[OpenEpisodes, Bool[Array, "time env"], Float[Array, "series time env"]]:
+    """Run a rollout through the open episodes, and give those that stay open, the ends, and their totals.
 
-    Args:
-        values: `[series, time, env]`.
-        counted: `[series, time, env]`: where a value belongs to the episode.
-        reductions: One for each series.
-        done: `[time, env, agent]`.
-        valid: `[time, env, agent]`.
-        abandoned: `[time, env]`: where the open episode is dropped without ending.
-
-    Returns:
-        The episodes that stay open; `[time, env]`, where one ends; and `[series, time, env]`, its totals.
+    An episode ends when none of its agents is left. An abandoned one is dropped without ending.
     """
     finished, ended = _ends(episodes.finished, done & valid, valid, abandoned)
     kinds = np.array(reductions)[:, None]
@@ -130,17 +122,17 @@ def _ends(
 
 
 class Recent(struct.PyTreeNode):
-    """The latest episodes' values, `[series, size]`, of which the last `count` are real."""
+    """The latest episodes' values, of which the last `count` are real."""
 
-    values: jax.Array
+    values: Float[Array, "series size"]
     count: jax.Array
 
     @classmethod
     def empty(cls, series: int, size: int) -> Self:
         return cls(jnp.zeros((series, size), float), jnp.int32(0))
 
-    def add(self, values: jax.Array, mask: jax.Array) -> Self:
-        """Append the columns of `[series, n]` values where `mask` is true."""
+    def add(self, values: Float[Array, "series n"], mask: Bool[Array, " n"]) -> Self:
+        """Append the columns where `mask` is true."""
         size, new = self.values.shape[1], mask.sum(dtype=jnp.int32)
         slot = size - new + jnp.cumsum(mask, dtype=jnp.int32) - 1
         slot = jnp.where(mask & (slot >= 0), slot, size)

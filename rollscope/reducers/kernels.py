@@ -5,13 +5,17 @@ So floats are compared through integer keys, which also say whether a value coun
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
+from jaxtyping import Array, UInt
+
+Keys: TypeAlias = UInt[Array, "series n"]
+"""Floats as unsigned integers that sort as they do."""
 
 Kind = Literal["sum", "min", "max"]
 _COMBINERS = {"sum": lax.add, "min": lax.min, "max": lax.max}

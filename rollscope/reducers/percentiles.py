@@ -9,8 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Float
 
-from rollscope.reducers.kernels import NONFINITE, Kind, neutral, reduce_together, values_of, written_together
+from rollscope.reducers.kernels import (
+    NONFINITE,
+    Keys,
+    Kind,
+    neutral,
+    reduce_together,
+    values_of,
+    written_together,
+)
 
 _WORDS = 64
 _MOST_TRANSPOSED = 2**22
@@ -35,12 +44,8 @@ def checked_percentiles(percentiles: Iterable[float] | None) -> tuple[float, ...
     return tuple(sorted({float(percentile) for percentile in given}))
 
 
-def percentiles_of(stacks: Sequence[jax.Array], percentiles: tuple[float, ...]) -> jax.Array:
-    """Select `[series, percentiles]` values, as NumPy's linear method gives them.
-
-    Args:
-        stacks: Each is `[series, n]` keys. They are taken together because they share one loop.
-    """
+def percentiles_of(stacks: Sequence[Keys], percentiles: tuple[float, ...]) -> Float[Array, "series level"]:
+    """Select values as NumPy's linear method gives them. The stacks share one loop."""
     if len(percentiles) == 1:  # two are faster: a reduction with one operand goes through an array
         return percentiles_of(stacks, percentiles * 2)[:, :1]
     select = _by_counting if max(keys.shape[1] for keys in stacks) > _MOST_TRANSPOSED else _by_bit_planes
@@ -51,7 +56,7 @@ def percentiles_of(stacks: Sequence[jax.Array], percentiles: tuple[float, ...]) 
     return jnp.clip(below * (1 - fraction) + above * fraction, below, above)
 
 
-def _counted(keys: jax.Array) -> jax.Array:
+def _counted(keys: Keys) -> jax.Array:
     flags = (keys > NONFINITE).astype(jnp.int32)
     return jnp.maximum(*reduce_together(["sum", "max"], [flags, flags]))  # two operands make it one kernel
 
@@ -66,7 +71,7 @@ def _position(count: jax.Array, percentiles: tuple[float, ...]) -> tuple[jax.Arr
     return guess + remainder // bottom, (remainder % bottom).astype(float) / bottom
 
 
-def _by_bit_planes(stacks: Sequence[jax.Array], ranks: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _by_bit_planes(stacks: Sequence[Keys], ranks: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Find the keys at `[series, targets]` ranks, and those one rank higher.
 
     A plane holds one bit of every key, 32 keys to a word. Each step reads one plane and counts the ones among
@@ -120,7 +125,7 @@ def _bits_transposed(words: jax.Array) -> jax.Array:
     return lax.scan(swap, words, jnp.asarray(np.array([sides, low_halves], words.dtype).T), unroll=2)[0]
 
 
-def _by_counting(stacks: Sequence[jax.Array], ranks: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _by_counting(stacks: Sequence[Keys], ranks: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Find the same keys with a whole pass for each bit, which is slower but copies nothing."""
     width = 8 * stacks[0].dtype.itemsize
     ranks = jnp.concatenate([ranks, jnp.maximum(ranks - 1, 0)], axis=1)
@@ -139,7 +144,7 @@ def _by_counting(stacks: Sequence[jax.Array], ranks: jax.Array) -> tuple[jax.Arr
     return below, above
 
 
-def _split_like(rows: jax.Array, stacks: Sequence[jax.Array]) -> list[jax.Array]:
+def _split_like(rows: jax.Array, stacks: Sequence[Keys]) -> list[jax.Array]:
     return jnp.split(rows, np.cumsum([len(keys) for keys in stacks])[:-1])
 
 

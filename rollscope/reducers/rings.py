@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
+from jaxtyping import Array, UInt32
 
 from rollscope.reducers.reducer import Capacity, Reducer
 from rollscope.reducers.words import Field, packed, unpacked
@@ -17,11 +18,11 @@ class Ring(Reducer):
     """Rows of named arrays. A row's key chooses its slot, where it replaces the earlier row.
 
     Attributes:
-        words: `[slot, word]`: the row's key plus one, or zero in a free slot, then the bits of its arrays.
+        words: A row's key plus one, or zero in a free slot, then the bits of its arrays.
     """
 
     fields: tuple[Field, ...] = struct.field(pytree_node=False)
-    words: jax.Array
+    words: UInt32[Array, "slot word"]
 
     @classmethod
     def of(

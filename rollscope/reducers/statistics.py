@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import Array, Float, Int
 
 from rollscope.reducers.columns import Columns, as_keys, grouped, joined
 from rollscope.reducers.histograms import BINS, bin_indices
@@ -73,13 +74,13 @@ class Statistics(Reducer):
         return self.merged + tuple(one for group in self.groups for one in group if one.latest)
 
     def emptied(self, capacity: Capacity) -> Self:
-        def room_for(series: Series, size: int) -> int:
-            """Size a store. A minibatch's arrays get the most room, since their number is unknown."""
+        def capacity_for(series: Series, size: int) -> int:
+            """Size a store. A minibatch's arrays get the largest, since their number is unknown."""
             is_once = series.place in ("rollout", "activations", "gradients", "params")
             return capacity.values if is_once or size == 1 else max(capacity.values, MOST_VALUES)
 
         pairs = zip(self.groups, self.stores, strict=True)
-        stores = tuple(store.with_room(room_for(group[0], store.batch)) for group, store in pairs)
+        stores = tuple(store.with_capacity(capacity_for(group[0], store.batch)) for group, store in pairs)
         return self.replace(moments=jax.tree.map(jnp.zeros_like, self.moments), stores=stores)
 
     def merge(self, later: Self) -> Self:
@@ -139,20 +140,15 @@ class Statistics(Reducer):
 
 
 class Digest(Reducer):
-    """What the host gets of `Statistics`. Its size depends on the keys alone, never on envs or steps.
-
-    Attributes:
-        percentiles: `[ranked, levels]`.
-        histograms: `[binned, BINS]`.
-    """
+    """What the host gets of `Statistics`. Its size depends on the keys alone, never on envs or steps."""
 
     series: Group = struct.field(pytree_node=False)
     ranked: Group = struct.field(pytree_node=False)
     binned: Group = struct.field(pytree_node=False)
     levels: tuple[float, ...] = struct.field(pytree_node=False)
     moments: jax.Array
-    percentiles: jax.Array | None
-    histograms: jax.Array | None
+    percentiles: Float[Array, "ranked level"] | None
+    histograms: Int[Array, "binned bin"] | None
 
     def result(self) -> list[Summary]:
         moments = Moments.from_table(self.moments)

@@ -67,7 +67,7 @@ class Series:
 
     @cached_property
     def inner_percentiles(self) -> tuple[float, ...]:
-        """Those that need a selection: the others are the extremes."""
+        """The percentiles that need a selection. The others are the extremes."""
         return tuple(percentile for percentile in self.percentiles if 0 < percentile < 100)
 
     @property

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from rollscope.reducers.kernels import MASKED, NONFINITE
+from rollscope.reducers.kernels import MASKED, NONFINITE, Keys
 from rollscope.reducers.reducer import Reducer
 
 MOST_VALUES = 32_768
@@ -23,20 +23,20 @@ class Store(Reducer):
     """Every value until the store is full, and a uniform sample of them from then on (Vitter's R).
 
     Attributes:
-        keys: `[series, capacity]`: the `keys_of` the values. A slot that is not in use is `MASKED`.
+        keys: A slot that is not in use is `MASKED`.
         seen: How many entries were offered.
         ends: The store was made for batches whose parts end at these columns.
         dense: Whether such a batch is large and has no mask, so that it is best taken whole.
     """
 
-    keys: jax.Array
+    keys: Keys
     seen: jax.Array
     ends: tuple[int, ...] = struct.field(pytree_node=False)
     dense: bool = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, parts: Sequence[jax.Array], masked: bool) -> Self:
-        """Hold exactly these `[series, n]` keys, side by side, with no room for more."""
+    def of(cls, parts: Sequence[Keys], masked: bool) -> Self:
+        """Hold exactly these keys, side by side, with no free slot."""
         ends = tuple(accumulate(part.shape[1] for part in parts))
         return cls(
             jnp.concatenate(parts, 1), jnp.uint32(ends[-1]), ends, ends[-1] >= _SMALL_BATCH and not masked
@@ -46,9 +46,9 @@ class Store(Reducer):
     def batch(self) -> int:
         return self.ends[-1]
 
-    def with_room(self, room: int) -> Self:
+    def with_capacity(self, least: int) -> Self:
         """Make an empty store for at least that many values, and for a whole batch."""
-        capacity = -(-room // self.batch) * self.batch if self.dense else max(self.batch, room)
+        capacity = -(-least // self.batch) * self.batch if self.dense else max(self.batch, least)
         return self.replace(
             keys=jnp.zeros_like(self.keys, shape=(len(self.keys), capacity)), seen=jnp.zeros_like(self.seen)
         )
@@ -76,7 +76,7 @@ class Store(Reducer):
             keys = jax.lax.dynamic_update_slice_in_dim(keys, part, start, axis=keys.ndim - 1)
         return keys.reshape(series, capacity), jnp.where(later.seen > 0, seen, self.seen)
 
-    def _with_columns(self, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _with_columns(self, keys: Keys) -> tuple[jax.Array, jax.Array]:
         """Offer the columns in which some value counts."""
         capacity, offered = self.keys.shape[1], keys.max(axis=0, initial=MASKED) > NONFINITE
         arrival = self.seen + jnp.cumsum(offered, dtype=jnp.uint32)
@@ -87,8 +87,8 @@ class Store(Reducer):
 class Latest(Store):
     """The values of the latest observation alone."""
 
-    def with_room(self, room: int) -> Self:
-        return super().with_room(1)
+    def with_capacity(self, least: int) -> Self:
+        return super().with_capacity(1)
 
     def merge(self, later: Self) -> Self:
         size, offered = self.keys.shape[1], later.keys

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
+from jaxtyping import Array, Float
 
 from rollscope.reducers.columns import grouped
 from rollscope.reducers.kernels import LARGE, reduce_together, stacked
@@ -16,13 +17,9 @@ MASK_BELOW = -1e7
 """A value below this, such as -1e9 or -inf, is taken for the mask of a forbidden action."""
 
 
-def without_masks(values: jax.Array) -> jax.Array:
-    return jnp.where(values < MASK_BELOW, 0, values)
-
-
 @jax.jit
-def idle_shares(layers: Sequence[jax.Array]) -> jax.Array:
-    """Give `[3, layer]` shares of the units that are dormant, that are saturated, and that are either.
+def idle_shares(layers: Sequence[Float[Array, "*batch unit"]]) -> Float[Array, "3 layer"]:
+    """Give the shares of the units that are dormant, that are saturated, and that are either.
 
     A dormant unit is nearly silent beside the others, and a saturated one nearly constant. One that holds
     an action mask is neither. A layer with any other non-finite activation gives NaN.
@@ -30,7 +27,7 @@ def idle_shares(layers: Sequence[jax.Array]) -> jax.Array:
 
     def shares(stack: jax.Array) -> jax.Array:
         by_unit = stack.swapaxes(1, 2)
-        values = without_masks(by_unit)
+        values = jnp.where(by_unit < MASK_BELOW, 0, by_unit)
         offsets = values - values[..., :1]  # so that a large constant does not drown a small variance
         terms = [(by_unit < MASK_BELOW).astype(stack.dtype), abs(values), offsets, offsets**2]
         masks, loudness, mean, square = (
@@ -46,7 +43,7 @@ def idle_shares(layers: Sequence[jax.Array]) -> jax.Array:
     return _by_stack(shares, layers).T
 
 
-def effective_ranks(layers: Sequence[jax.Array]) -> jax.Array:
+def effective_ranks(layers: Sequence[Float[Array, "*batch unit"]]) -> Float[Array, " layer"]:
     """Compute exp(entropy of the singular values scaled to sum 1) for each layer."""
 
     @sequential_vmap  # two batched LAPACK calls at once can deadlock XLA's CPU threads

@@ -279,3 +279,11 @@ def test_bad_options_are_named(options, message):
 def test_mismatched_values_and_targets_are_named():
     with pytest.raises(ValueError, match="must match in structure and shape"):
         scalars("critic_extra", {"minibatch": Minibatch(value=jnp.ones(4), value_target=jnp.ones(3))})
+
+
+def test_each_optimiser_may_have_a_learning_rate_of_its_own():
+    minibatch = Minibatch(learning_rate={"actor": 0.5, "critic": 0.25})
+    assert scalars("losses", {"minibatch": minibatch}) == {
+        "learning_rate/actor": 0.5,
+        "learning_rate/critic": 0.25,
+    }

@@ -119,10 +119,10 @@ def offer(sample, values, mask=None):
 def test_batches_of_any_size_and_mask_share_one_sample():
     rng = np.random.default_rng(0)
     add, median = jax.jit(offer), jax.jit(lambda sample: percentiles_of([sample.keys], (50,))[0, 0])
-    sample = Store.of([keys_of(jnp.zeros((1, 1024)))], masked=False).with_room(MOST_VALUES)
+    sample = Store.of([keys_of(jnp.zeros((1, 1024)))], masked=False).with_capacity(MOST_VALUES)
     for _ in range(40):  # leaves values that the next report must not see
         sample = add(sample, np.full((1, 1024), -1e9, np.float32))
-    sample, offered = sample.with_room(MOST_VALUES), np.zeros(0)
+    sample, offered = sample.with_capacity(MOST_VALUES), np.zeros(0)
     for step in range(300):
         size, masked = ((1024, False), (100, False), (1024, True))[rng.integers(3)]
         values, mask = np.float32(rng.normal(step, 9, (1, size))), rng.random((1, size)) < 0.3
@@ -140,7 +140,7 @@ def test_seeds_may_fill_their_samples_unequally():
     masks = rng.random(values.shape) < np.array([0.01, 0.9, 0.3])[:, None, None]
 
     def quartile(values, mask):
-        empty = Store.of([keys_of(values)], masked=True).with_room(MOST_VALUES)
+        empty = Store.of([keys_of(values)], masked=True).with_capacity(MOST_VALUES)
         return percentiles_of([offer(empty, values, mask).keys], (25,))[0, 0]
 
     expected = [np.percentile(np.float64(own[mask]), 25) for own, mask in zip(values, masks, strict=True)]

@@ -95,7 +95,7 @@ class Episodes(Part):
         total = carry.total + Counter.of(sound.sum())
         return EpisodeCarry(episodes, total, jax.tree.map(jnp.zeros_like, carry.recent) | recent), {
             **{key: Stats(value, mask=sound, fields=FIELDS) for key, value in shown.items()},
-            **(self._tasks.measure(rollout.task_id, returns, sound) if self._shows_tasks(rollout) else {}),
+            **(self._tasks.measure(rollout, returns, sound) if self._shows_tasks(rollout) else {}),
             "_ended": Stats(returns, mask=ended),
             "_latest": Last((total, recent)),
         }

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from rollscope.core.callback import Host
 from rollscope.core.errors import InputError
 from rollscope.core.records import Record, Table
+from rollscope.core.signals import Rollout
 from rollscope.datasets.profile.report import TaskSummary, report_tasks
 from rollscope.reducers.moments import Moments, moments_by_group
 from rollscope.reducers.stats import Stats
@@ -28,7 +29,8 @@ class Tasks:
         passes = None if self._threshold is None else 1
         return [*self._profile([TaskSummary(0, 1, 0, 0, 0, 0, passes)]), _STRAYS]
 
-    def measure(self, task_id: jax.Array, returns: jax.Array, sound: jax.Array) -> dict[str, Moments | Stats]:
+    def measure(self, rollout: Rollout, returns: jax.Array, sound: jax.Array) -> dict[str, Moments | Stats]:
+        task_id = jnp.asarray(rollout.task_id)
         fits = task_id.shape[:2] == sound.shape and task_id.size == sound.size
         if not (fits and jnp.issubdtype(task_id.dtype, jnp.integer)):
             raise InputError(

@@ -75,15 +75,14 @@ class DimensionTable(Part):
         if sum(widths) < 2 or not self.keeps(self._key):
             return {}
         steps = min(time * envs, _MOST_VALUES // min(sum(widths), _MOST_DIMENSIONS))
-        room = _MOST_DIMENSIONS
-        names, rows, masks = [], [], []
+        names: list[str] = []
+        rows, masks = [], []
         for (name, array), width in zip(arrays.items(), widths, strict=True):
-            if kept := min(width, room):
+            if kept := min(width, _MOST_DIMENSIONS - len(names)):
                 names += [join(name, _index(array, column)) for column in range(kept)]
                 rows.append(_rows(array, steps)[:kept].astype(float))
                 if (valid := mask_of(rollout, self._field, array)) is not None:
                     masks.append(_rows(mask_for(name, array.shape, valid), steps)[:kept])
-                room -= kept
         notes = [f"These are the first {len(names)} of {sum(widths):,} dimensions."] * (
             sum(widths) > len(names)
         )

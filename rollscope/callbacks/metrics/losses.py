@@ -1,12 +1,11 @@
 """Loss terms, a gradient step's other metrics, and the learning rate."""
 
-import jax.numpy as jnp
-
 from rollscope.callbacks.part import Part
 from rollscope.core.callback import Signals
 from rollscope.core.signals.minibatch import any_valid
 from rollscope.reducers.reducer import Last
 from rollscope.reducers.stats import Stats
+from rollscope.reducers.tree import named_arrays
 
 
 class Losses(Part):
@@ -31,5 +30,5 @@ class LearningRate(Part):
     needs = ("minibatch.learning_rate",)
 
     def measure(self, signals: Signals) -> dict[str, Last]:
-        rate = jnp.ravel(signals.minibatch.learning_rate)[-1].astype(float)
-        return {"learning_rate": Last(rate)} if self.keeps("learning_rate") else {}
+        rates = named_arrays(signals.minibatch.learning_rate, "learning_rate").items()
+        return {key: Last(rate.ravel()[-1].astype(float)) for key, rate in rates if self.keeps(key)}

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx, struct
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
+from jaxtyping import Array, Float
 
 from rollscope.core.errors import InputError
 from rollscope.reducers.tree import Tree
@@ -26,11 +27,11 @@ class Activations(struct.PyTreeNode):
     """What a network's hidden layers pass on.
 
     Attributes:
-        hidden: `[batch, ..., units]` by layer, in the order of the forward pass.
+        hidden: By layer, in the order of the forward pass.
         last: The layers that feed an output head.
     """
 
-    hidden: OrderedDict[str, jax.Array]
+    hidden: OrderedDict[str, Float[Array, "*batch unit"]]
     last: tuple[str, ...] = struct.field(pytree_node=False)
 
 
@@ -46,12 +47,15 @@ def capture_activations(network: nnx.Module | linen.Module, *args: Tree, **kwarg
     """
     if not isinstance(network, nnx.Module | linen.Module):
         raise InputError(f"capture_activations needs an nnx or linen module, not {type(network).__name__}.")
-    recorded = _linen_calls if isinstance(network, linen.Module) else _nnx_calls
     paths: list[str] = []
     scanned: list[str] = []
 
     def forward() -> list[tuple[jax.Array, jax.Array]]:
-        calls = recorded(network, args, kwargs)
+        calls = (
+            _linen_calls(network, args, kwargs)
+            if isinstance(network, linen.Module)
+            else _nnx_calls(network, args, kwargs)
+        )
         paths[:] = [path for path, ends in calls if ends]
         scanned[:] = dict.fromkeys(path for path, ends in calls if not ends)
         return [ends for _, ends in calls if ends]
@@ -62,7 +66,7 @@ def capture_activations(network: nnx.Module | linen.Module, *args: Tree, **kwarg
     return Activations(OrderedDict(zip(inputs, jaxpr_as_fun(pruned)(), strict=True)), last)
 
 
-def _linen_calls(network: Any, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> list[Call]:
+def _linen_calls(network: linen.Module, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> list[Call]:
     if network.scope:
         network, variables = network.unbind()
         args = (variables, *args)
@@ -75,7 +79,10 @@ def _linen_calls(network: Any, args: tuple[Tree, ...], kwargs: dict[str, Tree]) 
     trace = get_opaque_trace_state()
 
     def record(
-        method: Callable[..., Tree], args: tuple[Tree, ...], kwargs: dict[str, Tree], context: Any
+        method: Callable[..., Tree],
+        args: tuple[Tree, ...],
+        kwargs: dict[str, Tree],
+        context: linen.module.InterceptorContext,
     ) -> Tree:
         module, first = context.module, len(calls)
         given = method(*args, **kwargs)
@@ -92,7 +99,7 @@ def _linen_calls(network: Any, args: tuple[Tree, ...], kwargs: dict[str, Tree]) 
     return calls
 
 
-def _nnx_calls(network: Any, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> list[Call]:
+def _nnx_calls(network: nnx.Module, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> list[Call]:
     copy: Any = nnx.clone(network)
     calls: list[Call] = []
     trace = get_opaque_trace_state()

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jaxtyping import Array, Float, PyTree, ScalarLike, Shaped
 
 from rollscope.core.errors import InputError
 from rollscope.reducers.kernels import mean_of
@@ -29,20 +30,20 @@ class Minibatch(struct.PyTreeNode):
         old_value: The rollout's value of each sample, from which a clipped value loss can be replayed.
     """
 
-    losses: Tree = None
-    log_ratio: Tree = None
-    clip_range: Tree = None
-    entropy: Tree = None
-    value: Tree = None
-    value_target: Tree = None
-    valid: Tree = None
-    grads: Tree = None
-    updates: Tree = None
-    learning_rate: Tree = None
-    advantage: Tree = None
-    metrics: Tree = None
-    log_prob: Tree = None
-    old_value: Tree = None
+    losses: PyTree[ScalarLike] = None
+    log_ratio: PyTree[Float[Array, "*sample"]] = None
+    clip_range: PyTree[ScalarLike] = None
+    entropy: PyTree[Float[Array, "*sample"]] = None
+    value: PyTree[Float[Array, "*sample"]] = None
+    value_target: PyTree[Float[Array, "*sample"]] = None
+    valid: PyTree[Shaped[Array, "*sample"]] = None
+    grads: PyTree[Array] = None
+    updates: PyTree[Array] = None
+    learning_rate: PyTree[ScalarLike] = None
+    advantage: PyTree[Float[Array, "*sample"]] = None
+    metrics: PyTree[Array] = None
+    log_prob: PyTree[Float[Array, "*sample"]] = None
+    old_value: PyTree[Float[Array, "*sample"]] = None
 
 
 def any_valid(minibatch: Minibatch) -> Tree:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx, serialization, struct
+from jaxtyping import Array, Bool, Float
 
 from rollscope.core.errors import InputError
 from rollscope.reducers.norms import norm, norms_of, values_at
@@ -71,17 +72,15 @@ class Gradients(struct.PyTreeNode):
     """The norm of each parameter array's gradient and update, over some gradient steps.
 
     Attributes:
-        grad: `[array, step]`.
-        update: `[array, step]`.
-        fresh: `[step]`: the steps that count.
-        coordinates: `[coordinate, step]`: a few values of the gradient, and then those of the update.
+        fresh: The steps that count.
+        coordinates: A few values of the gradient, and then those of the update.
     """
 
     names: tuple[str, ...] = struct.field(pytree_node=False)
-    grad: jax.Array
-    update: jax.Array | None
-    fresh: jax.Array | None = None
-    coordinates: jax.Array | None = None
+    grad: Float[Array, "array step"]
+    update: Float[Array, "array step"] | None
+    fresh: Bool[Array, " step"] | None = None
+    coordinates: Float[Array, "coordinate step"] | None = None
 
     @classmethod
     def of_step(cls, grads: Tree, updates: Tree = None) -> Self | None:

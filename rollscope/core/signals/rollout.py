@@ -1,18 +1,26 @@
 """A batch of experience, and where its episodes end."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jaxtyping import Array, Bool, Int, PyTree, Real, Shaped
 
 from rollscope.core.errors import InputError
 from rollscope.core.signals.transition import fields_of
 from rollscope.reducers.tree import Tree, named_arrays
 
+Flags: TypeAlias = Bool[Array, "time env agent"]
+
 WHOLE_ENV = "__all__"
 """Among per-agent flags, the one that speaks for the env."""
+
+_EPISODE_FIELDS = (
+    *("reward", "terminated", "truncated", "valid"),
+    *("task_id", "abandoned", "episode_return", "is_success"),
+)
 
 
 class Rollout(struct.PyTreeNode):
@@ -23,7 +31,7 @@ class Rollout(struct.PyTreeNode):
         terminated: The episode ended on this step. By agent, it ends when all are done, or with `__all__`.
         truncated: A time limit ended it. When both flags are set, it counts as terminated.
         valid: False on a dummy step or for a dead agent: nothing there is counted.
-        abandoned: `[time, env]`: the open episode was lost here, say with its worker, and is never counted.
+        abandoned: The open episode was lost here, say with its worker, and is never counted.
         obs: What the policy saw before it acted.
         value: The critic's prediction.
         value_target: What the critic is trained towards.
@@ -31,25 +39,25 @@ class Rollout(struct.PyTreeNode):
         task_id: An integer from 0, such as a level or a goal.
         episode_return: The env's own score, where a wrapper changes `reward`. It is read where an episode
             ends. A NaN on a terminated step says that the env's own episode goes on, as after a lost life.
-        is_success: `[time, env]`: whether an episode succeeded, read where it ends. NaN if that is unknown.
+        is_success: Whether an episode succeeded, read where it ends. NaN if that is unknown.
     """
 
-    reward: Tree
-    terminated: Tree
-    truncated: Tree = None
-    valid: Tree = None
-    obs: Tree = None
-    action: Tree = None
-    log_prob: Tree = None
-    value: Tree = None
-    value_target: Tree = None
-    advantage: Tree = None
-    env_metrics: Tree = None
-    net_metrics: Tree = None
-    task_id: Tree = None
-    abandoned: Tree = None
-    episode_return: Tree = None
-    is_success: Tree = None
+    reward: PyTree[Real[Array, "time env ..."]]
+    terminated: PyTree[Shaped[Array, "time env *agent"]]
+    truncated: PyTree[Shaped[Array, "time env *agent"]] = None
+    valid: PyTree[Shaped[Array, "time env *agent"]] = None
+    obs: PyTree[Shaped[Array, "time env ..."]] = None
+    action: PyTree[Shaped[Array, "time env ..."]] = None
+    log_prob: PyTree[Real[Array, "time env *agent"]] = None
+    value: PyTree[Real[Array, "time env *agent"]] = None
+    value_target: PyTree[Real[Array, "time env *agent"]] = None
+    advantage: PyTree[Real[Array, "time env *agent"]] = None
+    env_metrics: PyTree[Shaped[Array, "time env ..."]] = None
+    net_metrics: PyTree[Shaped[Array, "time env ..."]] = None
+    task_id: Int[Array, "time env"] | None = None
+    abandoned: Shaped[Array, "time env"] | None = None
+    episode_return: PyTree[Real[Array, "time env *agent"]] = None
+    is_success: Shaped[Array, "time env"] | None = None
 
     @classmethod
     def of(cls, transition: object, *, agents: int | Sequence[str] | None = None, **fields: Tree) -> Self:
@@ -74,16 +82,7 @@ def time_and_envs(rollout: Rollout) -> tuple[int, int]:
     """Give the rollout's leading shape, which the fields that define episodes must share."""
     shapes = {
         name: array.shape
-        for field in (
-            "reward",
-            "terminated",
-            "truncated",
-            "valid",
-            "task_id",
-            "abandoned",
-            "episode_return",
-            "is_success",
-        )
+        for field in _EPISODE_FIELDS
         for name, array in named_arrays(getattr(rollout, field), field).items()
     }
     leading = {shape[:2] for shape in shapes.values()}
@@ -94,8 +93,8 @@ def time_and_envs(rollout: Rollout) -> tuple[int, int]:
     return shape[0], shape[1]
 
 
-def by_agent(flags: Tree) -> jax.Array:
-    """Shape flags as `[time, env, agent]` booleans, with one agent where they speak for the env."""
+def by_agent(flags: Tree) -> Flags:
+    """Stack the agents' flags, with one agent where they speak for the env."""
     leaves = named_arrays(flags)
     chosen = [leaves[WHOLE_ENV]] if WHOLE_ENV in leaves else leaves.values()
     return jnp.concatenate([leaf.astype(bool).reshape(*leaf.shape[:2], -1) for leaf in chosen], axis=-1)
@@ -109,8 +108,8 @@ def mask_of(rollout: Rollout, field: str, leaf: jax.Array) -> Tree:
     return jax.tree.map(lambda part: part.astype(bool).any(axis=tuple(range(2, part.ndim))), rollout.valid)
 
 
-def agent_flags(rollout: Rollout) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Mark where each agent is done, truncated and valid, as `[time, env, agent]` arrays."""
+def agent_flags(rollout: Rollout) -> tuple[Flags, Flags, Flags]:
+    """Mark where each agent is done, truncated and valid."""
     terminated = by_agent(rollout.terminated)
     truncated = jnp.zeros_like(terminated) if rollout.truncated is None else by_agent(rollout.truncated)
     if 1 not in (agents := {terminated.shape[-1], truncated.shape[-1]}) and len(agents) > 1:
