@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 import warnings
-from concurrent.futures import wait
 from pathlib import Path
 
 import torch
@@ -54,13 +53,13 @@ def everything():
 
 
 def cleanrl(is_watched):
-    """Turn the script into a generator, which gives the monitor's relay after each iteration."""
+    """Turn the script into a generator, which gives its scope after each iteration."""
     source = (Path(os.environ["ROLLSCOPE_CLEANRL"]) / "cleanrl" / "ppo.py").read_text("utf-8")
     for line, added in ADDED.items() if is_watched else ():
         source = source.replace(line, added + line)
     source = source.replace('if __name__ == "__main__":', "def iterations():")
     source = source.replace("import tyro", "").replace("tyro.cli(Args)", "Args()")
-    source = re.sub(r'print\("SPS:.*', "yield scope._relay" if is_watched else "yield", source)
+    source = re.sub(r'print\("SPS:.*', "yield scope" if is_watched else "yield", source)
     names = {"__file__": "ppo.py", "everything": everything, "OPEN": OPEN}
     exec(source, names)
     return names["iterations"]()
@@ -70,25 +69,25 @@ def rsl_rl(is_watched):
     """Use the sizes of Isaac Lab's flat locomotion tasks, with an env that costs almost nothing."""
     from benchmarks.rsl_rl_task import make_runner
 
-    runner, relay = make_runner(4096, 12, 1000, (128, 128, 128), counts=False), None
+    runner, scope = make_runner(4096, 12, 1000, (128, 128, 128), counts=False), None
     if is_watched:
         from rollscope.integrations.rsl_rl.hooks import watching
         from rollscope.integrations.shared.coverage import RSL_RL
-        from rollscope.integrations.torch.relay import BackgroundRelay
+        from rollscope.integrations.shared.relay import Relay
 
-        relay = BackgroundRelay(*everything(), RSL_RL)
-        OPEN.enter_context(watching(runner, relay, 1500))
+        scope = OPEN.enter_context(watching(runner, Relay(*everything(), RSL_RL), 1500))
     while True:
         runner.learn(1)
-        yield relay
+        yield scope
 
 
 def timed(loop, iterations):
     """Give the wall and CPU seconds of some iterations, until the monitor's thread has done its part."""
     wall, cpu = time.perf_counter(), time.process_time()
     for _ in range(iterations):
-        relay = next(loop)
-    wait(relay._waiting if relay else ())
+        scope = next(loop)
+    for _ in range(2 if scope else 0):  # the second call waits for the batch that the first starts
+        scope._worker.start_batch()
     return time.perf_counter() - wall, time.process_time() - cpu
 
 
@@ -131,4 +130,4 @@ if __name__ == "__main__":
         row("Loop", "Milliseconds an iteration", "Watched ÷ unwatched", "More seconds to the first's end")
         names = sys.argv[1:] or ["cleanrl"] * ("ROLLSCOPE_CLEANRL" in os.environ) + ["rsl_rl"]
         for name in names:
-            measure(name, *((30, 4) if name == "cleanrl" else (10, 1)))
+            measure(name, *((12, 16) if name == "cleanrl" else (10, 1)))

@@ -63,7 +63,7 @@ def assert_notice_is_true(coverage, memory):
     for flag, patterns in KEYS.items():
         present = [bool(matching(memory.keys, pattern)) for pattern in patterns]
         found[flag.name] = "yes" if all(present) else "part" if any(present) else "no"
-        promised[flag.name] = "no" if flag in coverage.lacks else "part" if flag in coverage.parts else "yes"
+        promised[flag.name] = "no" if flag in coverage.lacks else "part" if flag in coverage.partly else "yes"
     assert found == promised
 
 

@@ -14,8 +14,8 @@ from tests.integrations.support import ROOT
 COLUMNS = {
     "nnx-ppo": coverage.NNX_PPO,
     "brax": coverage.BRAX,
-    "SB3": coverage.SB3_ON_POLICY,
-    "SBX": coverage.SBX_ON_POLICY,
+    "SB3": coverage.SB3,
+    "SBX": coverage.SBX,
     "SB3, SBX off-policy": coverage.OFF_POLICY,
     "RSL-RL": coverage.RSL_RL,
     "RLlib": coverage.RLLIB,
@@ -28,15 +28,17 @@ def test_the_table_in_the_docs_says_what_the_notice_says(column):
     lines = re.search(r"^\| Flag \|.*\n(\|.*\n)+", text, re.MULTILINE)[0].strip().splitlines()
     header, _, *rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines)
     coverage = COLUMNS[column]
-    assert {row[0]: row[header.index(column)] for row in rows} == {
-        flag.name: "no" if flag in coverage.lacks else coverage.parts.get(flag, "yes") for flag in ALL
+    cells = {row[0]: row[header.index(column)] for row in rows}
+    assert {flag: cell if cell in ("yes", "no") else "part" for flag, cell in cells.items()} == {
+        flag.name: "no" if flag in coverage.lacks else "part" if flag in coverage.partly else "yes"
+        for flag in ALL
     }
 
 
 @pytest.mark.filterwarnings("error")
 def test_only_flags_that_were_asked_for_are_announced():
     coverage.NNX_PPO.announce(BASIC)
-    with pytest.warns(UserWarning, match=r"^RLlib gives only part of LOSSES \(the last minibatch\)\.$"):
+    with pytest.warns(UserWarning, match=r"^RLlib gives only part of LOSSES\. See the table"):
         coverage.RLLIB.announce(BASIC)
     with pytest.raises(InputError, match="RLlib cannot give ROLLOUT_OBS"):
         coverage.RLLIB.announce(BASIC | Level.ROLLOUT_OBS)

@@ -102,7 +102,7 @@ def run():
         EvalConfig(every_steps=3 * STEPS, n_envs=2, max_episode_length=8),
         VideoConfig(enabled=True, episode_length=3),
     )
-    with pytest.warns(UserWarning, match=r"nnx-ppo gives only part of ACTOR_EXTRA \(log-likelihood") as notes:
+    with pytest.warns(UserWarning, match=r"nnx-ppo gives only part of ACTOR_EXTRA, LAYERS") as notes:
         train = watch(train_ppo, [memory], MetricsCallback(ALL, percentiles=[50], histograms=True))
     assert [note.filename for note in notes] == [__file__]
     result = train(
@@ -135,7 +135,8 @@ def test_its_values_keep_their_keys_unless_the_meaning_differs(run):
     for key in ("losses/actor/mean", "grad_norm/std", "rollout_batch/obs/mean", "losses/critic_R^2/mean"):
         assert last[key] == theirs[key]
     assert last["losses/normalized_advantages/std"] == theirs["losses/advantages/std"]
-    assert not {"losses/advantages/std", "total_steps"} & run.memory.keys
+    assert last["losses/advantages/std"] != theirs["losses/advantages/std"]
+    assert "total_steps" not in run.memory.keys
 
 
 def test_evaluations_and_videos_arrive_at_their_steps(run):
@@ -198,6 +199,17 @@ def test_an_alarm_names_the_reward_and_stops_training():
     result = train(Countdown(broken_step=2), make_networks(), NO_EVAL)
     assert "reward of env 0" in memory.alarms[0].message
     assert (result.total_iterations, NO_EVAL.ppo.total_steps) == (1, UPDATES * STEPS)
+
+
+@pytest.mark.heavy
+def test_the_stages_are_those_of_nnx_ppos_own_arrays():
+    memory, ppo = Memory(), PPOConfig(16, 20, 4 * 320, n_epochs=3, n_minibatches=2, learning_rate=0.03)
+    watch(train_ppo, [memory], "health")(Countdown(), make_networks(), TrainConfig(ppo, NO_EVAL.eval))
+    stages = {each.stage: each for record in memory.records for each in record.stages}
+    assert stages.pop("optimiser").detail == "the library does not show what it needs"
+    assert [each for each in stages.values() if each.status != "matches"] == []
+    assert "γ = 0.99, λ = 0.95" in stages["advantages"].detail
+    assert memory.alarms == []
 
 
 class Unrewarded(Countdown):

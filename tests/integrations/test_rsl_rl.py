@@ -51,12 +51,11 @@ def test_the_notice_is_true_and_the_reward_terms_are_logged(run):
     assert (run.memory.info.config["env"], run.memory.info.config["num_envs"]) == ("Balance", 32)
 
 
-def test_no_alarm_fires_and_no_stage_departs(run):
+def test_no_alarm_fires_and_every_stage_matches(run):
     assert run.memory.alarms == []
     stages = {each.stage: each for record in run.memory.records for each in record.stages}
-    assert [each for each in stages.values() if each.status == "departs"] == []
+    assert [each.status for each in stages.values()] == ["matches"] * 9
     assert "γ = 0.99, λ = 0.95" in stages["advantages"].detail
-    assert {stages[name].status for name in ("ratio", "optimiser")} == {"matches"}
 
 
 def test_training_and_the_runner_are_as_without_rollscope(run):

@@ -23,7 +23,7 @@ from rollscope import ALL, MetricsCallback
 from rollscope.callbacks import HealthConfig
 from rollscope.core.errors import InputError
 from rollscope.integrations.sb3 import watch
-from rollscope.integrations.shared.coverage import OFF_POLICY, SB3_ON_POLICY, SBX_ON_POLICY
+from rollscope.integrations.shared.coverage import OFF_POLICY, SB3, SBX
 from tests.integrations.support import Memory, assert_example_runs, assert_notice_is_true
 
 pytestmark = [
@@ -103,7 +103,7 @@ def test_episodes_are_the_librarys_own(run):
 
 
 def test_the_notice_is_true(run):
-    assert_notice_is_true(SB3_ON_POLICY if run.library is sb3 else SBX_ON_POLICY, run.memory)
+    assert_notice_is_true(SB3 if run.library is sb3 else SBX, run.memory)
 
 
 def test_rewards_are_neither_normalised_nor_bootstrapped(run):
@@ -117,7 +117,8 @@ def test_the_last_update_is_reported_though_the_library_never_dumps_it(run):
     last, theirs = run.memory.records[-1], run.model.logger.name_to_value
     assert (last.step, run.memory.closed) == (3 * STEPS, True)
     assert last.scalars["losses/actor/mean"] == theirs["train/policy_gradient_loss"]
-    assert last.scalars["policy/approx_kl/mean"] == theirs["train/approx_kl"]
+    kl = "train/approx_kl" if run.library is sb3 else "policy/approx_kl/mean"
+    assert last.scalars[kl] == theirs["train/approx_kl"]
     assert last.scalars["policy/entropy/mean"] == -theirs["train/entropy_loss"]
     explained = theirs["train/explained_variance"]
     assert last.scalars["critic/explained_variance"] == pytest.approx(explained, abs=1e-4)
@@ -207,15 +208,29 @@ class BufferWithoutEnds(RolloutBuffer):
 def test_a_buffer_that_ignores_episode_ends_is_named_and_a_sound_one_gives_its_discounts():
     sound, broken = Memory(), Memory()
     for memory, buffer in [(sound, RolloutBuffer), (broken, BufferWithoutEnds)]:
-        settings = {"n_steps": 128, "n_epochs": 1, "gamma": 0.9, "gae_lambda": 0.8, **small()}
+        settings = {
+            "n_steps": 128,
+            "n_epochs": 4,
+            "learning_rate": 0.02,
+            "gamma": 0.9,
+            "gae_lambda": 0.8,
+            **small(),
+        }
         model = sb3.PPO("MlpPolicy", "CartPole-v1", rollout_buffer_class=buffer, **settings)
         watch(model.learn, [memory], "health")(4 * 128)
     assert not sound.alarms
     stages = {each.stage: each for record in sound.records for each in record.stages}
     assert stages["advantages"].detail.startswith("GAE, γ = 0.9, λ = 0.8")
-    assert stages["optimiser"].status == "matches"
+    assert [each.status for each in stages.values()] == ["matches"] * 9
     assert [alarm.name for alarm in broken.alarms] == ["advantage_mismatch"]
     assert "ignore the ends of terminated episodes" in broken.alarms[0].message
+
+
+def test_a_loss_that_takes_the_maximum_is_named(monkeypatch):
+    monkeypatch.setattr(sb3.ppo.ppo, "th", SimpleNamespace(**vars(torch) | {"min": torch.max}))
+    memory, settings = Memory(), {"n_steps": 128, "n_epochs": 4, "learning_rate": 0.02, **small()}
+    watch(sb3.PPO("MlpPolicy", "CartPole-v1", **settings).learn, [memory], "health")(2 * 128)
+    assert memory.alarms[0].name == "actor_loss_mismatch"
 
 
 def test_an_alarm_stops_training():

@@ -211,7 +211,7 @@ def test_the_loss_scale_of_float16_is_not_taken_for_a_gradient():
     model, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu", init_scale=1024)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     network = Network(model, [optimizer], ALL)
-    network.before_learning()
+    network.activations.start()
     with torch.autocast("cpu", torch.float16):
         loss = model(torch.ones(2, 3)).float().mean()
     scaler.scale(loss).backward()
@@ -253,7 +253,7 @@ class Recurrent(nn.Module):
 def test_activations_are_what_the_next_layer_takes_in_and_the_model_can_still_be_saved():
     model = Recurrent()
     network = Network(model, [torch.optim.SGD(model.parameters(), 0.1)], ALL)
-    network.before_learning()
+    network.activations.start()
     pickle.dumps(copy.deepcopy(model))
     model(torch.randn(20, 1, 6, 6))
     found = network.take()["activations"]

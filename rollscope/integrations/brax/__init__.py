@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import jax
 
@@ -16,10 +16,19 @@ from rollscope.core.logger import Logger
 from rollscope.core.records import Record
 from rollscope.core.settings import env_settings
 from rollscope.core.signals.parameters import named_parameters
-from rollscope.integrations.brax.env import READS_ROLLOUTS, ObservedEnv, Schedule, observing_unrolls
-from rollscope.integrations.shared.calls import Arguments, Result, check_parameters, resolved
+from rollscope.integrations.brax.env import READS_ROLLOUTS, ObservedEnv, Schedule, generate_unroll
+from rollscope.integrations.shared.calls import (
+    Arguments,
+    Result,
+    StopTraining,
+    Variables,
+    check_parameters,
+    resolved,
+    wrapped,
+)
 from rollscope.integrations.shared.coverage import BRAX
 from rollscope.integrations.shared.relay import READS_PARAMS, Metrics, Relay
+from rollscope.reducers.tree import Tree
 
 __all__ = ["watch"]
 
@@ -49,6 +58,7 @@ def watch(
         metrics: A `Level`, text such as `"losses,weights"`, or a `MetricsCallback`.
     """
     wrap_for_training = require("brax.envs.wrappers.training", extra="brax").wrap
+    acting = require("brax.training.acting", extra="brax")
     check_parameters(train, ("environment", "policy_params_fn", "num_minibatches"), "brax's ppo.train")
     relay = Relay(loggers, metrics, BRAX)
 
@@ -58,19 +68,20 @@ def watch(
         schedule = Schedule.of(given, relay.metrics.report_every)
         if relay.metrics.report_every == "auto" and relay.wants(READS_ROLLOUTS):
             warn_of_fixed_interval(schedule.report_every)
+        hooks = _Hooks(relay, given)
         running = relay.running(
             _settings_of(given),
             total_steps=schedule.total_steps,
-            callbacks=[_LengthsInEnvSteps(schedule.action_repeat), _OneLoop()],
+            callbacks=[hooks],
             axis_name=schedule.axis_name,
         )
-        with running, observing_unrolls(), closing(_Hooks(relay, given)) as hooks:
+        with running, wrapped(acting, generate_unroll=generate_unroll), closing(hooks):
             changed = {"progress_fn": hooks.on_progress, "policy_params_fn": hooks.on_params}
             if relay.wants(READS_ROLLOUTS):
                 changed |= _with_observed_env(given, wrap_for_training, relay, schedule)
             try:
                 return function(**given | changed)
-            except _Stop:
+            except StopTraining:
                 return cast(Result, hooks.result)
             except AttributeError as error:
                 if "device_put_replicated" not in str(error):
@@ -82,7 +93,7 @@ def watch(
     return watched
 
 
-def _settings_of(given: Mapping[str, Any]) -> dict[str, object]:
+def _settings_of(given: Variables) -> dict[str, object]:
     """Return the arguments that shape the run, with the envs by their settings."""
     settings = {key: value for key, value in given.items() if key not in _NO_SETTINGS and value is not None}
     if "restore_params" in settings:
@@ -93,15 +104,15 @@ def _settings_of(given: Mapping[str, Any]) -> dict[str, object]:
 
 
 def _with_observed_env(
-    given: Mapping[str, Any], default_wrap: Callable[..., Any], relay: Relay, schedule: Schedule
-) -> dict[str, Any]:
+    given: Variables, default_wrap: Callable[..., Tree], relay: Relay, schedule: Schedule
+) -> dict[str, Tree]:
     """Give the arguments that put an `ObservedEnv` around the training env, and not that of evaluation."""
     env, wrap = given["environment"], given["wrap_env_fn"] or default_wrap
     if not given["wrap_env"]:
         return {"environment": ObservedEnv(env, relay, schedule), "eval_env": given["eval_env"] or env}
     observed: list[ObservedEnv] = []
 
-    def wrap_and_observe(env: Any, **options: Any) -> Any:
+    def wrap_and_observe(env: Tree, **options: Tree) -> Tree:
         if observed:  # brax wraps the training env first
             return wrap(env, **options)
         observed.append(ObservedEnv(wrap(env, **options), relay, schedule))
@@ -110,26 +121,22 @@ def _with_observed_env(
     return {"wrap_env_fn": wrap_and_observe}
 
 
-class _Stop(Exception):
-    """Leaves brax's loop, which has no other way out."""
-
-
-class _Hooks:
+class _Hooks(Callback):
     """After each stretch of training, brax calls `on_params`, evaluates, and calls `on_progress`."""
 
-    def __init__(self, relay: Relay, given: Mapping[str, Any]) -> None:
+    def __init__(self, relay: Relay, given: Variables) -> None:
         self._relay, self._given = relay, given
         self._evaluating = ExitStack()
-        self._weights: dict[str, Any] | None = None
+        self._weights: dict[str, Tree] | None = None
         self._step, self._evaluated = 0, False
-        self.result: tuple[Any, ...] = ()
+        self.result: tuple[Tree, ...] = ()
 
     def close(self) -> None:
         self._evaluating.close()
         if self._weights is not None:  # `on_progress` is never called with `num_evals=0`
             self._update({})
 
-    def on_params(self, step: int, make_policy: Any, params: tuple[Any, ...]) -> None:
+    def on_params(self, step: int, make_policy: Tree, params: tuple[Tree, ...]) -> None:
         self.result = (make_policy, params)
         if step:
             self._evaluating.enter_context(self._relay.reporter.paused())
@@ -137,7 +144,7 @@ class _Hooks:
             self._step, self._weights = step, {"actor": actor, "critic": critic}
         self._given["policy_params_fn"](step, make_policy, params)
 
-    def on_progress(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def on_progress(self, step: int, metrics: Variables) -> None:
         # `log_training_metrics` adds calls from inside the compiled loop, on another clock.
         if any(key.startswith("episode/") for key in metrics):
             self._given["progress_fn"](step, metrics)
@@ -156,48 +163,28 @@ class _Hooks:
         relay.log(evaluation, step)
         if relay.reporter.stop_reason and jax.process_count() == 1:  # other hosts would wait for ever
             self.result += (metrics,)
-            raise _Stop
+            raise StopTraining
+
+    def on_report(self, record: Record, reporter: Host) -> None:
+        if self._weights is not None:  # weights alone show no stage, so those of the rollouts stand
+            record.stages.clear()
+            record.checks.clear()
+        # The monitor sees one step for each action, and brax counts each repeat of it.
+        repeat = self._given["action_repeat"]
+        for key in record.scalars:
+            if key.startswith("episode/length/"):
+                record.scalars[key] *= repeat
+        if histogram := record.histograms.get("episode/length"):
+            edges = tuple(edge * repeat for edge in histogram.edges)
+            record.histograms["episode/length"] = replace(histogram, edges=edges)
 
     def _update(self, losses: Mapping[str, float]) -> None:
         relay, cost = self._relay, self._given["entropy_cost"]
-        weights, self._weights = self._weights, None
         bonus = losses.get("losses/regularization/mean")
         entropy = {"policy/entropy/mean": -bonus / cost} if cost and bonus is not None else {}
-        params = weights if relay.wants(READS_PARAMS) else None
-        relay.update(self._step, {Level.LOSSES: losses, Level.ACTOR_EXTRA: entropy}, params=params)
-        relay.report()  # `report_every` counts updates, of which this covers many
-
-
-class _LengthsInEnvSteps(Callback):
-    """The monitor sees one step for each action, and brax counts each repeat of it."""
-
-    def __init__(self, action_repeat: int) -> None:
-        self._repeat = action_repeat
-
-    def on_report(self, record: Record, reporter: Host) -> None:
-        for key in record.scalars:
-            if key.startswith("episode/length/"):
-                record.scalars[key] *= self._repeat
-        if histogram := record.histograms.get("episode/length"):
-            edges = tuple(edge * self._repeat for edge in histogram.edges)
-            record.histograms["episode/length"] = replace(histogram, edges=edges)
-
-
-class _OneLoop(Callback):
-    """Rollouts and weights are observed in two states, and each takes the other's signals for missing."""
-
-    _GIVEN = ("params", "rollout", "rollout.action", "rollout.obs")
-
-    def __init__(self) -> None:
-        self._judged: set[str] = set()
-
-    def on_report(self, record: Record, reporter: Host) -> None:
-        self._judged |= {each.stage for each in record.stages if each.status != "not judged"}
-        record.stages[:] = [
-            each for each in record.stages if each.status != "not judged" or each.stage not in self._judged
-        ]
-        record.checks[:] = [
-            replace(check, detail=", ".join(missing)) if check.status == "not run" else check
-            for check in record.checks
-            if (missing := [path for path in check.detail.split(", ") if path not in self._GIVEN])
-        ]
+        params = self._weights if relay.wants(READS_PARAMS) else None
+        try:
+            relay.update(self._step, {Level.LOSSES: losses, Level.ACTOR_EXTRA: entropy}, params=params)
+            relay.report()  # `report_every` counts updates, of which this covers many
+        finally:
+            self._weights = None

@@ -1,11 +1,11 @@
 """Runs a monitor inside brax's compiled loop, by riding in the state of the training env."""
 
+import functools
 import math
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +15,28 @@ from jax import lax
 from jax.experimental import io_callback
 
 from rollscope.core.callback import Interval
+from rollscope.core.errors import InputError
 from rollscope.core.host.pace import interval_for
 from rollscope.core.levels import Level
 from rollscope.core.signals.rollout import Rollout, time_and_envs
 from rollscope.core.traced.state import Carry, MonitorState
+from rollscope.integrations.shared.calls import Variables
 from rollscope.integrations.shared.relay import Relay
 from rollscope.reducers.counter import Counter
 from rollscope.reducers.tree import Tree
 
 if TYPE_CHECKING:
     from brax.envs import Env, State
+    from brax.training.types import Transition
 
-READS_ROLLOUTS = Level.EPISODES | Level.ROLLOUT_STATS | Level.ROLLOUT_OBS | Level.ENV_METRICS | Level.HEALTH
-_INFO_KEY = "rollscope"
+_READERS = {
+    "obs": Level.ROLLOUT_OBS | Level.HEALTH,
+    "action": Level.ROLLOUT_STATS | Level.HEALTH,
+    "log_prob": Level.ACTOR_EXTRA | Level.HEALTH,
+    "env_metrics": Level.ENV_METRICS | Level.EPISODES,
+}
+READS_ROLLOUTS = functools.reduce(operator.or_, _READERS.values())
+_KEY = "rollscope"
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class Schedule:
     axis_name: str | None
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], report_every: Interval) -> Self:
+    def of(cls, given: Variables, report_every: Interval) -> Self:
         """Read the schedule from the arguments of `ppo.train`."""
         actions = given["batch_size"] * given["num_minibatches"] * given["unroll_length"]
         steps = actions * given["action_repeat"]
@@ -71,7 +80,7 @@ class Schedule:
 
 
 class _Passenger(struct.PyTreeNode):
-    """What rides in the env's `info`.
+    """What rides in the env's `info` between unrolls.
 
     Attributes:
         rollout: The present update's steps, of which the first `time` are filled in.
@@ -90,14 +99,15 @@ class ObservedEnv:
     def __init__(self, env: "Env", relay: Relay, schedule: Schedule) -> None:
         self._env, self._relay, self._schedule = env, relay, schedule
         self._before_reset: Carry | None = None
-        self.is_unrolled = False
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._env, name)
 
     def reset(self, rng: jax.Array) -> "State":
         state = self._env.reset(rng)
-        example = self._transition(state.obs, jnp.zeros((len(state.done), self._env.action_size)), state)
+        flags, action = state.done > 0, jnp.zeros((len(state.done), self._env.action_size))
+        fields = {"obs": state.obs, "action": action, "log_prob": action[:, 0], "env_metrics": state.metrics}
+        example = self._rollout(state.reward, flags, flags, **fields)
         length = self._schedule.rollout_length
         rollout = jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), example)
         metrics = self._relay.monitor.init(rollout=rollout).for_forced_drains()
@@ -105,47 +115,40 @@ class ObservedEnv:
             metrics = metrics.replace(
                 carry=io_callback(self._restore, metrics.carry, metrics.carry)
             ).after_reset()
-        passenger = _Passenger(rollout, jnp.int32(0), jnp.int32(0), metrics)
-        return state.replace(info={**state.info, _INFO_KEY: passenger})
+        return _with_info(state, _Passenger(rollout, jnp.int32(0), jnp.int32(0), metrics))
 
     def step(self, state: "State", action: jax.Array) -> "State":
-        if not self.is_unrolled:
-            warnings.warn(
-                "This brax does not step through acting.generate_unroll, so no rollout is logged.",
-                stacklevel=1,
-            )
-        info = dict(state.info)
-        passenger = info.pop(_INFO_KEY)  # the inner wrappers expect one row for each env
-        after = self._env.step(state.replace(info=info), action)
+        """Show the env's metrics in `info`, from where an unroll collects them."""
+        if isinstance(state.info[_KEY], _Passenger):
+            raise InputError("This brax does not step through acting.generate_unroll, which `watch` needs.")
+        state = self._env.step(state, action)
+        return _with_info(state, state.metrics)
+
+    def after_unroll(self, passenger: _Passenger, steps: "Transition") -> _Passenger:
+        """Keep an unroll's steps, and observe the update after its last. No env step pays for a `cond`."""
+        extras = steps.extras["state_extras"]
+        truncated, log_prob = extras["truncation"] > 0, steps.extras["policy_extras"]["log_prob"]
+        fields = {"obs": steps.observation, "action": steps.action, "env_metrics": extras.pop(_KEY)}
+        new = self._rollout(
+            steps.reward, (steps.discount < 1) & ~truncated, truncated, log_prob=log_prob, **fields
+        )
         rollout = jax.tree.map(
-            lambda steps, new: steps.at[passenger.time].set(new.astype(steps.dtype)),
+            lambda kept, new: lax.dynamic_update_slice_in_dim(
+                kept, new.astype(kept.dtype), passenger.time, 0
+            ),
             passenger.rollout,
-            self._transition(state.obs, action, after),
+            new,
         )
-        passenger = passenger.replace(
-            rollout=rollout, time=(passenger.time + 1) % self._schedule.rollout_length
-        )
-        return after.replace(info={**after.info, _INFO_KEY: passenger})
+        time = (passenger.time + len(steps.reward)) % self._schedule.rollout_length
+        operands = (rollout, passenger.update, passenger.metrics)
+        update, metrics = lax.cond(time == 0, self._end_update, lambda _, *same: same, *operands)
+        return _Passenger(rollout, time, update, metrics)
 
-    def after_unroll(self, state: "State") -> "State":
-        """Observe the update, if this was its last unroll. A `cond` at each step would make a GPU wait."""
-        passenger = state.info[_INFO_KEY]
-        operands = (passenger.rollout, passenger.update, passenger.metrics)
-        update, metrics = lax.cond(passenger.time == 0, self._end_update, lambda _, *same: same, *operands)
-        return state.replace(
-            info={**state.info, _INFO_KEY: passenger.replace(update=update, metrics=metrics)}
-        )
-
-    def _transition(self, obs: Tree, action: jax.Array, after: "State") -> Rollout:
-        wants, truncated = self._relay.wants, after.info["truncation"] > 0
-        return Rollout(
-            reward=after.reward,
-            terminated=(after.done > 0) & ~truncated,
-            truncated=truncated,
-            obs=obs if wants(Level.ROLLOUT_OBS | Level.HEALTH) else None,
-            action=action if wants(Level.ROLLOUT_STATS | Level.HEALTH) else None,
-            env_metrics=after.metrics if wants(Level.ENV_METRICS | Level.EPISODES) else None,
-        )
+    def _rollout(
+        self, reward: jax.Array, terminated: jax.Array, truncated: jax.Array, **fields: Tree
+    ) -> Rollout:
+        wanted = {name: field for name, field in fields.items() if self._relay.wants(_READERS[name])}
+        return Rollout(reward, terminated, truncated, **wanted)
 
     def _end_update(
         self, rollout: Rollout, update: jax.Array, metrics: MonitorState
@@ -177,25 +180,23 @@ class ObservedEnv:
         return self._before_reset or fresh
 
 
-@contextmanager
-def observing_unrolls() -> Iterator[None]:
-    """Wrap brax's `generate_unroll`, since brax has no hook between an env step and an epoch's end."""
-    from brax.training import acting
+def generate_unroll(
+    unroll: Callable[..., tuple["State", "Transition"]],
+    env: "Env | ObservedEnv",
+    state: "State",
+    *args: Tree,
+    **kwargs: Tree,
+) -> tuple["State", "Transition"]:
+    """Wrap brax's function of this name, since it has no hook between an env step and an epoch's end."""
+    if not isinstance(env, ObservedEnv):
+        return unroll(env, state, *args, **kwargs)
+    passenger, kwargs["extra_fields"] = state.info[_KEY], (*kwargs["extra_fields"], _KEY)
+    state, steps = unroll(env, _with_info(state, state.metrics), *args, **kwargs)
+    return _with_info(state, env.after_unroll(passenger, steps)), steps
 
-    unroll = acting.generate_unroll
 
-    def observed(env: "Env | ObservedEnv", *args: Tree, **kwargs: Tree) -> tuple["State", Tree]:
-        if not isinstance(env, ObservedEnv):
-            return unroll(env, *args, **kwargs)
-        env.is_unrolled = True
-        state, data = unroll(env, *args, **kwargs)
-        return env.after_unroll(state), data
-
-    acting.generate_unroll = observed
-    try:
-        yield
-    finally:
-        acting.generate_unroll = unroll
+def _with_info(state: "State", value: Tree) -> "State":
+    return state.replace(info={**state.info, _KEY: value})
 
 
 def _nothing(_: object) -> None:

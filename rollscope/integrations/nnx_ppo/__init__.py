@@ -5,10 +5,11 @@ import enum
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from typing import Any
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from rollscope.core.errors import InputError, require
@@ -17,11 +18,11 @@ from rollscope.core.logger import Logger
 from rollscope.core.records import Video
 from rollscope.core.settings import env_settings, layer_settings
 from rollscope.core.signals.parameters import named_parameters
-from rollscope.integrations.nnx_ppo.env import TappedEnv
-from rollscope.integrations.shared.calls import Arguments, Result, check_parameters, resolved
+from rollscope.integrations.shared.calls import Arguments, Result, Variables, check_parameters, resolved
 from rollscope.integrations.shared.coverage import NNX_PPO
-from rollscope.integrations.shared.relay import READS_PARAMS, Metrics, Relay
+from rollscope.integrations.shared.relay import READS_PARAMS, READS_SAMPLES, Metrics, Relay
 from rollscope.reducers.describe import describe
+from rollscope.reducers.tree import Tree
 
 __all__ = ["compute_metrics", "log_weight_stats", "watch"]
 
@@ -32,13 +33,14 @@ def watch(
     """Wrap `train_ppo` so that it also logs: `watch(train_ppo, loggers, ALL)(env, networks, config)`.
 
     The level's flags are added to those of `config.ppo.logging_level`. Your own `log_fn` is still called.
-    Training episodes cost one small transfer to the host at each step of the batch of envs.
 
     Args:
         metrics: A `Level`, text such as `"losses,weights"`, or a `MetricsCallback`.
     """
     defaults = require("nnx_ppo.algorithms.ppo", extra="nnx-ppo").default_config
     check_parameters(train, ("env", "networks", "config", "log_fn", "initial_state"), "nnx-ppo's train_ppo")
+    from rollscope.integrations.nnx_ppo.signals import returning_signals
+
     relay = Relay(loggers, metrics, NNX_PPO)
 
     @functools.wraps(train)
@@ -48,15 +50,18 @@ def watch(
         config = hooks.config
         network = layer_settings(nnx.iter_modules(given["networks"]))
         settings = {**dataclasses.asdict(config), **env_settings(given["env"]), "network": network}
-        with relay.running(settings, total_steps=config.ppo.total_steps, step=hooks.first_step):
+        with (
+            relay.running(settings, total_steps=config.ppo.total_steps, step=hooks.first_step),
+            returning_signals(relay) if relay.wants(Level.EPISODES | READS_SAMPLES) else nullcontext(),
+        ):
             return function(**given | hooks.arguments())
 
     return watched
 
 
 def compute_metrics(
-    loss_metrics: Mapping[str, Any],
-    rollout_data: Any,
+    loss_metrics: Mapping[str, Tree],
+    rollout_data: Tree,
     logging_level: enum.Flag | str,
     percentile_levels: Iterable[float] | None = None,
 ) -> dict[str, jax.Array]:
@@ -89,7 +94,7 @@ def compute_metrics(
 
 
 def log_weight_stats(
-    metrics: MutableMapping[str, Any], networks: Any, percentile_levels: Iterable[float] | None = None
+    metrics: MutableMapping[str, Tree], networks: Tree, percentile_levels: Iterable[float] | None = None
 ) -> None:
     """Add the `weights/` keys to `metrics`, over all of the network's `nnx.Param`s. It is jittable."""
     arrays = [array.astype(float).ravel() for array in named_parameters(networks).values()]
@@ -99,7 +104,7 @@ def log_weight_stats(
     metrics.update(_described({"weights": jnp.concatenate(arrays)}, percentile_levels))
 
 
-def _described(trees: Mapping[str, Any], percentiles: Iterable[float] | None) -> dict[str, jax.Array]:
+def _described(trees: Mapping[str, Tree], percentiles: Iterable[float] | None) -> dict[str, jax.Array]:
     def worth_logging(key: str, value: jax.Array) -> bool:
         return not key.endswith("/nonfinite") or isinstance(value, jax.core.Tracer) or bool(value)
 
@@ -119,12 +124,12 @@ def _as_level(flags: enum.Flag | str) -> Level:
 class _Hooks:
     """The arguments that replace the caller's in one call of `train_ppo`."""
 
-    def __init__(self, relay: Relay, given: Mapping[str, Any], config: Any) -> None:
+    def __init__(self, relay: Relay, given: Variables, config: Tree) -> None:
         self._relay, self._given = relay, given
         resumed = given["initial_state"]
         self.first_step = 0 if resumed is None else int(resumed.steps_taken)
         self._networks = given["networks"] if resumed is None else resumed.networks
-        self._env = TappedEnv(given["env"], under_way=self.first_step > 0)
+        self._under_way = np.array(True) if self.first_step else None  # the episodes that lost their start
         self._compile_seconds = 0.0
         self._video: Video | None = None
 
@@ -139,24 +144,17 @@ class _Hooks:
             seed=config.seed if given["seed"] is None else given["seed"],
         )
 
-    def arguments(self) -> dict[str, Any]:
-        env, eval_env = self._given["env"], self._given["eval_env"]
-        return {
-            "env": self._env if self._relay.wants(Level.EPISODES | Level.HEALTH) else env,
-            "eval_env": env if eval_env is None else eval_env,
-            "config": self.config,
-            "total_steps": None,
-            "log_fn": self._log,
-            "video_fn": self._film,
-        }
+    def arguments(self) -> Variables:
+        return {"config": self.config, "total_steps": None, "log_fn": self._log, "video_fn": self._film}
 
-    def _film(self, video: Any) -> None:
+    def _film(self, video: Tree) -> None:
         self._video = Video.of(video.frames)
         if self._given["video_fn"]:
             self._given["video_fn"](video)
 
-    def _log(self, metrics: dict[str, Any], step: int) -> None:
+    def _log(self, metrics: dict[str, Tree], step: int) -> None:
         relay = self._relay
+        signals = metrics.pop("rollscope", {})
         values = {self._renamed(key): value for key, value in jax.device_get(metrics).items()}
         compile_seconds = relay.reporter.stopwatch.compiling.seconds
         if compile_seconds > self._compile_seconds:  # nnx-ppo's rates include the compiling
@@ -165,7 +163,7 @@ class _Hooks:
         evaluation |= {"throughput/eval_sps": values.pop("throughput/eval_sps", None), "video": self._video}
         self._video = None
         if values.pop("total_steps", None) is not None:  # the first call may hold an evaluation alone
-            self._update(values)
+            self._update(values, **signals)
         relay.log(evaluation, relay.step)
         self._compile_seconds = relay.reporter.stopwatch.compiling.seconds
         if relay.reporter.stop_reason:
@@ -173,15 +171,20 @@ class _Hooks:
         if self._given["log_fn"]:
             self._given["log_fn"](metrics, step)
 
-    def _update(self, values: dict[str, Any]) -> None:
+    def _update(self, values: Variables, rollout: Tree = None, minibatch: Tree = None) -> None:
         relay, ppo = self._relay, self.config.ppo
+        if rollout and self._under_way is not None:
+            ended = np.any(jax.tree.leaves((rollout.terminated, rollout.truncated)), axis=0)
+            rollout = rollout.replace(abandoned=ended & (ended.cumsum(axis=0) == 1) & self._under_way)
+            self._under_way = self._under_way & ~ended.any(axis=0)
         # A state that was handed in has an optimiser of its own, whose rate is unknown.
         learning_rate = ppo.learning_rate if self._given["initial_state"] is None else None
         relay.update(
             relay.step + ppo.n_envs * ppo.rollout_length,  # nnx-ppo's own count is a float32
             {NONE: values, Level.LOSSES: {"learning_rate": learning_rate}},
-            rollout=self._env.take_rollout(),
-            params=self._networks if relay.wants(READS_PARAMS) else None,
+            rollout=rollout,
+            minibatch=minibatch,
+            params=named_parameters(self._networks) if relay.wants(READS_PARAMS) else None,
         )
 
     def _renamed(self, key: str) -> str:

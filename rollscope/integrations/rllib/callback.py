@@ -9,6 +9,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rollscope.callbacks.episodes.finished import Episode, summarize_episodes
 from rollscope.core.levels import Level
+from rollscope.core.signals.parameters import named_parameters
 from rollscope.integrations.rllib.runner import EPISODES_KEY
 from rollscope.integrations.shared.relay import READS_PARAMS, Relay
 from rollscope.reducers.tree import join, named_leaves
@@ -50,7 +51,9 @@ class ResultCallback(RLlibCallback):
             int(result[_STEPS[-1]]),
             {**_learner_values(result.get("learners", {})), Level.ENV_METRICS: filled},
             episodes=episodes,
-            params=algorithm.learner_group.get_weights() if relay.wants(READS_PARAMS) else None,
+            params=named_parameters(algorithm.learner_group.get_weights())
+            if relay.wants(READS_PARAMS)
+            else None,
         )
         if relay.reporter.stop_reason:
             result["done"] = True

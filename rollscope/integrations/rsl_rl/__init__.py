@@ -8,7 +8,7 @@ from rollscope.core.levels import BASIC
 from rollscope.core.logger import Logger
 from rollscope.integrations.shared.calls import Arguments, resolved
 from rollscope.integrations.shared.coverage import RSL_RL
-from rollscope.integrations.shared.relay import Metrics
+from rollscope.integrations.shared.relay import Metrics, Relay
 
 __all__ = ["watch"]
 
@@ -25,12 +25,11 @@ def watch(
     """
     ppo = require("rsl_rl.algorithms", extra="rsl-rl").PPO
     from rollscope.integrations.rsl_rl.hooks import watching
-    from rollscope.integrations.torch.relay import BackgroundRelay
 
     runner = getattr(learn, "__self__", None)
     if not isinstance(getattr(runner, "alg", None), ppo) or learn != getattr(runner, "learn", None):
         raise InputError(f"`watch` takes `runner.learn` of an RSL-RL runner that trains PPO, not {learn!r}.")
-    relay = BackgroundRelay(loggers, metrics, RSL_RL)
+    relay = Relay(loggers, metrics, RSL_RL)
 
     @functools.wraps(learn)
     def watched(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:

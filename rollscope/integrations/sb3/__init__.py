@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from typing import Any
 
 from rollscope.core.errors import InputError, require
 from rollscope.core.levels import BASIC
@@ -17,7 +16,7 @@ __all__ = ["watch"]
 def watch(
     learn: Callable[Arguments, Result], loggers: Iterable[Logger], metrics: Metrics = BASIC
 ) -> Callable[Arguments, Result]:
-    """The same `model.learn`, which also logs: `watch(model.learn, loggers, ALL)(100_000)`.
+    """Give the same `model.learn`, which also logs: `watch(model.learn, loggers, ALL)(100_000)`.
 
     Your own callbacks still run. Calling it again with `reset_num_timesteps=False` continues the run.
 
@@ -28,14 +27,14 @@ def watch(
     from rollscope.integrations.sb3.callback import UpdateCallback, with_callback
     from rollscope.integrations.sb3.model import coverage_of, train_states
     from rollscope.integrations.sb3.settings import settings_of
-    from rollscope.integrations.torch.relay import keep_jax_off_the_gpu
+    from rollscope.integrations.torch.worker import keep_jax_off_the_gpu
 
-    model: Any = getattr(learn, "__self__", None)
-    if not isinstance(model, base) or learn != model.learn:
+    model = getattr(learn, "__self__", None)
+    if model is None or not isinstance(model, base) or learn != model.learn:
         raise InputError(f"`watch` takes `model.learn` of Stable-Baselines3 or SBX, not {learn!r}.")
-    if not train_states(model):
-        keep_jax_off_the_gpu()
     relay = Relay(loggers, metrics, coverage_of(model))
+    if not train_states(model):
+        relay.device = keep_jax_off_the_gpu()
 
     @functools.wraps(learn)
     def watched(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -3,16 +3,17 @@
 import numbers
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
 
 from rollscope.callbacks.episodes.finished import Episode
 from rollscope.callbacks.episodes.live import REWARD_SUM
 from rollscope.core.signals import Rollout
+from rollscope.integrations.shared.calls import Variables
+from rollscope.reducers.tree import Tree
 
 _TRUNCATED = "TimeLimit.truncated"
 _BOOKKEEPING = (_TRUNCATED, "episode", "terminal_observation")
@@ -28,14 +29,12 @@ class EpisodeCounter:
         under_way: The envs are in mid-episode, so the first sum of each has lost its start.
     """
 
-    def __init__(self, env: Any, *, under_way: bool) -> None:
+    def __init__(self, env: VecEnv, *, under_way: bool) -> None:
         self._monitored = is_vecenv_wrapped(env, VecMonitor) or all(env.env_is_wrapped(Monitor))
         self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
         self._whole = np.full(env.num_envs, not under_way)
 
-    def step(
-        self, rewards: np.ndarray, dones: np.ndarray, infos: Sequence[Mapping[str, Any]]
-    ) -> list[Episode]:
+    def step(self, rewards: np.ndarray, dones: np.ndarray, infos: Sequence[Variables]) -> list[Episode]:
         self._returns += rewards
         self._lengths += 1
         episodes = []
@@ -64,29 +63,29 @@ class Steps:
     def __init__(self) -> None:
         self.end = 0
         self.episodes: list[Episode] = []
-        self.env_metrics: defaultdict[str, list[Any]] = defaultdict(list)
-        self._fields: list[dict[str, Any]] = []
+        self.env_metrics: defaultdict[str, list[float]] = defaultdict(list)
+        self._fields: list[Variables] = []
 
     def __len__(self) -> int:
         return len(self._fields)
 
-    def add(self, dones: np.ndarray, infos: Sequence[Mapping[str, Any]], **fields: Any) -> None:
+    def add(self, dones: np.ndarray, infos: Sequence[Variables], **fields: Tree) -> None:
         truncated = dones & np.array([bool(info.get(_TRUNCATED)) for info in infos])
         # Copies, since the algorithm adds bootstrap values to the rewards in place.
         copies = jax.tree.map(np.array, fields)
         self._fields.append({"terminated": dones & ~truncated, "truncated": truncated, **copies})
 
-    def add_env_metrics(self, infos: Sequence[Mapping[str, Any]]) -> None:
+    def add_env_metrics(self, infos: Sequence[Variables]) -> None:
         for info in infos:
-            for key, value in numbers_in(info, "env/").items():
+            for key, value in numbers_in(info).items():
                 self.env_metrics[key].append(value)
 
-    def rollout(self, **more: Any) -> Rollout:
+    def rollout(self, **more: Tree) -> Rollout:
         return Rollout(**jax.tree.map(lambda *leaves: np.stack(leaves), *self._fields), **more)
 
 
-def numbers_in(info: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The entries that are single numbers, of a mapping that may be nested and hold anything."""
+def numbers_in(info: Variables, prefix: str = "") -> dict[str, float]:
+    """Pick the entries that are single numbers, of a mapping that may be nested and hold anything."""
     found = {}
     for key, value in info.items():
         if key in _BOOKKEEPING:
@@ -96,5 +95,5 @@ def numbers_in(info: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         if isinstance(value, Mapping):
             found.update(numbers_in(value, f"{prefix}{key}/"))
         elif isinstance(value, numbers.Real):
-            found[f"{prefix}{key}"] = value
+            found[f"{prefix}{key}"] = value  # type: ignore[assignment]
     return found

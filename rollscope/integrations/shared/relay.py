@@ -1,7 +1,12 @@
-"""What the integrations share: from the hooks of another library's loop to a `Reporter`."""
+"""Takes whole updates from the hooks of a loop to a `Reporter`."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+
+import jax
+import numpy as np
 
 from rollscope.callbacks.episodes.finished import Episode
 from rollscope.callbacks.episodes.live import Episodes
@@ -14,34 +19,46 @@ from rollscope.core.records import Record
 from rollscope.core.reporter import Reporter
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.state import MonitorState
+from rollscope.core.traced.updates import init_for_updates
 from rollscope.integrations.shared.coverage import Coverage
 from rollscope.integrations.shared.tally import Tally
+from rollscope.reducers.counter import Counter
 from rollscope.reducers.tree import Tree
 
 Metrics = Level | str | MetricsCallback
 Reduced = Mapping[Level, Mapping[str, object]]
 """Numbers that the loop has reduced itself, under the flag that turns them on. `NONE` is always on."""
 
+READS_OBS = Level.ROLLOUT_OBS | Level.HEALTH
 READS_PARAMS = Level.WEIGHTS | Level.LAYERS | Level.HEALTH
+READS_SAMPLES = Level.ACTOR_EXTRA | Level.CRITIC_EXTRA | Level.HEALTH
+"""The flags that read the arrays of a minibatch."""
 
 
 class Relay:
-    """One watched loop. It may run several times, and a run that starts above step 0 continues the last."""
+    """One watched loop. It may run several times, and a run that starts above step 0 continues the last.
+
+    Args:
+        coverage: That of the library which owns the loop, or None for a loop of the user's own.
+
+    Attributes:
+        device: Where the monitor's state lives, or None for JAX's default.
+    """
 
     reporter: Reporter
+    device: jax.Device | None = None
 
     def __init__(self, loggers: Iterable[Logger], metrics: Metrics, coverage: Coverage | None) -> None:
         if not isinstance(metrics, Metrics):
             raise InputError(f"`metrics` must be a Level, text or a MetricsCallback, not {metrics!r}.")
-        self._loggers = checked_loggers(loggers)
+        self.loggers, self._coverage = checked_loggers(loggers), coverage
         self.metrics = metrics if isinstance(metrics, MetricsCallback) else MetricsCallback(metrics)
         self._run_id: str | None = None
-        self._coverage = coverage
         if coverage:
             coverage.announce(self.metrics.level)
 
     def wants(self, flags: Level) -> bool:
-        """Whether any of the flags is on."""
+        """Say whether any of the flags is on."""
         return bool(flags & self.metrics.level)
 
     @contextmanager
@@ -61,22 +78,24 @@ class Relay:
             finished_episodes: The loop hands episodes to `update`, so they are not counted from rollouts.
             callbacks: They may correct a record before the diagnosis reads it.
         """
-        resumed = bool(step and self._run_id)
-        if not resumed:
-            self._tally = Tally(self.metrics)
-        self._counts_episodes = finished_episodes and self.wants(Level.EPISODES)
-        self._additions = _Additions()
+        is_resumed = bool(step and self._run_id)
+        if not is_resumed:
+            self._tally, self._run_id = Tally(self.metrics), None
+        self.step, self._is_unreported = step, False
         self._state: MonitorState | None = None
-        self.step, self._unreported = step, False
-        self._preset = _WhatIsThere(self.metrics, (Episodes,) if finished_episodes else ())
+        self._layout: object = None
+        self._blanks: dict[object, MonitorState] = {}
+        self._observe = jax.jit(self._add_update, donate_argnums=0)
+        self._preset = _AvailableParts(self.metrics, (Episodes,) if finished_episodes else ())
+        self._additions = _Additions(self._coverage)
         self.monitor = Monitor([*callbacks, self._preset, self._additions], axis_name=axis_name)
         self.reporter = Reporter(
             self.monitor,
-            self._loggers,
+            self.loggers,
             config=config,
             total_steps=total_steps,
-            run_id=self._run_id if resumed else None,
-            resume_step=step if resumed else None,
+            run_id=self._run_id,
+            resume_step=step if is_resumed else None,
         )
         self._run_id = self.reporter.run_id
         with self.reporter:
@@ -90,35 +109,40 @@ class Relay:
         step: int,
         reduced: Reduced,
         *,
-        episodes: Iterable[Episode] = (),
-        samples: Mapping[str, Sequence[float]] | None = None,
+        episodes: Iterable[Episode] | None = None,
+        env_metrics: Mapping[str, Sequence[float]] | None = None,
         **signals: Tree,
     ) -> None:
         """Take one update, which ended at `step`, and report if that is due.
 
         Args:
-            reduced: What the loop has reduced itself. See `Tally.add_reduced`.
-            samples: Values by key, for series whose number and length change from update to update.
-            **signals: For `Monitor.observe`.
+            env_metrics: Values by name, for series whose number and length change from update to update.
+            **signals: For `Monitor.observe`, as pytrees of arrays. The minibatches come stacked, and those
+                after the last that has a valid sample are padding.
         """
-        self._state, self.step = self._observed(step, signals), step
-        self._tally.add(episodes if self._counts_episodes else (), samples or {})
+        signals = {name: signal for name, signal in signals.items() if signal is not None}
+        if signals or not self._state:
+            self._fit_state_to(signals)
+        self._state = self._observe(self._state, signals, np.array(divmod(step, 2**32), np.uint32))
+        self.step, self._is_unreported = step, True
+        if episodes is not None and self.wants(Level.EPISODES):
+            self._tally.add_episodes(episodes)
+        if env_metrics and self.wants(Level.ENV_METRICS):
+            self._tally.add_samples({f"env/{name}": values for name, values in env_metrics.items()})
         for flag, values in reduced.items():
             if flag in self.metrics.level:
                 self._tally.add_reduced(values)
-        self._unreported = True
         if self.reporter.pace.due():
             self.report()
 
     def report(self) -> None:
         """Report now, if there has been an update since the last time."""
-        if self._state is None or not self._unreported:
+        if not (self._state and self._is_unreported):
             return
-        values = self._tally.drain(with_episodes=self._counts_episodes)
-        self._unreported = False
+        self._is_unreported = False
         self._state, packet = self.monitor.drain(self._state, force=True)
         self.reporter.wait()  # a streamed packet that is under way must not take these values
-        self._additions.values = self._kept(values)
+        self._additions.values = self._kept(self._tally.drain())
         self.reporter.report(packet)
         self.reporter.wait()
 
@@ -127,15 +151,49 @@ class Relay:
         if kept := self._kept(values):
             self.reporter.log(kept, step)
 
-    def _observed(self, step: int, signals: Mapping[str, Tree]) -> MonitorState:
-        state = self._state or self.monitor.init(step=self.step, **signals).for_forced_drains()
-        return self.monitor.observe(state, step=step, **signals)
-
     def _kept(self, values: Mapping[str, object]) -> dict[str, object]:
         return {key: value for key, value in values.items() if value is not None and self.metrics.keeps(key)}
 
+    def _fit_state_to(self, signals: Mapping[str, Tree]) -> None:
+        """Change to another state when the signals do, as when learning starts or a first score arrives."""
+        leaves, structure = jax.tree.flatten(signals)
+        layout = (structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
+        if layout == self._layout:
+            return
+        self.report()
+        if layout not in self._blanks:
+            self._blanks[layout] = self._blank_state(signals)
+        blank, self._layout = self._blanks[layout], layout
+        # Open episodes, counters and baselines carry on.
+        kept = dict(jax.tree.leaves_with_path(self._state.carry)) if self._state else {}
+        carry = jax.tree.map_with_path(lambda path, leaf: kept.get(path, leaf), blank.carry)
+        self._state = jax.device_put(jax.tree.map(np.array, blank.replace(carry=carry)), self.device)
 
-class _WhatIsThere(Preset):
+    def _blank_state(self, signals: Mapping[str, Tree]) -> MonitorState:
+        """Make a first state. Each array of zeros would be a kernel to compile, so NumPy makes those."""
+        steps = len(signals["minibatch"].valid) if "minibatch" in signals else 0
+        self._preset.gives_notice = bool(steps) and not self._coverage  # not before learning has begun
+        start = jax.jit(lambda given: init_for_updates(self.monitor, given, 1).for_forced_drains(steps))
+        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), start.eval_shape(signals))
+        return zeros.replace(carry=jax.device_get(jax.jit(lambda given: start(given).carry)(signals)))
+
+    def _add_update(self, state: MonitorState, signals: Mapping[str, Tree], step: jax.Array) -> MonitorState:
+        """Observe an update in the order in which data flows. `step` is a high and a low word."""
+        observe, rest = self.monitor.observe, dict(signals)
+        acting = {name: rest.pop(name, None) for name in ("rollout", "activations")}
+        state = observe(state, step=Counter(step[1], step[0]), **acting)
+        if stacked := rest.pop("minibatch", None):
+            is_taken = stacked.valid.reshape(len(stacked.valid), -1).any(axis=1)
+            state = jax.lax.fori_loop(
+                0,
+                (np.arange(1, len(is_taken) + 1) * is_taken).max(),
+                lambda at, state: observe(state, minibatch=jax.tree.map(lambda leaf: leaf[at], stacked)),
+                state,
+            )
+        return observe(state, **rest)
+
+
+class _AvailableParts(Preset):
     """The parts of a `MetricsCallback` whose signals are given.
 
     Attributes:
@@ -158,11 +216,18 @@ class _WhatIsThere(Preset):
 
 
 class _Additions(Callback):
-    """Puts the host's values into the next record, so that an update makes one record."""
+    """Puts the host's values into the next record, so that an update makes one record.
 
-    def __init__(self) -> None:
+    It also keeps the stages from asking a library's user for signals, which only the library could give.
+    """
+
+    def __init__(self, coverage: Coverage | None) -> None:
+        self._coverage = coverage
         self.values: dict[str, object] = {}
 
     def on_report(self, record: Record, reporter: Host) -> None:
         values, self.values = self.values, {}
         record.add(values)
+        for index, each in enumerate(record.stages if self._coverage else ()):
+            if each.status == "not judged" and re.search(r"\b(Rollout|Minibatch)\.", each.detail):
+                record.stages[index] = replace(each, detail="the library does not show what it needs")

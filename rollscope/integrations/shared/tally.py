@@ -1,7 +1,7 @@
 """A report's window for values that are on the host already."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -10,46 +10,41 @@ from rollscope.callbacks.metrics import MetricsCallback
 from rollscope.core.traced.members import record_of
 from rollscope.reducers.stats import Series, Summary
 
-_MERGES: dict[str, Callable[[np.ndarray], object]] = {
-    "mean": np.mean,
-    "min": np.min,
-    "p0": np.min,
-    "max": np.max,
-    "p100": np.max,
-}
+_MERGES = {"mean": np.mean, "min": np.min, "p0": np.min, "max": np.max, "p100": np.max}
 
 
 class Tally:
-    """Gathers finished episodes and loose samples, and gives the keys that they would get inside jit."""
+    """Gathers episodes, samples and reduced numbers, and gives the keys that they would get inside jit."""
 
     def __init__(self, metrics: MetricsCallback) -> None:
         self._metrics = metrics
-        self._episodes: list[Episode] = []
+        self._episodes: list[Episode] | None = None
         self._history: deque[Episode] = deque(maxlen=metrics.episode_window)
         self._total = 0
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
         self._reduced: defaultdict[str, list[object]] = defaultdict(list)
 
-    def add(self, episodes: Iterable[Episode], samples: Mapping[str, Sequence[float]]) -> None:
-        self._episodes.extend(episodes)
+    def add_episodes(self, episodes: Iterable[Episode]) -> None:
+        self._episodes = [*(self._episodes or ()), *episodes]
+
+    def add_samples(self, samples: Mapping[str, Sequence[float]]) -> None:
         for key, values in samples.items():
             self._samples[key].extend(values)
 
     def add_reduced(self, values: Mapping[str, object]) -> None:
-        """A report has the latest of each. Under `"auto"`, means, spreads and extremes are merged."""
+        """Keep the latest of each. Under `"auto"`, keep all, to merge means, spreads and extremes."""
         for key, value in values.items():
             if self._metrics.report_every != "auto":
                 self._reduced[key].clear()
             if value is not None:
                 self._reduced[key].append(value)
 
-    def drain(self, *, with_episodes: bool) -> dict[str, object]:
+    def drain(self) -> dict[str, object]:
         record = record_of({key: self._summary(key, values) for key, values in self._samples.items()})
-        self._samples.clear()
         reduced = {key: self._merged(key) for key, values in self._reduced.items() if values}
+        self._samples.clear()
         self._reduced.clear()
-        episodes = self._drain_episodes() if with_episodes else {}
-        return {**record.scalars, **record.histograms, **episodes, **reduced}
+        return {**record.scalars, **record.histograms, **self._drain_episodes(), **reduced}
 
     def _merged(self, key: str) -> object:
         (name, _, statistic), values = key.rpartition("/"), np.asarray(self._reduced[key])
@@ -59,14 +54,14 @@ class Tally:
 
     def _summary(self, key: str, values: list[float]) -> Summary:
         if np.asarray(values).dtype == bool:
-            series = Series(key, only="mean")
-        else:
-            metrics = self._metrics
-            series = Series(key, percentiles=metrics.percentiles, histogram=metrics.histograms)
-        return Summary.of(series, values)
+            return Summary.of(Series(key, only="mean"), values)
+        metrics = self._metrics
+        return Summary.of(Series(key, percentiles=metrics.percentiles, histogram=metrics.histograms), values)
 
     def _drain_episodes(self) -> Mapping[str, object]:
-        episodes, self._episodes = self._episodes, []
+        episodes, self._episodes = self._episodes, None
+        if episodes is None:
+            return {}
         values = summarize_episodes(
             episodes,
             percentiles=self._metrics.percentiles,

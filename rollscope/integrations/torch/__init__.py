@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from rollscope.core.errors import require
 from rollscope.core.levels import BASIC
 from rollscope.core.logger import Logger
-from rollscope.integrations.shared.relay import Metrics
+from rollscope.integrations.shared.relay import Metrics, Relay
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -40,8 +40,7 @@ def watch(
     """
     require("torch", extra="torch")
     from rollscope.integrations.torch.env_steps import EnvSteps
-    from rollscope.integrations.torch.relay import BackgroundRelay
     from rollscope.integrations.torch.scope import Scope
 
-    relay = BackgroundRelay(loggers, level, None)
+    relay = Relay(loggers, level, None)
     return Scope(model, optimizer, relay, EnvSteps(autoreset), config=config, total_steps=total_steps)

@@ -42,6 +42,7 @@ class ActivationHook:
         self._counts: dict[str, int] = {}
 
     def start(self) -> None:
+        """Listen until the next optimiser step. Doing so all the time would slow acting."""
         # A hook of the module's own would travel with its copies and pickles.
         if self._paths and not self._handle:
             self._handle = nn.modules.module.register_module_forward_hook(self._on_forward)
@@ -52,6 +53,7 @@ class ActivationHook:
         self._handle, self._outputs = None, {}
 
     def take(self) -> Activations | None:
+        self.stop()
         rows, self._rows = self._rows, {}
         if not rows:
             return None
@@ -59,7 +61,8 @@ class ActivationHook:
         for path, parts in rows.items():
             values = on_host(path, torch.cat(parts)[:_ROWS])
             # Another number of rows would compile the monitor again, so a smaller batch repeats some.
-            hidden[path] = np.resize(values, (self._counts.setdefault(path, len(values)), values.shape[1]))
+            count = self._counts.setdefault(path, len(values))
+            hidden[path] = values if count == len(values) else np.resize(values, (count, values.shape[1]))
         fed = (source for path, source in self._sources.items() if source and path not in self._readers)
         return Activations(hidden, tuple(dict.fromkeys(source for source in fed if source in hidden)))
 

@@ -8,21 +8,26 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rollscope.integrations.torch.tensors import Array, concatenated, copied, on_host
+from rollscope.integrations.torch.tensors import Array, Arrays, concatenated, copied, on_host
 
 Info = Mapping[str, object] | list[Mapping[str, object] | None]
 """One dict with an array for each key, or a dict for each env."""
+_Envs = int | Array | None
+"""One env's index, a mask of the envs, or None for all."""
 
 _OF_THE_FINAL_STEP = ("final_info", "final_obs", "final_observation", "terminal_observation")
 _BOOKKEEPING = ("episode/l", "episode/t", "TimeLimit.truncated")
 
 
-class _Entry(NamedTuple):
-    """A key's values at one step. `envs` is one env's index, a mask of the envs, or None for all."""
+class Table(NamedTuple):
+    """One key's `[time, env]` values, and where it was given."""
 
-    time: int
-    values: Array
-    envs: int | Array | None
+    values: np.ndarray
+    is_given: np.ndarray
+
+    def filled(self) -> np.ndarray:
+        """Give floats, with NaN where the key was absent."""
+        return np.where(self.is_given, self.values, np.nan).astype(np.float32)
 
 
 class Infos:
@@ -35,9 +40,9 @@ class Infos:
 
     def __init__(self) -> None:
         self.has_final_step = False
-        self._entries: defaultdict[str, list[_Entry]] = defaultdict(list)
+        self._entries: defaultdict[str, list[tuple[int, _Envs, Array]]] = defaultdict(list)
 
-    def add(self, time: int, info: Info, prefix: str = "", envs: int | Array | None = None) -> None:
+    def add(self, time: int, info: Info, prefix: str = "", envs: _Envs = None) -> None:
         if not isinstance(info, Mapping):
             for env, each in enumerate(info):
                 self.add(time, each or {}, prefix, env)
@@ -50,37 +55,34 @@ class Infos:
             own = info.get(f"_{key}", envs)
             if isinstance(value, Mapping):
                 self.add(time, value, f"{prefix}{name}/", own)
-            elif (values := _numbers(value)) is not None:
-                mask = copied(own) if isinstance(own, Array) else own
-                self._entries[prefix + name].append(_Entry(time, values, mask))
+            elif _is_number_or_vector(value):
+                where = own if isinstance(own, int) else copied(own)
+                self._entries[prefix + name].append((time, where, copied(value).reshape(-1)))
         # It goes last, so that it overrides what the reset that followed put under the same keys.
         if (final := info.get("final_info")) is not None:
             self.add(time, final, prefix, info.get("_final_info", envs))  # type: ignore[arg-type]
 
-    def read(self, length: int, envs: int) -> tuple[dict[str, np.ma.MaskedArray], dict[str, np.ndarray]]:
-        """Give a `[time, env]` table for each key that goes by env, and the loose values of the others."""
+    def read(self, length: int, envs: int) -> tuple[dict[str, Table], Arrays]:
+        """Give a table for each key that goes by env, and the loose values of the others."""
         tables, loose = {}, {}
         for key, entries in self._entries.items():
-            values = concatenated(key, [entry.values for entry in entries])
-            sizes = [1 if isinstance(entry.envs, int) else envs for entry in entries]
-            if sizes != [len(entry.values) for entry in entries]:
+            values, start = concatenated(key, [row for *_, row in entries]), 0
+            if any(len(row) != (1 if isinstance(where, int) else envs) for _, where, row in entries):
                 loose[key] = values
                 continue
-            table, is_absent = np.zeros((length, envs), values.dtype), np.ones((length, envs), bool)
-            for (time, _, where), row in zip(entries, np.split(values, np.cumsum(sizes)), strict=False):
-                if isinstance(where, int):
-                    table[time, where], is_absent[time, where] = row[0], False
-                else:
-                    chosen = slice(None) if where is None else on_host(key, where).astype(bool)
-                    table[time, chosen], is_absent[time, chosen] = row[chosen], False
-            tables[key] = np.ma.MaskedArray(table, is_absent)
+            tables[key] = table = Table(
+                np.zeros((length, envs), values.dtype), np.zeros((length, envs), bool)
+            )
+            for time, where, row in entries:
+                own, start = values[start : start + len(row)], start + len(row)
+                if not isinstance(where, int):
+                    where = np.s_[:] if where is None else on_host(key, where).astype(bool)
+                table.values[time, where] = own[0 if isinstance(where, int) else where]
+                table.is_given[time, where] = True
         return tables, loose
 
 
-def _numbers(value: object) -> Array | None:
-    """Copy a number or a vector of them, as a vector."""
-    if isinstance(value, Real | np.generic):
-        value = np.asarray(value)
-    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
-        return copied(value).reshape(-1) if value.ndim <= 1 else None
-    return None
+def _is_number_or_vector(value: object) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf" and value.ndim <= 1
+    return value.ndim <= 1 if isinstance(value, torch.Tensor) else isinstance(value, Real)

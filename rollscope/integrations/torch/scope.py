@@ -1,23 +1,29 @@
 """What a PyTorch loop calls after each env step, each gradient step and each update."""
 
 import atexit
+import functools
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from types import TracebackType
 from typing import Self
 
+import jax
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from rollscope.core.errors import InputError, warn_user
 from rollscope.core.levels import Level
-from rollscope.integrations.shared.relay import Reduced
+from rollscope.integrations.shared.relay import READS_OBS, Reduced, Relay
 from rollscope.integrations.torch.env_steps import EnvSteps
 from rollscope.integrations.torch.infos import Info
 from rollscope.integrations.torch.minibatches import Minibatches
-from rollscope.integrations.torch.network import Network
-from rollscope.integrations.torch.relay import BackgroundRelay
+from rollscope.integrations.torch.network import Network, is_distributed
+from rollscope.integrations.torch.worker import Worker, keep_jax_off_the_gpu
 from rollscope.reducers.tree import Tree
+
+_SECONDS_OF_A_BATCH = 2.0
+"""Under `"auto"`, the monitor takes the updates of this much time together."""
 
 
 class Scope:
@@ -27,7 +33,7 @@ class Scope:
         self,
         model: nn.Module | Mapping[str, nn.Module],
         optimizer: Optimizer | Iterable[Optimizer],
-        relay: BackgroundRelay,
+        relay: Relay,
         env_steps: EnvSteps,
         *,
         config: object,
@@ -36,24 +42,26 @@ class Scope:
     ) -> None:
         modules = model.values() if isinstance(model, Mapping) else [model]
         if not all(isinstance(each, nn.Module) for each in modules):
-            raise InputError(
-                f"`model` must be a torch.nn.Module or a dict of them, not {type(model).__name__}."
-            )
+            raise InputError(f"`model` must be a torch.nn.Module or a dict of them, not {type(model)}.")
         optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
         if not (optimizers and all(isinstance(each, Optimizer) for each in optimizers)):
-            raise InputError(
-                f"`optimizer` must be a torch.optim.Optimizer or a list of them, not {optimizer!r}."
-            )
+            raise InputError(f"`optimizer` must be a torch Optimizer or a list of them, not {optimizer!r}.")
+        if is_distributed() and torch.distributed.get_rank() > 0:
+            relay.loggers = []
+        relay.device = keep_jax_off_the_gpu()
         self._relay, self._env_steps, self._minibatches = relay, env_steps, Minibatches()
+        self._worker = Worker(_SECONDS_OF_A_BATCH * (relay.metrics.report_every == "auto"))
         self._step, self._shortest_rollout = step, 0
         self._is_closed = self._has_warned = False
         with ExitStack() as stack:
             module = nn.ModuleDict(model) if isinstance(model, Mapping) else model
-            self._network = Network(module, optimizers, relay.metrics.level)
-            stack.callback(self._network.close)
-            stack.enter_context(relay.in_background(config, total_steps, step))
+            self._network = stack.enter_context(closing(Network(module, optimizers, relay.metrics.level)))
+            stack.enter_context(
+                relay.running(config, total_steps=total_steps, step=step, callbacks=[self._worker])
+            )
+            stack.enter_context(self._worker.running())
             self._open = stack.pop_all()
-        self._network.before_learning()
+        self._network.activations.start()
         atexit.register(self.close)
 
     @property
@@ -64,8 +72,8 @@ class Scope:
     def step(self, reward: Tree, terminated: Tree, truncated: Tree, info: Info | None = None) -> None:
         """Take what `env.step` just returned. `truncated` may be None."""
         self._env_steps.add(reward, terminated, truncated, info)
-        if len(self._env_steps) == self._shortest_rollout:
-            self._network.before_learning()
+        if len(self._env_steps.steps) == self._shortest_rollout:  # learning may be about to begin
+            self._network.activations.start()
 
     def minibatch(self, losses: Tree, **fields: Tree) -> None:
         """Take the losses of the gradient step that just ended, and any fields of a `Minibatch`."""
@@ -79,21 +87,17 @@ class Scope:
         """End an update of a loop that has reduced some numbers itself."""
         if self._is_closed:
             raise InputError("This scope is closed. Call `update` inside the `with` block.")
-        relay, steps = self._relay, self._env_steps
-        self._shortest_rollout = min(self._shortest_rollout or len(steps), len(steps))
-        if not relay.wants(Level.ROLLOUT_OBS | Level.HEALTH):
-            fields = {**fields, "obs": None}
-        rollout, loose = steps.take(fields)
+        relay, length = self._relay, len(self._env_steps.steps)
+        self._shortest_rollout = min(self._shortest_rollout or length, length)
+        rollout, loose = self._env_steps.take(fields if relay.wants(READS_OBS) else {**fields, "obs": None})
         if minibatch := self._minibatches.take():
             self._check_for_training_on_dummies(int(minibatch.valid.sum()))
-        elif self._network.has_stepped and not self._minibatches.was_used and relay.wants(Level.LOSSES):
-            warn_user(
-                "The optimiser has stepped, but no losses came. Call `minibatch(losses)` after each step."
-            )
-        self._step += steps.size
-        samples = {f"env/{key}": each for key, each in loose.items() if relay.wants(Level.ENV_METRICS)}
+        elif self._network.has_stepped and not self._minibatches.length and relay.wants(Level.LOSSES):
+            warn_user("The optimiser has stepped without losses. Call `minibatch(losses)` after each step.")
+        self._step += self._env_steps.size
         signals = {"rollout": rollout, "minibatch": minibatch, **self._network.take()}
-        relay.submit(self._step, reduced, samples, signals)
+        job = functools.partial(relay.update, self._step, reduced, env_metrics=loose, **signals)
+        self._worker.submit(job, sum(leaf.nbytes for leaf in jax.tree.leaves(signals)))
 
     def close(self) -> None:
         """Report what is left, close the loggers and remove the hooks. A second call does nothing."""
@@ -108,10 +112,9 @@ class Scope:
         was_closed, self._is_closed = self._is_closed, True
         atexit.unregister(self.close)
         self._open.__exit__(kind, error, traceback)
-        if not (was_closed or error or self._shortest_rollout) and (self._env_steps or self._minibatches):
-            raise InputError(
-                "Nothing was logged, since `update` was never called. Call it after each update."
-            )
+        was_called = self._env_steps.steps or self._minibatches.steps
+        if was_called and not (was_closed or error or self._shortest_rollout):
+            raise InputError("Nothing was logged, since `update` was never called. Call it after each one.")
 
     def _check_for_training_on_dummies(self, samples: int) -> None:
         """Warn if the minibatches add up to whole passes over the rollout, dummy steps included."""

@@ -10,26 +10,41 @@ from rollscope.core.errors import InputError
 from rollscope.reducers.tree import Tree
 
 Array: TypeAlias = torch.Tensor | np.ndarray
-_ARRAYS = (np.ndarray, torch.Tensor)
+Arrays = dict[str, np.ndarray]
+"""Arrays by path, such as `reward` or `obs/arm`."""
 
 
-def by_path(fields: Mapping[str, Tree], prefix: str = "") -> dict[str, Array]:
-    """Flatten mappings, TensorDicts and tuples to `{"field/name": array}`. A list counts as one array."""
-    arrays: dict[str, Array] = {}
-    for name, value in fields.items():
-        path = f"{prefix}{name}"
-        if isinstance(value, _ARRAYS):
-            arrays[path] = value
-        elif isinstance(value, Mapping):
-            arrays |= by_path(value, f"{path}/")
-        elif isinstance(value, tuple):
-            arrays |= by_path({str(index): each for index, each in enumerate(value)}, f"{path}/")
-        elif value is not None:
-            arrays[path] = stacked(path, value) if isinstance(value, list) else np.asarray(value)
-    return arrays
+def copied(value: Tree) -> Tree:
+    """Copy each array on its own device, since loops and envs write to their buffers again."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, torch.Tensor):
+        return (value.detach() if value.requires_grad else value).clone()
+    if isinstance(value, Mapping):
+        return {name: copied(each) for name, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(copied, value))
+    return None if value is None else np.array(value)
 
 
-def by_field(arrays: Mapping[str, np.ndarray]) -> dict[str, Tree]:
+def columns(steps: Sequence[Tree], path: str = "") -> dict[str, list[Tree]]:
+    """Gather by path what each step has in its mappings, TensorDicts and tuples."""
+    given = [step for step in steps if step is not None]
+    if not given:
+        return {}
+    if len(given) < len(steps):
+        raise InputError(f"`{path}` was given in only some of an update's calls. Give it in all.")
+    if isinstance(given[0], tuple):
+        given = [dict(enumerate(step)) for step in given]
+    if not isinstance(given[0], Mapping):
+        return {path: given}
+    found = {}
+    for name in {name: None for step in given for name, _ in step.items()}:
+        found |= columns([step.get(name, None) for step in given], f"{path}/{name}" if path else name)
+    return found
+
+
+def by_field(arrays: Arrays) -> dict[str, Tree]:
     """Give each field its one array, or a dict of its arrays."""
     fields: dict[str, Tree] = {}
     for path, array in arrays.items():
@@ -38,44 +53,22 @@ def by_field(arrays: Mapping[str, np.ndarray]) -> dict[str, Tree]:
     return fields
 
 
-def field_of(path: str) -> str:
-    return path.partition("/")[0]
-
-
-def copied(array: Array) -> Array:
-    """Copy an array on its own device, since loops and envs write to their buffers again."""
-    if isinstance(array, np.ndarray):
-        return array.copy()
-    return (array.detach() if array.requires_grad else array).clone()
-
-
-def columns(call: str, calls: Sequence[Mapping[str, Array]]) -> dict[str, list[Array]]:
-    """Gather what several calls of one method were given, by path."""
-    for given in calls:
-        if odd := given.keys() ^ calls[0].keys():
-            raise InputError(f"`{call}` got `{min(odd)}` in only some of an update's calls. Give it in all.")
-    return {path: [given[path] for given in calls] for path in calls[0]}
-
-
-def on_host(path: str, array: Array) -> np.ndarray:
-    """Copy an array to NumPy, with any floats as float32."""
-    if isinstance(array, torch.Tensor):
-        dtype = torch.float32 if array.is_floating_point() else array.dtype
-        return array.detach().to("cpu", dtype, copy=True).numpy()
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"`{path}` must be a tensor or an array of numbers, not {array!r:.60}.")
-    return array.astype(np.float32 if array.dtype.kind == "f" else array.dtype)
-
-
-def stacked(path: str, arrays: Sequence[Array]) -> np.ndarray:
-    """Stack arrays on their device, and copy them to the host."""
+def on_host(path: str, value: Tree) -> np.ndarray:
+    """Copy an array to NumPy, with any floats as float32. A list is stacked on its device first."""
     try:
-        is_torch = isinstance(arrays[0], torch.Tensor)
-        whole = torch.stack(list(arrays)) if is_torch else np.array(arrays)
+        if isinstance(value, list) and isinstance(value[0], torch.Tensor):
+            value = torch.stack(value)
+        if not isinstance(value, torch.Tensor):
+            value = np.asarray(value)
     except (IndexError, RuntimeError, TypeError, ValueError):
-        kinds = sorted({f"{type(each).__name__} {list(np.shape(each))}" for each in arrays})
+        kinds = sorted({f"{type(each).__name__} {list(np.shape(each))}" for each in value})
         raise InputError(f"`{path}` must have one type, device and shape at each step: {kinds}.") from None
-    return on_host(path, whole)
+    if isinstance(value, torch.Tensor):
+        dtype = torch.float32 if value.is_floating_point() else value.dtype
+        return value.detach().to("cpu", dtype, copy=True).numpy()
+    if value.dtype.kind not in "biuf":
+        raise InputError(f"`{path}` must be a tensor or an array of numbers, not {value!r:.60}.")
+    return value.astype(np.float32 if value.dtype.kind == "f" else value.dtype)
 
 
 def concatenated(path: str, arrays: Sequence[Array]) -> np.ndarray:
@@ -83,15 +76,15 @@ def concatenated(path: str, arrays: Sequence[Array]) -> np.ndarray:
     if all(isinstance(array, np.ndarray) for array in arrays):
         return on_host(path, np.concatenate(arrays, axis=None))
     if all(isinstance(array, torch.Tensor) for array in arrays):
-        return on_host(path, torch.cat([each if each.ndim == 1 else each.ravel() for each in arrays]))
+        return on_host(path, torch.hstack([each if each.ndim <= 1 else each.ravel() for each in arrays]))
     return np.concatenate([on_host(path, array).ravel() for array in arrays])
 
 
-def filled(table: np.ma.MaskedArray) -> np.ndarray:
-    """Give floats, with NaN where a value is absent."""
-    return np.ma.filled(table.astype(np.float32), np.nan)
-
-
-def room_for(size: int, room: int) -> int:
+def padded_size(size: int, earlier: int) -> int:
     """Choose the padded size of an axis. Each new one is compiled anew, so it only grows, and by leaps."""
-    return room if size <= room else 1 << (size - 1).bit_length() if room else size
+    return earlier if size <= earlier else 1 << (size - 1).bit_length() if earlier else size
+
+
+def log_of(ratio: torch.Tensor) -> torch.Tensor:
+    """Take the logarithm of the ratio that a loss used. One that has underflowed to zero is no fault."""
+    return ratio.detach().float().clamp(min=1e-37).log()
