@@ -1,5 +1,6 @@
 """Has nnx-ppo's compiled update return its rollout and minibatches among its metrics."""
 
+import functools
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ def returning_signals(relay: Relay) -> Iterator[None]:
         compute: Callable[..., Metrics], losses: Metrics, data: Transition, *args: Tree
     ) -> Metrics:
         minibatch, envs, estimates = losses.pop(KEY, (None, None, {}))
+        first_epoch = functools.partial(_first_epoch, envs)
         rollout = Rollout(
             reward=data.rewards,
             terminated=data.done & ~data.truncated,
@@ -41,7 +43,10 @@ def returning_signals(relay: Relay) -> Iterator[None]:
             obs=data.obs if relay.wants(Level.HEALTH) else None,
             action=data.network_output.actions if relay.wants(Level.HEALTH) else None,
             log_prob=data.network_output.loglikelihoods if relay.wants(Level.HEALTH) else None,
-            **jax.tree.map(lambda steps: _first_epoch(steps, envs, data.done.shape[1]), estimates),
+            **{
+                name: jax.tree.map(first_epoch, steps, data.network_output.value_estimates)
+                for name, steps in estimates.items()
+            },
         )
         return {**compute(losses, data, *args), KEY: {"rollout": rollout, "minibatch": minibatch}}
 
@@ -87,10 +92,12 @@ def _ppo_loss(loss: Callable[..., tuple[jax.Array, Metrics]], *args: Tree) -> tu
     return total, {**metrics, KEY: (minibatch, own["inds"], estimates)}
 
 
-def _first_epoch(steps: jax.Array, envs: jax.Array, count: int) -> jax.Array:
+def _first_epoch(envs: jax.Array, steps: jax.Array, acting: jax.Array) -> jax.Array:
     """Put a `[step, time, env]` array of the first epoch in the rollout's order.
 
-    nnx-ppo runs GAE anew in each gradient step, and the first epoch has each env once.
+    nnx-ppo runs GAE anew in each gradient step, and the first epoch has each env once. A NaN that learning
+    made must not be blamed on the rollout, so the value from acting stands in for it.
     """
-    length = count // envs.shape[1]
-    return jnp.concatenate(list(steps[:length]), axis=1)[:, jnp.argsort(envs[:length].ravel())]
+    length = acting.shape[1] // envs.shape[1]
+    ordered = jnp.concatenate(list(steps[:length]), axis=1)[:, jnp.argsort(envs[:length].ravel())]
+    return jnp.where(jnp.isfinite(ordered), ordered, acting)
