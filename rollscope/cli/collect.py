@@ -38,12 +38,12 @@ def collect(
         timeout: Seconds for one attempt at a rollout.
         retries: Further attempts after a time-out, a lost connection, or HTTP 408, 429 or 5xx.
     """
-    from rollscope.servers.agents import AgentFinder
-    from rollscope.servers.collector import collect_rollouts
+    from rollscope.servers.agents import find_agents
+    from rollscope.servers.collector import Collector
     from rollscope.servers.tasks import plan_jobs
 
     jobs = plan_jobs(tasks, num_repeats=num_repeats, limit=limit)
     if tasks != "-" and output.exists() and output.samefile(tasks):
         raise InputError(f"--output {output} is the task file")
-    finder = AgentFinder(agent, state_dir)
-    return collect_rollouts(jobs, finder, output, concurrency=concurrency, timeout=timeout, retries=retries)
+    agents, masker = find_agents(jobs, agent, state_dir)
+    return Collector(agents, masker, concurrency, timeout, retries).collect(output)

@@ -65,7 +65,7 @@ def up(
     from rollscope.servers.config import load_config
     from rollscope.servers.launcher import Launcher
 
-    return Launcher(load_config(config), state_dir, timeout=timeout, grace=grace).run()
+    return Launcher(load_config(config)).run(state_dir, timeout=timeout, grace=grace)
 
 
 @servers.command
@@ -77,7 +77,7 @@ def status(*, wait: NonNegativeFloat = 0, state_dir: StateDir = STATE_DIR) -> in
     Args:
         wait: Seconds to wait for a `servers up` that is still starting.
     """
-    from rollscope.servers.control import show_status
+    from rollscope.servers.state import show_status
 
     return show_status(state_dir, wait)
 
@@ -88,7 +88,7 @@ def down(*, state_dir: StateDir = STATE_DIR) -> None:
 
     Example: `rollscope servers down`
     """
-    from rollscope.servers.control import shut_down
+    from rollscope.servers.state import shut_down
 
     shut_down(state_dir)
 

@@ -4,7 +4,6 @@ import os
 import platform
 from importlib import metadata
 from json import dumps
-from typing import Any
 
 from rollscope.cli._arguments import Flag
 
@@ -24,21 +23,23 @@ def version(*, json: Flag = False) -> None:
     Args:
         json: Print one JSON object, in which an absent package is null.
     """
-    report: dict[str, Any] = {
+    devices, problem = _jax_devices()
+    packages = {name: _installed(name) for name in _DEPENDENCIES}
+    report = {
         "rollscope": _installed("rollscope"),
         "python": platform.python_version(),
         "os": platform.platform(),
         "cpus": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         "memory_gib": _memory_gib(),
-        **_jax_devices(),
-        "dependencies": {name: _installed(name) for name in _DEPENDENCIES},
+        "jax_devices": devices if json else ", ".join(devices) or "none",
+        **({"jax_error": problem} if problem else {}),
     }
     if json:
-        print(dumps(report, indent=2))
+        print(dumps(report | {"dependencies": packages}, indent=2))
         return
-    report["jax_devices"] = ", ".join(report["jax_devices"]) or "none"
-    packages = {name: found or "not installed" for name, found in report.pop("dependencies").items()}
-    for name, value in (report | packages).items():
+    for name, value in (
+        report | {name: found or "not installed" for name, found in packages.items()}
+    ).items():
         print(f"{name:<19}{value}")
 
 
@@ -55,14 +56,11 @@ def _memory_gib() -> float | None:
     return round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30, 1)
 
 
-def _jax_devices() -> dict[str, str | list[str]]:
+def _jax_devices() -> tuple[list[str], str]:
+    """Return the names of JAX's devices, and the error if it has none."""
     try:
         import jax
 
-        return {
-            "jax_devices": [
-                f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.devices()
-            ]
-        }
+        return [f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.devices()], ""
     except Exception as error:  # a broken JAX is just when this report is wanted
-        return {"jax_devices": [], "jax_error": f"{type(error).__name__}: {error}"}
+        return [], f"{type(error).__name__}: {error}"

@@ -40,9 +40,10 @@ class Claim:
     """Keeps other runs out of a file or folder. The system lets go of it when the process dies.
 
     The lock is on the path itself, so it leaves no lock file and holds under every name that the path has.
+    If another has it, that is an `InputError`, whose message `refusal` may give.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, refusal: str = "") -> None:
         self._held = ExitStack()
         if sys.platform == "win32":  # it cannot open a folder, and its locks would block our own writes
             return
@@ -56,7 +57,8 @@ class Claim:
             return
         if not is_ours:
             self.release()
-            raise InputError(f"Another run is writing to {path}. Choose a new path, or end that run.")
+            usual = f"Another run is writing to {path}. Choose a new path, or end that run."
+            raise InputError(refusal or usual)
         # Closing alone would leave the lock with any forked env workers.
         self._held.callback(filelock.unlock_descriptor, descriptor)
 

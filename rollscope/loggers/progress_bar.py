@@ -5,26 +5,19 @@ import threading
 from collections.abc import Iterable
 from typing import ClassVar, Self
 
+from rich import progress
 from rich.console import Console, RenderableType
-from rich.progress import (
-    BarColumn,
-    Progress,
-    TaskProgressColumn,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
 from rich.text import Text
 
 
-class _Display(Progress):
+class _Display(progress.Progress):
     def __init__(self, console: Console) -> None:
         super().__init__(
-            TextColumn("step {task.completed:,}"),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeElapsedColumn(),
-            TimeRemainingColumn(),
+            progress.TextColumn("step {task.completed:,}"),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
             console=console,
             auto_refresh=False,  # a refresh thread would take the GIL from training ten times a second
             transient=True,

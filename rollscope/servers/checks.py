@@ -4,7 +4,6 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import filterfalse
 from pathlib import Path
 
 from rollscope.core.errors import InputError, require
@@ -30,9 +29,8 @@ def select_folders(given: Sequence[Path], *, search: bool) -> list[Path]:
         return list(given)
     if found := [folder for root in given or [Path()] for folder in _server_folders(root)]:
         return found
-    raise InputError(
-        f"found no server: no folder is in {', '.join(SERVER_TYPES)}, or has app.py and config.yaml"
-    )
+    types = ", ".join(SERVER_TYPES)
+    raise InputError(f"found no server: no folder is in {types}, or has app.py and config.yaml")
 
 
 def validate_folders(folders: Sequence[Path]) -> int:
@@ -50,18 +48,14 @@ def run_tests(folders: Sequence[Path], state_dir: Path, timeout: float) -> int:
 
 def _server_folders(root: Path) -> Iterator[Path]:
     for top, subfolders, files in os.walk(root):
-        if Path(top).resolve().parent.name in SERVER_TYPES or {"app.py", "config.yaml"} <= set(files):
-            subfolders.clear()
+        is_server = Path(top).resolve().parent.name in SERVER_TYPES or {"app.py", "config.yaml"} <= set(files)
+        if is_server:
             yield Path(top)
-        elif "pyvenv.cfg" in files:
-            subfolders.clear()
-        else:
-            subfolders[:] = sorted(filterfalse(_is_generated, subfolders))
-
-
-def _is_generated(name: str) -> bool:
-    """Say whether a name is hidden, a cache, or the `.egg-info` that building a server leaves behind."""
-    return name.startswith((".", "__")) or name.endswith(".egg-info")
+        # Building a server leaves an `.egg-info` behind.
+        own = (
+            name for name in subfolders if not (name.startswith((".", "__")) or name.endswith(".egg-info"))
+        )
+        subfolders[:] = [] if is_server or "pyvenv.cfg" in files else sorted(own)
 
 
 def _validate(folder: Path) -> list[str]:
@@ -77,7 +71,6 @@ def _test(given: Path, logs: Path, timeout: float) -> list[str]:
     if not (folder / "tests").is_dir():
         return [MISSING_TESTS]
     say(f"Testing {given}")
-    pytest = None
     with Supervisor(logs, Masker(), grace=2) as supervisor:
         try:
             if not dependency_file(folder):
@@ -85,15 +78,10 @@ def _test(given: Path, logs: Path, timeout: float) -> list[str]:
             build_environments([folder], supervisor, {})
             add_pytest(folder, supervisor)
             command = [python_of(folder), "-m", "pytest", "-q", "--tb=short", "tests"]
-            pytest = job = supervisor.start(
-                f"{folder.name}.tests", command, folder, activation(folder), is_job=True
-            )
-            deadline = time.monotonic() + timeout
-            supervisor.wait(lambda: job.exit_code() == 0 or time.monotonic() > deadline)
-            if job.exit_code() != 0:
-                raise ChildError(f"{job.name} ran past the --timeout of {timeout:g} s. {job.end_of_log()}")
+            job = supervisor.start(f"{folder.name}.tests", command, folder, activation(folder), is_job=True)
+            supervisor.wait_for_each("Running", [job], deadline=time.monotonic() + timeout)
         except (ChildError, InputError) as error:
-            if pytest and pytest.exit_code() == _PYTEST_FOUND_NOTHING:
+            if isinstance(error, ChildError) and error.exit_code == _PYTEST_FOUND_NOTHING:
                 return [MISSING_TESTS]
             say(str(error))
             return [FAILED]
@@ -102,7 +90,7 @@ def _test(given: Path, logs: Path, timeout: float) -> list[str]:
 
 def _conclude(faults: dict[Path, list[str]], kinds: Sequence[str]) -> int:
     results = {folder: found or [PASSED] for folder, found in faults.items()}
-    print_table(("folder", "result"), ((folder, ", ".join(result)) for folder, result in results.items()))
+    print_table(("folder", "result"), *((folder, ", ".join(result)) for folder, result in results.items()))
     totals = Counter(kind for result in results.values() for kind in result)
     print(", ".join(f"{totals[kind]} {kind}" for kind in (PASSED, *kinds)))
     return 1 if any(faults.values()) else 0

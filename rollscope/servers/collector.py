@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,113 +12,86 @@ import httpx
 from rollscope.core.masking import Masker
 from rollscope.core.wording import counted
 from rollscope.datasets.read.rows import Row
-from rollscope.servers.agents import (
-    Agent,
-    AgentFinder,
-    RolloutError,
-    UnreachableError,
-    new_client,
-    request_rollout,
-)
-from rollscope.servers.failures import cause_of_failure, has_failed, is_final
+from rollscope.servers.agents import Agent
 from rollscope.servers.journal import Journal
 from rollscope.servers.processes import mask_own_arguments
-from rollscope.servers.tasks import CONFIGURED_MODEL, TASK_DIGEST, Job, agent_named_in
+from rollscope.servers.tasks import TASK_DIGEST, Job, cause_of_failure, has_failed, is_final
 from rollscope.servers.terminal import progress_bar, say
 
 _ERROR_CHARACTERS = 1000
-
-
-def collect_rollouts(
-    jobs: list[Job], finder: AgentFinder, output: Path, *, concurrency: int, timeout: float, retries: int
-) -> int:
-    """Return the exit status: 0 when nothing is left to collect and no rollout of this run has failed."""
-    mask_own_arguments(finder.masker)
-    agents = {job: finder.find(agent_named_in(job.task)) for job in jobs}
-    with ExitStack() as stack:
-        journal = Journal(output, agents, stack)
-        to_do = journal.to_do
-        if earlier := len(jobs) - len(to_do):
-            final = (
-                f", of which {journal.failed_for_good:,} failed for good" if journal.failed_for_good else ""
-            )
-            say(f"Resuming: {earlier:,} of {len(jobs):,} rollouts are already in {output}{final}.")
-        run = _Run(agents, finder.masker, timeout, retries)
-        try:
-            with progress_bar(len(jobs), "Collecting", completed=earlier) as show:
-
-                def record(row: Row) -> None:
-                    journal.save(row)
-                    run.count(row)
-                    failed = f", {run.failures.total():,} failed" if run.failures else ""
-                    show(earlier + run.finished, f"Collecting{failed}")
-
-                asyncio.run(run.work_through(iter(to_do), min(concurrency, len(to_do)), record))
-        except KeyboardInterrupt:
-            say(run.summary(len(to_do), output))
-            raise
-        say(run.summary(len(to_do), output))
-        for names in journal.models.mixtures():
-            say(f"warning: {output} mixes the models {names}.")
-    return 1 if run.failures else 0
+# A proxy serves remote agents, but cannot reach this machine's loopback.
+_NO_PROXY = dict.fromkeys(("all://127.0.0.1", "all://localhost", "all://[::1]"))
 
 
 @dataclass
-class _Run:
+class Collector:
     agents: Mapping[Job, Agent]
     masker: Masker
+    concurrency: int
     timeout: float
     retries: int
     finished: int = 0
     failed_for_good: int = 0
     failures: Counter[str] = field(default_factory=Counter)
-    unreachable: set[Agent] = field(default_factory=set)
 
-    async def work_through(self, jobs: Iterator[Job], workers: int, record: Callable[[Row], None]) -> None:
-        tls = httpx.create_ssl_context()
+    def collect(self, output: Path) -> int:
+        """Return the exit status: 0 when nothing is left to collect and no rollout of this run has failed."""
+        mask_own_arguments(self.masker)
+        with ExitStack() as stack:
+            journal, total = Journal(output, self.agents, stack), len(self.agents)
+            if earlier := total - len(journal.to_do):
+                final = f", of which {journal.failed_for_good:,} failed for good" * bool(
+                    journal.failed_for_good
+                )
+                say(f"Resuming: {earlier:,} of {total:,} rollouts are already in {output}{final}.")
+            try:
+                with progress_bar(total, "Collecting", completed=earlier) as show:
+                    asyncio.run(self._fill(journal, lambda text: show(earlier + self.finished, text)))
+            except KeyboardInterrupt:
+                self._summarise(len(journal.to_do), output)
+                raise
+        self._summarise(len(journal.to_do), output)
+        for names in journal.models.mixtures():
+            say(f"warning: {output} mixes the models {names}.")
+        return 1 if self.failures else 0
+
+    async def _fill(self, journal: Journal, show: Callable[[str], None]) -> None:
+        jobs, tls = iter(journal.to_do), httpx.create_ssl_context()
 
         async def work() -> None:
             # A client each, since the cost of httpx's pool grows with the square of its connections.
-            async with new_client(tls) as client:
-                for job in jobs:
-                    if self.agents[job] not in self.unreachable:
-                        record(await self._rollout(client, job))
+            async with httpx.AsyncClient(timeout=None, verify=tls, mounts=_NO_PROXY) as client:
+                for job in (job for job in jobs if not self.agents[job].is_unreachable):
+                    journal.save(row := await self._rollout(client, job, self.agents[job]))
+                    self.finished += 1
+                    if has_failed(row):
+                        self.failures[str(row["error"])] += 1
+                        self.failed_for_good += is_final(row)
+                    show(f"Collecting, {self.failures.total():,} failed" if self.failures else "Collecting")
 
-        await asyncio.gather(*(work() for _ in range(workers)))
+        await asyncio.gather(*(work() for _ in journal.to_do[: self.concurrency]))
 
-    async def _rollout(self, client: httpx.AsyncClient, job: Job) -> Row:
-        agent = self.agents[job]
-        task = job.task | job.indexes() | agent.signature()
-        ours = job.indexes() | {TASK_DIGEST: job.digest}
-        if agent.model:  # for the file alone: an agent may refuse a field that it does not know
-            ours[CONFIGURED_MODEL] = task.pop(CONFIGURED_MODEL)
-        try:
-            answer = await request_rollout(client, agent, task, timeout=self.timeout, retries=self.retries)
-        except RolloutError as error:
-            if isinstance(error, UnreachableError):
-                self.unreachable.add(agent)
-            answer = {"error": str(error)}
+    async def _rollout(self, client: httpx.AsyncClient, job: Job, agent: Agent) -> Row:
+        task = job.task | job.indexes | agent.reference
+        answer = await agent.run(client, task, timeout=self.timeout, retries=self.retries)
         if cause := cause_of_failure(answer, task):
             answer |= {"reward": None, "error": self.masker.text(cause)[:_ERROR_CHARACTERS]}
+        # The digest and the model are for the file alone: an agent may refuse a field that it does not know.
+        ours = job.indexes | {TASK_DIGEST: job.digest} | agent.configured
         # The indexes come first, which is how a cut-off line is known for ours, and no answer changes them.
-        return job.indexes() | task | {"reward": None} | answer | ours
+        return job.indexes | task | {"reward": None} | answer | ours
 
-    def count(self, row: Row) -> None:
-        self.finished += 1
-        if has_failed(row):
-            self.failures[str(row["error"])] += 1
-            self.failed_for_good += is_final(row)
-
-    def summary(self, planned: int, output: Path) -> str:
+    def _summarise(self, planned: int, output: Path) -> None:
         failed, untried = self.failures.total(), planned - self.finished
-        lines = [f"Collected {counted(self.finished - failed, 'rollout')} into {output}."]
+        say(f"Collected {counted(self.finished - failed, 'rollout')} into {output}.")
         if failed:
-            lines.append(f"{failed:,} failed, and have no score:")
-            lines += [f"  {count:,} x {reason[:200]}" for reason, count in self.failures.most_common(3)]
+            say(f"{failed:,} failed, and have no score:")
+        for cause, count in self.failures.most_common(3):
+            say(f"  {count:,} x {cause[:200]}")
         if self.failed_for_good:
-            lines.append(f"The agent says that {self.failed_for_good:,} of them must not be tried again.")
+            say(f"The agent says that {self.failed_for_good:,} of them must not be tried again.")
         if untried:
-            lines.append(f"{untried:,} remain{', as the agent is unreachable' if self.unreachable else ''}.")
+            is_unreachable = any(agent.is_unreachable for agent in self.agents.values())
+            say(f"{untried:,} remain{', as the agent is unreachable' if is_unreachable else ''}.")
         if failed > self.failed_for_good or untried:
-            lines.append("Run the same command again to collect the rest.")
-        return "\n".join(lines)
+            say("Run the same command again to collect the rest.")

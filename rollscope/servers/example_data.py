@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from rollscope.core.errors import InputError
 from rollscope.datasets import BadLines, aggregate_metrics
@@ -40,14 +39,11 @@ def gym_accepts(folder: Path) -> bool:
     kind, data = folder.resolve().parent.name, folder / "data"
     try:
         dependency_file(folder)
-        return kind in (AGENTS, MODELS) or (
-            kind == RESOURCES
-            and all(
-                len((data / name).read_bytes().splitlines()) == _EXAMPLE_COUNT for name in (TASKS, ROLLOUTS)
-            )
-            and json.loads((data / METRICS).read_bytes())[EXAMPLES] == _EXAMPLE_COUNT
-            and not any(data.glob("*conflict*"))
-        )
+        if kind != RESOURCES:
+            return kind in (AGENTS, MODELS)
+        counts = {len((data / name).read_bytes().splitlines()) for name in (TASKS, ROLLOUTS)}
+        counts.add(json.loads((data / METRICS).read_bytes())[EXAMPLES])
+        return counts == {_EXAMPLE_COUNT} and not any(data.glob("*conflict*"))
     except (InputError, OSError, ValueError, LookupError, TypeError, RecursionError):
         return False
 
@@ -81,22 +77,19 @@ def _rollout_problem(row: Row) -> str | None:
     return _task_problem(row)
 
 
-def _check_metrics(file: Path, computed: dict[str, Any]) -> list[str]:
+def _check_metrics(file: Path, computed: Row) -> list[str]:
     try:
         stored = json.loads(file.read_bytes())
+        differences = list(_differences(stored, computed)) if type(stored) is dict else ["not a JSON object"]
     except OSError as error:
         differences = [str(error.strerror)]
     except (ValueError, RecursionError) as error:
         differences = [f"not valid JSON: {error}"]
-    else:
-        differences = (
-            list(_differences(stored, computed)) if isinstance(stored, dict) else ["not a JSON object"]
-        )
     remedy = f"; `rollscope stats data/{TASKS} --json` prints the right metrics"
     return [f"{file}: {'; '.join(differences)}{remedy}"] if differences else []
 
 
-def _differences(stored: dict[str, Any], computed: dict[str, Any]) -> Iterator[str]:
+def _differences(stored: Row, computed: Row) -> Iterator[str]:
     """Compare the statistics, but not the dataset's configuration or an older file's estimated medians."""
     for name, value in computed.items():
         found = stored.get(name)

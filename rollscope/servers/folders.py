@@ -3,20 +3,20 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from uv import find_uv_bin
 
 from rollscope.core.errors import InputError
+from rollscope.loggers.files import Claim
 from rollscope.servers import gym
-from rollscope.servers.config.schema import Server
+from rollscope.servers.config.schema import Server, Settings
 from rollscope.servers.config.sources import search_roots
-from rollscope.servers.state import try_lock
 from rollscope.servers.supervisor import Supervisor
+from rollscope.servers.terminal import say
 
 # Not `.venv`: a rebuild clears the folder, and that one may be the user's own.
 _VENV = ".venv-rollscope"
@@ -61,18 +61,24 @@ def activation(folder: Path) -> dict[str, str]:
     return variables
 
 
-def build_environments(folders: Iterable[Path], supervisor: Supervisor, values: Mapping[str, Any]) -> None:
+def build_environments(folders: Iterable[Path], supervisor: Supervisor, values: Settings) -> None:
     """Build, side by side, each environment that is missing or was built from something else."""
     files = [file for folder in sorted(set(folders)) if (file := dependency_file(folder))]
     with ExitStack() as locks:
-        for file in files:  # another launcher may be building the same folder
-            supervisor.wait(partial(try_lock, file, locks), f"another build of {file}")
-        recipes = {file: _recipe(file, values) for file in files}
-        stale = {file: recipe for file, recipe in recipes.items() if recipe.digest != _built_from(file)}
-        _run_uv({file: recipe.create for file, recipe in stale.items()}, supervisor)
-        _run_uv({file: recipe.install for file, recipe in stale.items()}, supervisor)
-        for file, recipe in stale.items():
-            (file.parent / _VENV / _STAMP).write_text(recipe.digest)
+        for file in files:
+            if not _try_lock(file, locks):
+                say(f"Waiting for another build of {file}")
+                supervisor.wait(partial(_try_lock, file, locks))
+        create, install, stamps = {}, {}, {}
+        for file in files:
+            creation, installation, digest = _recipe(file, values)
+            stamp = file.parent / _VENV / _STAMP
+            if not (Path(python_of(file.parent)).exists() and stamp.exists() and stamp.read_text() == digest):
+                create[file], install[file], stamps[stamp] = creation, installation, digest
+        _run_uv(create, supervisor)
+        _run_uv(install, supervisor)
+        for stamp, digest in stamps.items():
+            stamp.write_text(digest)
 
 
 def add_pytest(folder: Path, supervisor: Supervisor) -> None:
@@ -81,19 +87,21 @@ def add_pytest(folder: Path, supervisor: Supervisor) -> None:
         _run_uv({file: ["pip", "install", "--python", _VENV, "pytest"]}, supervisor)
 
 
-class _Recipe(NamedTuple):
-    create: list[str]
-    install: list[str]
-    digest: str
+def _try_lock(file: Path, locks: ExitStack) -> bool:
+    try:
+        locks.callback(Claim(file).release)
+    except InputError:
+        return False
+    return True
 
 
-def _recipe(file: Path, values: Mapping[str, Any]) -> _Recipe:
-    """Give the arguments of uv's two steps."""
+def _recipe(file: Path, values: Settings) -> tuple[list[str], list[str], str]:
+    """Give the arguments of uv's two steps, and a digest of all that the environment depends on."""
     create, install = ["venv", "--clear", "--force", _VENV], ["pip", "install", "--python", _VENV]
     is_project = file.name == "pyproject.toml"
     inputs = os.fsencode(file) + file.read_bytes()  # an environment holds absolute paths, and cannot move
     if gym.uses_gym(file.parent):
-        create += ["--seed", "--python", gym.python_version(values)]
+        create += ["--seed", "--python", str(values.get("python_version") or gym.PYTHON)]
         install += ["--editable", "."] if is_project else ["--requirements", file.name]
         install += gym.shared_requirements(values)
         if (overrides := file.with_name("overrides.txt")).is_file():
@@ -102,7 +110,7 @@ def _recipe(file: Path, values: Mapping[str, Any]) -> _Recipe:
         inputs += repr(create + install).encode()
     else:
         install = ["sync"] if is_project else [*install, "--requirements", file.name]
-    return _Recipe(create, install, hashlib.sha256(inputs).hexdigest())
+    return create, install, hashlib.sha256(inputs).hexdigest()
 
 
 def _run_uv(arguments: dict[Path, list[str]], supervisor: Supervisor) -> None:
@@ -118,13 +126,8 @@ def _run_uv(arguments: dict[Path, list[str]], supervisor: Supervisor) -> None:
         }
         name = f"{file.parent.name}.environment"
         builds.append(supervisor.start(name, [find_uv_bin(), *command], file.parent, variables, is_job=True))
-    supervisor.wait_for_each(builds, lambda build: build.exit_code() == 0, "Building")
+    supervisor.wait_for_each("Building", builds)
 
 
 def _put_first(variable: str, *folders: Path, otherwise: str = "") -> str:
     return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable, otherwise)]))
-
-
-def _built_from(file: Path) -> str | None:
-    stamp = file.parent / _VENV / _STAMP
-    return stamp.read_text() if stamp.exists() and Path(python_of(file.parent)).exists() else None

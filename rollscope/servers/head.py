@@ -9,51 +9,35 @@ from contextlib import contextmanager
 
 import uvicorn
 from pydantic_core import to_json
-from starlette.applications import Starlette
-from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
 
 from rollscope.servers.config.schema import LOOPBACK
 
 
-class Head:
-    def __init__(self) -> None:
-        self.password = secrets.token_hex(16)
-        self._login = f"server:{self.password}"
+@contextmanager
+def head_server(
+    listener: socket.socket, pages: Mapping[str, object], login: str, private: Mapping[str, object]
+) -> Iterator[None]:
+    """Serve each value as JSON at its path. Given the `user:password` of `login`, `private` goes first."""
+    pages = {"/": list(pages), **pages}
+    expected = b"Basic " + base64.b64encode(login.encode())
 
-    @property
-    def host_with_login(self) -> str:
-        """Gym's client pastes the host into a URL, so this makes it log in with no change to its code."""
-        return f"{self._login}@{LOOPBACK}"
+    async def show(request: Request) -> Response:
+        logged_in = secrets.compare_digest(request.headers.get("authorization", "").encode(), expected)
+        page = {**pages, **(private if logged_in else {})}[request.url.path]
+        return Response(to_json(page, inf_nan_mode="strings"), media_type="application/json")
 
-    @contextmanager
-    def serve(
-        self, listener: socket.socket, pages: Mapping[str, object], private: Mapping[str, object]
-    ) -> Iterator[None]:
-        """Serve each value as JSON at its path. After a login, those of `private` take their place."""
-        pages = {"/": list(pages), **pages}
-        expected = b"Basic " + base64.b64encode(self._login.encode())
-
-        async def show(request: Request) -> Response:
-            logged_in = secrets.compare_digest(request.headers.get("authorization", "").encode(), expected)
-            page = {**pages, **(private if logged_in else {})}[request.url.path]
-            return Response(to_json(page, inf_nan_mode="strings"), media_type="application/json")
-
-        app = Starlette(
-            routes=[Route(path, show) for path in pages],
-            # A web page can point its own host name at 127.0.0.1.
-            middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=[LOOPBACK, "localhost"])],
-        )
-        server = uvicorn.Server(
-            uvicorn.Config(app, log_level="error", lifespan="off", timeout_graceful_shutdown=1)
-        )
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            server.should_exit = True
-            thread.join()
+    # The host is checked because a web page can point its own host name at 127.0.0.1.
+    app = TrustedHostMiddleware(Router([Route(path, show) for path in pages]), [LOOPBACK, "localhost"])
+    config = uvicorn.Config(app, log_level="error", lifespan="off", timeout_graceful_shutdown=1)
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

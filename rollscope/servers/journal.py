@@ -1,23 +1,33 @@
 """The output of `collect`: appended a row at a time, so that a run can be killed anywhere and resumed."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from rollscope.atomic import replacing
 from rollscope.core.errors import InputError
 from rollscope.datasets.formats.batch import TaskId
 from rollscope.datasets.formats.values import NG_INDEX
 from rollscope.datasets.read.lines import RowError
-from rollscope.datasets.read.rows import Row, parse_row
+from rollscope.datasets.read.rows import Json, Row, parse_row
 from rollscope.loggers.files import AppendFile, Claim
 from rollscope.servers.agents import Agent
-from rollscope.servers.failures import has_failed, is_final, is_kept
-from rollscope.servers.models import ModelLedger
-from rollscope.servers.tasks import ROLLOUT_INDEX, TASK_DIGEST, Job, agent_named_in
+from rollscope.servers.tasks import (
+    CONFIGURED_MODEL,
+    NO_PERSIST,
+    ROLLOUT_INDEX,
+    TASK_DIGEST,
+    Job,
+    agent_named_in,
+    has_failed,
+    is_final,
+)
 
+_OPENING = f'{{"{NG_INDEX}"'.encode()
 _NEW_OUTPUT = "It is left as it was; choose another --output"
 
 
@@ -28,12 +38,12 @@ class Journal:
         if path.exists() and not path.is_file():
             raise InputError(f"--output {path} is not a regular file")
         if path.suffix == ".gz":
-            raise InputError(
-                f"--output {path}: a gzip file cannot be resumed; collect plain JSONL, then compress it"
-            )
+            advice = "collect plain JSONL, then compress it"
+            raise InputError(f"--output {path}: a gzip file cannot be resumed; {advice}")
         self._path, self._stack = path, stack
         self._obsolete_lines: set[int] = set()
-        self.models = ModelLedger()
+        self._ends_in_mid_line = False
+        self.models = _Models()
         self.failed_for_good = 0
         with self._writing():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,7 +51,7 @@ class Journal:
             stack.callback(Claim(path).release)
             done = self._survey(agents)
             for agent in set(agents.values()):
-                self._refuse_another_model(agent.signature())
+                self._refuse_another_model(agent.reference | agent.configured)
             self.to_do = [job for job in agents if job.key not in done]
             if not self.to_do:
                 self._tidy()
@@ -50,13 +60,13 @@ class Journal:
         if not has_failed(row):
             self._refuse_another_model(row)
             self.models.add(row)
-        if is_kept(row):
+        if not row.get(NO_PERSIST):
             with self._writing(". Run again to resume"):
                 self._file.append(json.dumps(row).encode() + b"\n")
 
     @cached_property
     def _file(self) -> AppendFile:
-        """Opened at the first row, which may yet show that the file must stay as it is."""
+        """Open the file only for the first row, which may yet show that it must stay as it is."""
         self._tidy()
         return self._stack.enter_context(closing(AppendFile(self._path)))
 
@@ -83,14 +93,14 @@ class Journal:
     def _rows(self) -> Iterator[tuple[int, Row]]:
         with self._path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
+                self._ends_in_mid_line = not line.endswith(b"\n")
                 try:
                     if (row := parse_row(line)) is not None:
                         yield number, row
                 except RowError as error:
-                    if line.endswith(b"\n") or not _starts_like_ours(line):
-                        raise InputError(
-                            f"{self._path}:{number}: {error}. {_NEW_OUTPUT}, or mend the line"
-                        ) from None
+                    if not (self._ends_in_mid_line and line.startswith(_OPENING[: len(line)])):
+                        advice = f"{_NEW_OUTPUT}, or mend the line"
+                        raise InputError(f"{self._path}:{number}: {error}. {advice}") from None
                     self._obsolete_lines.add(number)  # the last run was killed in mid-write
 
     def _refuse_another_model(self, row: Row) -> None:
@@ -100,7 +110,7 @@ class Journal:
     def _tidy(self) -> None:
         """Swap in a copy without the obsolete lines, atomically and already locked."""
         path, obsolete = self._path, self._obsolete_lines
-        if not (obsolete or _lacks_final_newline(path)):
+        if not (obsolete or self._ends_in_mid_line):
             return
         with replacing(path, is_only_writer=True) as draft, path.open("rb") as old, draft.open("wb") as new:
             self._stack.callback(Claim(draft).release)
@@ -116,11 +126,6 @@ class Journal:
             raise InputError(f"cannot write {self._path}: {error.strerror}{advice}") from error
 
 
-def _starts_like_ours(line: bytes) -> bool:
-    opening = f'{{"{NG_INDEX}"'.encode()
-    return line.startswith(opening) or opening.startswith(line)
-
-
 def _conflict(row: Row, digest: str, agent: str | None) -> str | None:
     if row.get(TASK_DIGEST, digest) != digest:
         return f"for a different task {row[NG_INDEX]}: the task file has changed"
@@ -129,7 +134,55 @@ def _conflict(row: Row, digest: str, agent: str | None) -> str | None:
     return None
 
 
-def _lacks_final_newline(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - 1, 0))
-        return file.read() not in (b"", b"\n")
+class _Source(NamedTuple):
+    field: str
+    agent: str | None
+    asked_for: str | None  # a task may choose its own model
+
+    def overlaps(self, other: "_Source") -> bool:
+        """Say whether two agents may be the same. One that was given as a URL has no name, and may be any."""
+        same_agent = self.agent == other.agent or None in (self.agent, other.agent)
+        return same_agent and (self.field, self.asked_for) == (other.field, other.asked_for)
+
+
+class _Models:
+    """The models of a file's scored rollouts, as configured and as the replies name them."""
+
+    def __init__(self) -> None:
+        self._names: defaultdict[_Source, set[str]] = defaultdict(set)
+        self._checked: set[_Source] = set()
+
+    def add(self, row: Row) -> None:
+        for source, name in _models_in(row):
+            self._names[source].add(name)
+
+    def change_in(self, row: Row) -> str | None:
+        """Describe a change of model in an agent's first row. Later, a router may well name another."""
+        for source, name in _models_in(row):
+            if source not in self._checked:
+                earlier = {
+                    old for other in self._names if source.overlaps(other) for old in self._names[other]
+                }
+                if earlier and name not in earlier:
+                    return f"the model {_listed(earlier)}, and {source.field} is now {name!r}"
+                self._checked.add(source)
+        return None
+
+    def mixtures(self) -> list[str]:
+        return [_listed(names) for names in self._names.values() if len(names) > 1]
+
+
+def _models_in(row: Row) -> Iterator[tuple[_Source, str]]:
+    agent = agent_named_in(row)
+    if configured := row.get(CONFIGURED_MODEL):
+        yield _Source("the configured one", agent, None), str(configured)
+    if replied := _model_of(row.get("response")):
+        yield _Source("the one that replies", agent, _model_of(row.get("responses_create_params"))), replied
+
+
+def _model_of(node: Json) -> str | None:
+    return str(node["model"]) if isinstance(node, dict) and node.get("model") else None
+
+
+def _listed(names: set[str]) -> str:
+    return " and ".join(map(repr, sorted(names)))

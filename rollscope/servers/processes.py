@@ -1,23 +1,38 @@
-"""One child process with its log, and the stopping of everything that a child has started."""
+"""Find and stop processes by their session, which holds everything that a child has started."""
 
 import os
 import signal
-import subprocess
 import sys
-import threading
 import time
-from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from pathlib import Path
+from typing import Self
 
 import psutil
+from pydantic import BaseModel
 from setproctitle import setproctitle
 
 from rollscope.core.masking import Masker
 
 POLL_SECONDS = 0.05
-_TAIL_LINES = 20
+
+
+class ProcessId(BaseModel):
+    """A pid with its start time, since a stale pid alone may by now be a stranger's."""
+
+    pid: int
+    started: float
+
+    @classmethod
+    def of(cls, pid: int) -> Self:
+        # Linux counts from boot, and its boot time moves whenever the clock is set.
+        origin = psutil.boot_time() if psutil.LINUX else 0
+        return cls(pid=pid, started=psutil.Process(pid).create_time() - origin)
+
+    def is_running(self) -> bool:
+        with suppress(psutil.Error):
+            return abs(self.of(self.pid).started - self.started) < 0.1 and _is_alive(psutil.Process(self.pid))
+        return False
 
 
 def mask_own_arguments(masker: Masker) -> None:
@@ -27,89 +42,31 @@ def mask_own_arguments(masker: Masker) -> None:
         setproctitle(" ".join(masked))
 
 
-class Child:
-    """Leads a session of its own, so that it can be stopped whole and our terminal's Ctrl-C passes it by."""
-
-    def __init__(
-        self,
-        name: str,
-        command: Sequence[str],
-        folder: Path,
-        variables: Mapping[str, str],
-        log: Path,
-        masker: Masker,
-    ) -> None:
-        self.name, self.log = name, log
-        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
-        self._log_file = log.open("ab", buffering=0)
-        self._process = subprocess.Popen(
-            command,
-            cwd=folder,
-            env={**os.environ, "PYTHONUNBUFFERED": "1", **variables},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            encoding="utf-8",
-            errors="replace",
-        )
-        self.pid = self._process.pid
-        self._copier = threading.Thread(target=self._copy_output, args=(masker,), daemon=True)
-        self._copier.start()
-
-    def exit_code(self) -> int | None:
-        """Give the exit code, or None while it runs. Asking reaps it."""
-        return self._process.poll()
-
-    def flush_log(self) -> None:
-        """Wait for the last output, but briefly: a grandchild may hold the pipe open."""
-        self._copier.join(timeout=0.3)
-
-    def end_of_log(self) -> str:
-        self.flush_log()
-        lines = "".join(f"\n  {line.rstrip()[:500]}" for line in self._tail.copy())
-        return f"End of {self.log}:{lines}" if lines else f"Its log, {self.log}, has nothing new."
-
-    def _copy_output(self, masker: Masker) -> None:
-        assert self._process.stdout is not None
-        with self._log_file as log, self._process.stdout as output:
-            for line in map(masker.text, output):
-                self._tail.append(line)
-                with suppress(OSError):  # on a full disk keep reading, or the server would block
-                    log.write(line.encode())
-
-
 def stop_sessions(leaders: Collection[int], grace: float, hurry: Callable[[], bool] = lambda: False) -> None:
     """Send SIGINT, then SIGTERM, then SIGKILL, `grace` seconds apart, until the sessions are empty."""
-    members = _members(leaders, set())
+    members = _members(leaders)
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
-        last = stop == signal.SIGKILL
-        deadline = time.monotonic() + (5 if last else grace)
+        is_last = stop == signal.SIGKILL
+        deadline = time.monotonic() + (5 if is_last else grace)
         _send(stop, members)
-        while members and time.monotonic() < deadline and (last or not hurry()):
+        while members and time.monotonic() < deadline and (is_last or not hurry()):
             time.sleep(POLL_SECONDS)
             members = _members(leaders, members)
-            if last:  # a process may have forked just before it was killed
+            if is_last:  # a process may have forked just before it was killed
                 _send(stop, members)
 
 
 def sessions_with(variable: str, value: str, leaders: Collection[int]) -> set[int]:
     """Keep the sessions in which some process was started with this environment variable."""
     sessions = set()
-    for process in _members(leaders, set()):
+    for process in _members(leaders):
         with suppress(OSError, psutil.Error):
             if process.environ().get(variable) == value:
                 sessions.add(os.getsid(process.pid))
     return sessions & set(leaders)
 
 
-def is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def _members(leaders: Collection[int], known: set[psutil.Process]) -> set[psutil.Process]:
+def _members(leaders: Collection[int], known: Collection[psutil.Process] = ()) -> set[psutil.Process]:
     """List a session's processes, whatever their group. Ray moves its workers into groups of their own."""
     members = set(known)
     for pid in psutil.pids():
@@ -118,7 +75,13 @@ def _members(leaders: Collection[int], known: set[psutil.Process]) -> set[psutil
                 members.add(process := psutil.Process(pid))
                 if pid in leaders:
                     members.update(process.children(recursive=True))
-    return set(filter(is_alive, members))
+    return set(filter(_is_alive, members))
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _send(stop: signal.Signals, processes: set[psutil.Process]) -> None:

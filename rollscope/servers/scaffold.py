@@ -27,17 +27,11 @@ def create_server(folder: Path, template: str) -> None:
 
 
 def _fill(folder: Path, template: str) -> None:
-    blanks = {
-        "__NAME__": re.sub(r"\W", "_", folder.name),
-        "__FOLDER__": json.dumps(folder.name, ensure_ascii=False),
-    }
+    blanks = {"NAME": re.sub(r"\W", "_", folder.name), "FOLDER": json.dumps(folder.name, ensure_ascii=False)}
     for source in (*_TEMPLATES.glob("shared/**/*"), *_TEMPLATES.glob(f"{template}/**/*")):
-        relative = Path(*source.relative_to(_TEMPLATES).parts[1:])
-        if source.is_file() and "__pycache__" not in relative.parts:
-            text = re.sub(
-                "|".join(blanks), lambda blank: blanks[blank[0]], source.read_text(encoding="utf-8")
-            )
-            (folder / relative).parent.mkdir(exist_ok=True)
-            (folder / relative).write_text(text, encoding="utf-8")
+        if source.is_file() and "__pycache__" not in (parts := source.relative_to(_TEMPLATES).parts[1:]):
+            text = re.sub("__(NAME|FOLDER)__", lambda blank: blanks[blank[1]], source.read_text("utf-8"))
+            (target := folder.joinpath(*parts)).parent.mkdir(exist_ok=True)
+            target.write_text(text, encoding="utf-8")
     metrics = aggregate_metrics(folder / "data" / TASKS)
     (folder / "data" / METRICS).write_text(json.dumps(metrics, indent=4) + "\n", encoding="utf-8")

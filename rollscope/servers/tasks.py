@@ -1,4 +1,4 @@
-"""Turn a task file into the list of rollouts to collect."""
+"""Turn a task file into the rollouts to collect, and tell a rollout that failed from one that scored 0."""
 
 import hashlib
 import json
@@ -13,9 +13,9 @@ from rollscope.datasets.formats.values import NG_INDEX, as_id
 from rollscope.datasets.read.files import display_name
 from rollscope.datasets.read.lines import RowError, lines_in
 from rollscope.datasets.read.rows import Row, parse_row, strip_line
-from rollscope.servers.failures import FLAGS
 
 ROLLOUT_INDEX, TASK_DIGEST, CONFIGURED_MODEL = "_ng_rollout_index", "_task_digest", "_configured_model"
+_CLASS, NO_PERSIST, _TERMINAL = _FLAGS = "_ng_failure_class", "_ng_no_persist", "_ng_failure_terminal"
 # A rollout file may serve as a task file. Its old results must not pass for new ones.
 _RESULTS = {"response", "reward", "error", ROLLOUT_INDEX, TASK_DIGEST, CONFIGURED_MODEL}
 
@@ -31,6 +31,7 @@ class Job:
     def key(self) -> tuple[TaskId, int]:
         return self.task_index, self.rollout_index
 
+    @property
     def indexes(self) -> Row:
         return {NG_INDEX: self.task_index, ROLLOUT_INDEX: self.rollout_index}
 
@@ -48,7 +49,7 @@ def plan_jobs(path: str, *, num_repeats: int, limit: int | None) -> list[Job]:
             place = f"{display_name(path)}:{line}"
             raise InputError(f"{place}: {NG_INDEX} {index} belongs to another task, on line {other_line}")
         # After the digest, which stored files hold as it was taken with these flags.
-        task = {key: value for key, value in task.items() if key not in FLAGS}
+        task = {key: value for key, value in task.items() if key not in _FLAGS}
         # A repeated row asks for more rollouts of the same task.
         jobs += [Job(task, index, planned[index] + repeat, digest) for repeat in range(num_repeats)]
         planned[index] += num_repeats
@@ -60,6 +61,25 @@ def plan_jobs(path: str, *, num_repeats: int, limit: int | None) -> list[Job]:
 def agent_named_in(row: Row) -> str | None:
     reference = row.get("agent_ref")
     return str(reference["name"]) if isinstance(reference, dict) and reference.get("name") else None
+
+
+def cause_of_failure(answer: Row, task: Row) -> str | None:
+    """Say why a rollout failed, even if its reward is 0. A task's own `error` column is no failure."""
+    error = answer.get("error") if answer.get("error") != task.get("error") else None
+    if not (answer.get(_CLASS) or answer.get(NO_PERSIST)):
+        return str(error) if error else None
+    causes = answer.get(_CLASS), error, answer.get("_ng_failure_judge_error"), answer.get("error_message")
+    return ": ".join(str(cause) for cause in causes if cause) or f"the agent set {NO_PERSIST}"
+
+
+def has_failed(row: Row) -> bool:
+    """Say whether a stored rollout has one of NeMo Gym's flags of failure, or an error and no reward."""
+    return bool(row.get(_CLASS) or row.get(NO_PERSIST) or (row.get("reward") is None and row.get("error")))
+
+
+def is_final(row: Row) -> bool:
+    """Say whether a failure is one that the agent says never to try again."""
+    return bool(row.get(_TERMINAL) and not row.get(NO_PERSIST))
 
 
 def _indexed_rows(path: str) -> Iterator[tuple[int, TaskId, Row]]:

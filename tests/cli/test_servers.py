@@ -43,9 +43,7 @@ assert {{main(command.split()) for command in {commands}}} == {{2}}
 
 
 def test_jax_is_not_imported():
-    modules = ", ".join(
-        f"rollscope.servers.{name}" for name in ("launcher", "collector", "checks", "control")
-    )
+    modules = ", ".join(f"rollscope.servers.{name}" for name in ("launcher", "collector", "checks", "state"))
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'jax' not in sys.modules"], check=True
     )

@@ -18,7 +18,7 @@ from rollscope.core.masking import Masker
 from rollscope.servers import gym
 from rollscope.servers.config import load_config
 from rollscope.servers.folders import build_environments, python_of
-from rollscope.servers.head import Head
+from rollscope.servers.head import head_server
 from rollscope.servers.supervisor import Supervisor
 
 KEY = "sk-for-the-servers-alone"
@@ -52,11 +52,10 @@ def test_a_server_gets_the_secrets_and_the_open_route_does_not(project):
 
 
 def test_only_the_login_opens_the_private_page():
-    head = Head()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-        with head.serve(listener, {"/page": "masked"}, {"/page": "whole"}):
-            hosts = "127.0.0.1", Head().host_with_login, head.host_with_login
+        with head_server(listener, {"/page": "masked"}, "me:right", {"/page": "whole"}):
+            hosts = "127.0.0.1", "me:wrong@127.0.0.1", "me:right@127.0.0.1"
             pages = [httpx.get(f"http://{host}:{port}/page", trust_env=False).json() for host in hosts]
     assert pages == ["masked", "masked", "whole"]
 

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 
 from rollscope.core.errors import InputError
 from rollscope.core.masking import Masker
-from rollscope.servers.config.inheritance import apply_inheritance
-from rollscope.servers.config.interpolation import interpolate
+from rollscope.servers.config.resolving import resolve
 from rollscope.servers.config.schema import Config, validate
-from rollscope.servers.config.sources import merge_sources
-from rollscope.servers.config.yaml_errors import blaming
+from rollscope.servers.config.sources import blaming, merge_sources
 
 
 def load_config(arguments: Sequence[str]) -> Config:
     merged, files = merge_sources(arguments)
     with blaming("configuration"):
-        values = interpolate(apply_inheritance(merged))
+        values = resolve(merged)
     try:
         return validate(values, files)
     except InputError as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
 
 from rollscope.core.errors import InputError
 from rollscope.datasets.read.rows import Json
@@ -17,6 +17,9 @@ RESOURCES, AGENTS, MODELS = SERVER_TYPES = (
     "responses_api_models",
 )
 LOOPBACK = "127.0.0.1"
+
+Settings = dict[str, Any]
+"""A whole configuration. Its instances have the shape that `validate` checks, and the rest is free."""
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 Model = TypeVar("Model", bound=BaseModel)
@@ -41,16 +44,12 @@ class Server(BaseModel):
     datasets: list[Dataset] | None = None
 
 
-class HeadSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class HeadSettings(BaseModel, extra="forbid"):
     host: str = Field(LOOPBACK, pattern=r"^(127\.0\.0\.1|localhost)$")
     port: Port | None = None
 
 
-class RaySettings(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class RaySettings(BaseModel, extra="forbid"):
     address: str | None = None
     num_cpus: int | None = Field(None, ge=0)
     num_gpus: int | None = Field(None, ge=0)
@@ -63,38 +62,29 @@ class RaySettings(BaseModel):
 
 @dataclass(frozen=True)
 class Config:
-    values: dict[str, Any]
+    values: Settings
     files: list[Path]
     servers: list[Server]
     head: HeadSettings
     ray: RaySettings | None
 
 
-def validate(values: dict[str, Any], files: list[Path]) -> Config:
+def validate(values: Settings, files: list[Path]) -> Config:
     servers = [_server(name, value) for name, value in values.items() if _looks_like_server(value)]
     head = parse(HeadSettings, values.get("head_server") or {}, "head_server")
-    ray = values.get("ray")
-    types = {server.name: server.type for server in servers}
+    types, owners = {server.name: server.type for server in servers}, {(LOOPBACK, head.port): "head_server"}
     for server in servers:
         for place, reference in references(values[server.name], server.name):
             _check_reference(place, reference, types)
-
-    owners = {(LOOPBACK, head.port): "head_server"}
-    for server in servers:
-        if (
-            server.port
-            and (owner := owners.setdefault((server.host, server.port), server.name)) != server.name
-        ):
+        owner = owners.setdefault((server.host, server.port), server.name)
+        if server.port and owner != server.name:
             raise InputError(f"{owner} and {server.name} both ask for port {server.port}")
 
-    ray_settings = None if ray in (None, False) else parse(RaySettings, {} if ray is True else ray, "ray")
-    if (
-        ray_settings
-        and ray_settings.address
-        and ray_settings.model_dump(exclude={"address"}, exclude_none=True)
-    ):
+    given = values.get("ray")
+    ray = None if given in (None, False) else parse(RaySettings, {} if given is True else given, "ray")
+    if ray and ray.address and (ray.num_cpus, ray.num_gpus) != (None, None):
         raise InputError("ray: num_cpus and num_gpus size a new cluster, but address joins one; drop either")
-    return Config(values, files, servers, head, ray_settings)
+    return Config(values, files, servers, head, ray)
 
 
 def defines_server(value: Json) -> bool:

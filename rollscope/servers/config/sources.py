@@ -3,24 +3,25 @@
 import io
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from rollscope.core.errors import InputError
-from rollscope.servers.config.schema import defines_server
-from rollscope.servers.config.yaml_errors import blaming
+from rollscope.servers.config.schema import Settings, defines_server
 from rollscope.servers.terminal import say
 
 _INCLUDES, _ENV_FILE = "config_paths", "env.yaml"
 
 
-def merge_sources(arguments: Sequence[str]) -> tuple[dict[str, Any], list[Path]]:
+def merge_sources(arguments: Sequence[str]) -> tuple[Settings, list[Path]]:
     """Return the merged values, with `${...}` still in them, and the files that they came from."""
     overrides = [argument for argument in arguments if "=" in argument and not _is_file(argument)]
     named = [Path(argument) for argument in arguments if argument not in overrides]
@@ -33,7 +34,7 @@ def merge_sources(arguments: Sequence[str]) -> tuple[dict[str, Any], list[Path]]
     if not named:
         raise InputError("give at least one YAML file; `rollscope servers init FOLDER` writes one")
     files = _with_includes(named)
-    if env and all(file.identity != env.identity for file in files):
+    if env and all(file.path.resolve() != env.path.resolve() for file in files):
         files.append(env)
 
     merged = DictConfig({})
@@ -41,8 +42,7 @@ def merge_sources(arguments: Sequence[str]) -> tuple[dict[str, Any], list[Path]]
         with blaming(file.path):
             merged.merge_with(file.values)
     _overridden(merged, [override for override in overrides if override not in include_overrides])
-    values: Any = OmegaConf.to_container(merged)
-    return values, [file.path for file in files]
+    return cast(Settings, OmegaConf.to_container(merged)), [file.path for file in files]
 
 
 def search_roots(files: Sequence[Path]) -> list[Path]:
@@ -53,6 +53,32 @@ def search_roots(files: Sequence[Path]) -> list[Path]:
 
 def is_gym_checkout(folder: Path) -> bool:
     return _is_file(folder / "nemo_gym" / "__init__.py")
+
+
+@contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Reword the errors of YAML and OmegaConf as a place and a cause, since theirs may quote a secret."""
+    try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{source}: {error.strerror}") from None
+    except RecursionError:
+        raise InputError(f"{source}: its values are nested too deeply, or one contains itself") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        text = getattr(error.problem_mark, "buffer", None) or ""
+        hint = " (the file has a no-break space)" if "\xa0" in text else ""
+        raise InputError(f"{source}{line}: not valid YAML: {error.problem}{hint}") from None
+    except yaml.YAMLError:
+        raise InputError(f"{source}: not YAML text in UTF-8 or UTF-16") from None
+    except GrammarParseError as error:
+        advice = "write `\\${` for plain text"
+        raise InputError(f"{source}: {error.full_key}: bad `${{...}}`; {advice}") from None
+    except (OmegaConfBaseException, TypeError, ValueError) as error:
+        place = getattr(error, "full_key", None)
+        raise InputError(": ".join(filter(None, [str(source), place, str(error).splitlines()[0]]))) from None
 
 
 @dataclass
@@ -69,12 +95,8 @@ class _File:
             # OmegaConf would take plain text, such as a .env file, for one long key.
             if not isinstance(yaml.compose(content), yaml.MappingNode | None):
                 raise ValueError("expected a mapping, with lines such as `name: value`")
-            values: Any = OmegaConf.load(io.BytesIO(content))
+            values = cast(DictConfig, OmegaConf.load(io.BytesIO(content)))
         return cls(path, values, _take_includes(values, path, [path]))
-
-    @property
-    def identity(self) -> Path:
-        return self.path.resolve()
 
     def in_merge_order(self) -> Iterator[Self]:
         for file in self.loaded:
@@ -85,7 +107,7 @@ class _File:
 def _with_includes(named: Sequence[Path]) -> list[_File]:
     """Merge a file with those that it includes. One that comes twice counts at its shallowest place."""
     roots = [_File.read(path) for path in named]
-    queue, seen = roots.copy(), {file.identity for file in roots}
+    queue, seen = roots.copy(), {file.path.resolve() for file in roots}
     for file in queue:
         for path in file.includes:
             if path not in seen:
@@ -93,7 +115,7 @@ def _with_includes(named: Sequence[Path]) -> list[_File]:
                 file.loaded.append(_File.read(path))
         queue += file.loaded
     try:
-        TopologicalSorter({file.identity: file.includes for file in queue}).prepare()
+        TopologicalSorter({file.path.resolve(): file.includes for file in queue}).prepare()
     except CycleError as error:
         cycle = " -> ".join(map(os.path.relpath, reversed(error.args[1])))
         raise InputError(f"{_INCLUDES} form a cycle: {cycle}") from None
@@ -126,7 +148,7 @@ def _read_env_file(named: Sequence[Path]) -> _File | None:
     if path is None or path.resolve() in map(Path.resolve, named):
         return None
     file = _File.read(path)
-    values: Any = OmegaConf.to_container(file.values)
+    values = cast(Settings, OmegaConf.to_container(file.values))
     # The name is also a natural one for a conda environment, and for the config of another RL environment.
     if isinstance(values.get("dependencies"), list) or any(map(defines_server, values.values())):
         say(f"{path} is left out, as it defines servers or a conda environment. To use it, name it last.")
@@ -152,9 +174,8 @@ def _as_yaml(value: str) -> str:
     if not value.startswith(("{", "[")):
         return value
     yaml.compose(value)  # raises on a depth at which OmegaConf's parser, which is in C, would crash
-    tokens: list[Any] = list(yaml.scan(value))
-    events: list[Any] = list(yaml.parse(value))
-    starts = [token.start_mark.index for token in tokens if isinstance(token, yaml.ValueToken)]
+    starts = [token.start_mark.index for token in yaml.scan(value) if isinstance(token, yaml.ValueToken)]
+    events: Iterator[Any] = yaml.parse(value)
     for key, after in pairwise(events):
         unquoted = all(isinstance(event, yaml.ScalarEvent) and not event.style for event in (key, after))
         if unquoted and ":" in key.value and not after.value:

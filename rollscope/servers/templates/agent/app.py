@@ -4,8 +4,9 @@ import re
 
 import httpx
 import uvicorn
-from conversation import Conversation, RolloutError, report
+from conversation import Conversation
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
@@ -26,11 +27,11 @@ def create_app(endpoint: httpx.AsyncClient, model: str) -> Starlette:
             conversation = Conversation(endpoint, model, task["responses_create_params"])
             verify(task, "")  # a task that cannot be scored should not cost a request
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise RolloutError(f"not a task for this server: {error!r}", 422) from error
+            raise HTTPException(422, f"not a task for this server: {error!r}") from error
         await conversation.ask()
         return JSONResponse({**task, "response": conversation.response(), **verify(task, conversation.text)})
 
-    return Starlette(routes=[Route("/run", run, methods=["POST"])], exception_handlers={RolloutError: report})
+    return Starlette(routes=[Route("/run", run, methods=["POST"])])
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import httpx
 import uvicorn
-from conversation import Conversation, RolloutError, checked, post, report, send
+from conversation import Conversation, fetch, post
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
@@ -16,7 +17,7 @@ _RESOURCES = "the resources server"
 
 
 async def call_tool(resources: httpx.AsyncClient, call: Json, offered: set[str]) -> str:
-    """The model is told of its own mistakes. A fault of the server's leaves the rollout unscored."""
+    """Return a tool's result, or the model's mistake. A fault of the server leaves the rollout unscored."""
     if call["name"] not in offered:  # or it could call `verify`
         return json.dumps({"error": f"there is no tool called {call['name']}"})
     try:
@@ -26,8 +27,7 @@ async def call_tool(resources: httpx.AsyncClient, call: Json, offered: set[str])
         arguments = None
     if not isinstance(arguments, dict):
         return json.dumps({"error": "the arguments must be a JSON object"})
-    reply = await send(resources, call["name"], arguments, _RESOURCES)
-    return reply.text if reply.status_code in (400, 422) else checked(reply, _RESOURCES).text
+    return (await post(resources, call["name"], arguments, _RESOURCES, 400, 422)).text
 
 
 def create_app(
@@ -39,10 +39,10 @@ def create_app(
             conversation = Conversation(endpoint, model, task["responses_create_params"])
             offered = {tool["name"] for tool in task["responses_create_params"].get("tools") or []}
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise RolloutError(f"not a task for this server: {error!r}", 422) from error
+            raise HTTPException(422, f"not a task for this server: {error!r}") from error
 
         resources = new_session()
-        await post(resources, "seed_session", task, _RESOURCES)
+        await fetch(resources, "seed_session", task, _RESOURCES)
         for _ in range(max_steps):
             calls = await conversation.ask()
             if not calls or conversation.cut_off_by:
@@ -50,9 +50,9 @@ def create_app(
             for call in calls:
                 conversation.answer(call, await call_tool(resources, call, offered))
         rollout = task | {"response": conversation.response()}
-        return JSONResponse(rollout | await post(resources, "verify", rollout, _RESOURCES))
+        return JSONResponse(rollout | await fetch(resources, "verify", rollout, _RESOURCES))
 
-    return Starlette(routes=[Route("/run", run, methods=["POST"])], exception_handlers={RolloutError: report})
+    return Starlette(routes=[Route("/run", run, methods=["POST"])])
 
 
 if __name__ == "__main__":
@@ -65,7 +65,5 @@ if __name__ == "__main__":
         """Make a client for one rollout, since a session is a cookie. Clients share the connections."""
         return httpx.AsyncClient(transport=connections, base_url=url, timeout=600)
 
-    app = create_app(
-        connect_to_model(config, settings), settings["model"], new_session, settings["max_steps"]
-    )
-    uvicorn.run(app, **own_address())
+    endpoint = connect_to_model(config, settings)
+    uvicorn.run(create_app(endpoint, settings["model"], new_session, settings["max_steps"]), **own_address())

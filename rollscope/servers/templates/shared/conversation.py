@@ -5,8 +5,7 @@ import uuid
 from collections import Counter
 
 import httpx
-from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.exceptions import HTTPException
 from wiring import Json
 
 _SETTINGS = {
@@ -19,38 +18,24 @@ _SETTINGS = {
 _CUT_OFF_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
-class RolloutError(Exception):
-    """The rollout gets no score. `collect` retries a 429 or a 5xx, and records the cause."""
-
-    def __init__(self, cause: str, status: int = 502, retry_after: str | None = None) -> None:
-        super().__init__(cause)
-        headers = {"Retry-After": retry_after} if retry_after else None
-        self.response = JSONResponse({"error": cause}, status, headers)
-
-
-async def report(_: Request, error: RolloutError) -> JSONResponse:
-    return error.response
-
-
-async def send(client: httpx.AsyncClient, path: str, body: Json, who: str) -> httpx.Response:
+async def post(client: httpx.AsyncClient, path: str, body: Json, who: str, *allowed: int) -> httpx.Response:
+    """Post a request. An error whose status is not `allowed` goes to the caller, who gets no score."""
     try:
-        return await client.post(path, json=body)
+        reply = await client.post(path, json=body)
     except httpx.RequestError as error:
-        raise RolloutError(f"{who} is unreachable: {error!r}") from error
-
-
-def checked(reply: httpx.Response, who: str) -> httpx.Response:
-    if reply.is_success:
+        raise HTTPException(502, f"{who} is unreachable: {error!r}") from error
+    if reply.is_success or reply.status_code in allowed:
         return reply
-    raise RolloutError(f"{who} refused: {reply.text}", reply.status_code, reply.headers.get("retry-after"))
+    retry_after = {name: value for name, value in reply.headers.items() if name == "retry-after"}
+    raise HTTPException(reply.status_code, f"{who} refused: {reply.text}", retry_after)
 
 
-async def post(client: httpx.AsyncClient, path: str, body: Json, who: str) -> Json:
-    reply = checked(await send(client, path, body, who), who)
+async def fetch(client: httpx.AsyncClient, path: str, body: Json, who: str) -> Json:
+    reply = await post(client, path, body, who)
     try:
         return reply.json()
     except ValueError:
-        raise RolloutError(f"{who} did not answer in JSON: {reply.text}") from None
+        raise HTTPException(502, f"{who} did not answer in JSON: {reply.text}") from None
 
 
 class Conversation:
@@ -66,7 +51,7 @@ class Conversation:
 
     async def ask(self) -> list[Json]:
         """Let the model speak once. Return its tool calls."""
-        completion = await post(self._endpoint, "chat/completions", self._request, "the model")
+        completion = await fetch(self._endpoint, "chat/completions", self._request, "the model")
         choice = _finished_choice(completion)
         message, items = choice["message"], to_items(choice["message"])
         self._request["messages"].append(message | {"role": "assistant"})
@@ -161,11 +146,11 @@ def _finished_choice(completion: Json) -> Json:
     """Give the reply's choice, unless the endpoint failed midway, as it may even with status 200."""
     choice = (completion.get("choices") or [{}])[0]
     if error := completion.get("error") or choice.get("error"):
-        raise RolloutError(f"the model failed: {error}")
+        raise HTTPException(502, f"the model failed: {error}")
     if choice.get("finish_reason") in ("abort", "aborted", "cancelled", "error"):
-        raise RolloutError(f"the model's reply ended with finish_reason {choice['finish_reason']}")
+        raise HTTPException(502, f"the model's reply ended with finish_reason {choice['finish_reason']}")
     if choice.get("message") is None:
-        raise RolloutError(f"the model's reply has no message: {completion}")
+        raise HTTPException(502, f"the model's reply has no message: {completion}")
     return choice
 
 

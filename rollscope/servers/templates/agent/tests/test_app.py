@@ -42,5 +42,4 @@ def test_each_example_gets_a_scored_rollout(task: Json) -> None:
 
 def test_a_failing_model_gives_an_error_and_no_reward() -> None:
     response = run(TASKS[0], httpx.MockTransport(lambda _: httpx.Response(503, text="overloaded")))
-    assert response.status_code == 503
-    assert "reward" not in response.json()
+    assert (response.status_code, response.text) == (503, "the model refused: overloaded")

@@ -1,37 +1,65 @@
-"""Gym's directives: `_inherit_from` moves a node, `_copy` copies it, and `_delete_key` drops keys."""
+"""Resolve `${...}` and Gym's directives, which move a node, copy it, or delete some of its keys."""
 
 import re
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
-from omegaconf import MISSING
+from omegaconf import MISSING, DictConfig, ListConfig, OmegaConf, errors
 
 from rollscope.core.errors import InputError
 from rollscope.datasets.read.rows import Json
+from rollscope.servers.config.schema import Settings
 
 _INHERIT, _COPY, _DELETE = "_inherit_from", "_copy", "_delete_key"
 _SHORT_FORM = re.compile(r"\$\{(inherit_from|copy):\s*([^{}]*?)\s*\}")
 
 
-def apply_inheritance(values: dict[str, Any]) -> dict[str, Any]:
-    expander = _Expander(values)
-    expanded: dict[str, Any] = expander.expand(values, "", ())
-    for path in expander.moved:
-        *parents, last = path.split(".")
+def resolve(written: Settings) -> Settings:
+    """Apply the directives and then the interpolations. Report all values that are unset in one error."""
+    expander = _Expander(written)
+    expanded = cast(Settings, expander.expand(written, "", ()))
+    for *parents, last in (path.split(".") for path in expander.moved):
         holder = expanded
         for key in parents:
             holder = inner if isinstance(inner := holder.get(key), dict) else {}
         holder.pop(last, None)
-    return expanded
+
+    config, places = OmegaConf.create(expanded), defaultdict(list)
+    for place, cause in _unset(config, ""):
+        places[cause].append(place)
+    if places:
+        lines = (f"\n  {cause}: {', '.join(found)}" for cause, found in places.items())
+        raise InputError(f"some values are unset. Give them in env.yaml, or as key=value:{''.join(lines)}")
+    return cast(Settings, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+
+
+def _unset(node: DictConfig | ListConfig, place: str) -> Iterator[tuple[str, str]]:
+    """Yield the place of each value that cannot be resolved, with the cause."""
+    keys: Iterable[Any] = range(len(node)) if isinstance(node, ListConfig) else node.keys()
+    for key in keys:
+        inner_place = f"{place}.{key}".lstrip(".")
+        try:
+            value = node[key]
+        except errors.InterpolationToMissingValueError:
+            continue  # the value that it points to is reported
+        except errors.MissingMandatoryValue:
+            yield inner_place, "Missing mandatory value (???)"
+        except errors.InterpolationResolutionError as error:
+            yield inner_place, str(error).splitlines()[0]
+        else:
+            if OmegaConf.is_config(value) and not OmegaConf.is_interpolation(node, key):
+                yield from _unset(value, inner_place)
 
 
 class _Expander:
-    """Sources are read from the values as written, so the order of the keys makes no difference."""
+    """Applies the directives. It reads their sources as written, so the order of the keys does not matter."""
 
-    def __init__(self, written: dict[str, Any]) -> None:
+    def __init__(self, written: Settings) -> None:
         self._written = written
         self.moved: set[str] = set()
 
-    def expand(self, node: Json, place: str, chain: tuple[str, ...]) -> Any:
+    def expand(self, node: Json, place: str, chain: tuple[str, ...]) -> Json:
         if isinstance(node, list):
             return [self.expand(item, f"{place}[{index}]", chain) for index, item in enumerate(node)]
         if isinstance(node, str) and (short := _SHORT_FORM.fullmatch(node)):
@@ -83,9 +111,7 @@ def _merged(base: Json, own: Json, written: Json) -> Json:
     written = written if isinstance(written, dict) else {}
     unwanted = _deleted_by(written)
     kept = {key: value for key, value in base.items() if key not in unwanted}
-    return kept | {
-        key: _merged(kept.get(key, MISSING), value, written.get(key)) for key, value in own.items()
-    }
+    return kept | {key: _merged(kept.get(key, MISSING), own[key], written.get(key)) for key in own}
 
 
 def _deleted_by(node: dict[str, Json], place: str = "") -> set[str]:
