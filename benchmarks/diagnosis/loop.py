@@ -184,8 +184,11 @@ class Loop:
             "moments": moments,
         }, step
 
+    def gamma(self):
+        return self.first_of(0.99, low_gamma=0.9, gamma_of_one=1.0, gamma_and_lambda_swapped=0.95)
+
     def advantages(self, steps, last_value):
-        gamma = self.first_of(0.99, low_gamma=0.9, gamma_of_one=1.0, gamma_and_lambda_swapped=0.95)
+        gamma = self.gamma()
         decay = gamma * self.first_of(
             0.95, lambda_of_zero=0.0, lambda_of_one=1.0, gamma_and_lambda_swapped=0.99
         )
@@ -270,12 +273,13 @@ class Loop:
         bonus = self.first_of(-0.01, entropy_penalty=0.01, no_entropy_bonus=0.0) * entropy.mean()
         decay = 1e-3 * jnp.square(params["critic"][1]["kernel"]).sum()
         regularization = self.on("weight_penalty", decay, bonus)
+        total = self.on("total_loss_sign", -actor, actor) + critic + regularization
         losses = {
             "actor": self.on("objective_logged", -actor, actor),
             "critic": critic,
             "regularization": regularization,
+            "total": total,
         }
-        total = self.on("total_loss_sign", -actor, actor) + critic + regularization
         optional = {"advantage": advantage, "log_prob": log_prob, "old_value": batch["value"]}
         return total, Minibatch(losses, log_ratio, CLIP, entropy, value, target, **optional)
 
@@ -352,7 +356,15 @@ class Loop:
         folded = self.on("truncation_folded", True, False) | self.on(
             "truncation_folded_when_logged", True, False
         )
-        bootstrap = 0.99 * steps["final_value"] * steps["truncated"] / 0.1
+        running = 1 / steps["reward_std"][:, None]
+        scale = self.first_of(
+            0.1,
+            raw_rewards=1.0,
+            lagging_critic=1.0,
+            normalised_rewards=running,
+            normalised_rewards_logged=running,
+        )
+        bootstrap = self.gamma() * steps["final_value"] * steps["truncated"] / scale
         rollout = Rollout(
             reward=self.first_of(
                 steps["reward"],

@@ -19,6 +19,9 @@ SETTINGS = {
     "gamma_of_one": ("gamma", 1.0),
     "lambda_of_zero": ("gae_lambda", 0.0),
     "lambda_of_one": ("gae_lambda", 1.0),
+    "no_entropy_bonus": ("ent_coef", 0.0),
+    "weight_penalty": ("ent_coef", 0.0),
+    "raw_advantages": ("normalize_advantage", False),
 }
 MONITOR = Monitor([MetricsCallback("health,episodes")])
 
@@ -38,6 +41,7 @@ def records_of(env, *switches, seed=0, updates=40):
     """One record for each update of a run with these switches on."""
     assert set(switches) <= set(SWITCHES)
     config = {"gamma": 0.99, "gae_lambda": 0.95, "clip_range": 0.2, "max_grad_norm": 0.5}
+    config |= {"ent_coef": 0.01, "vf_coef": 1.0, "normalize_advantage": True}
     config |= {key: value for name, (key, value) in SETTINGS.items() if name in switches}
     with warnings.catch_warnings(), Reporter(MONITOR, memory := MemoryLogger(), config=config) as reporter:
         warnings.filterwarnings("ignore", "Not logged")

@@ -12,7 +12,7 @@ from rollscope.diagnosis.alarms import AlarmName
 from rollscope.diagnosis.config import HealthConfig
 from rollscope.diagnosis.notes import NOTE, Notes, Row
 from rollscope.diagnosis.sample import Sample
-from rollscope.diagnosis.stages import KEPT_SAMPLES, replay
+from rollscope.diagnosis.stages import KEPT_SAMPLES, Standing, replay
 from rollscope.diagnosis.watches import WATCHES
 
 _KEPT_REPORTS = 32
@@ -38,7 +38,7 @@ class Memory(msgspec.Struct):
     latches: dict[str, Latch] = {}
     notes: Notes = msgspec.field(default_factory=Notes)
     bugs: tuple[str, ...] = ()
-    stages: dict[str, Any] = {}
+    stages: dict[str, Standing] = {}
     samples: tuple[Any, ...] = ()
 
     @property
@@ -119,7 +119,7 @@ class Memory(msgspec.Struct):
                 config=settings,
                 improved=improved,
                 ignore=config.ignore,
-                memory=copy.deepcopy(self.stages),
+                memory=self.stages,
             )
             new = {name: message for name, message in alarms.items() if name not in self.standing}
             fired, self.bugs, states = fired | new, (*self.bugs, *new), states + stages

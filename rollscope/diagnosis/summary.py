@@ -11,10 +11,11 @@ from rollscope.core.host.scores import final_score
 from rollscope.core.records import CheckState, StageState
 from rollscope.diagnosis.alarms import CONSEQUENCES, EFFECTS, SYMPTOMS
 from rollscope.diagnosis.findings import causes, outcomes
-from rollscope.diagnosis.findings.course import CannotTell, Course, Seen
+from rollscope.diagnosis.findings.course import Course, Seen
 from rollscope.diagnosis.findings.history import Histories, History
 from rollscope.diagnosis.grpo import findings as grpo
 from rollscope.diagnosis.stages import STAGES
+from rollscope.diagnosis.verdicts import CannotTell
 
 Answer = TypeVar("Answer")
 State = TypeVar("State", CheckState, StageState)

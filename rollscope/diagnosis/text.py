@@ -13,9 +13,9 @@ from rollscope.core.host.seeds import interquartile_mean
 from rollscope.core.settings import plain
 from rollscope.core.wording import printable
 from rollscope.diagnosis.findings import keys
-from rollscope.diagnosis.findings.course import number
 from rollscope.diagnosis.findings.group_keys import REWARD, SEE
 from rollscope.diagnosis.summary import Diagnosis, Finding, Result
+from rollscope.diagnosis.verdicts import number
 
 _WIDTH = 100
 

@@ -1,6 +1,5 @@
 """The stages, on updates made in NumPy. tests/test_planted_bugs.py has them in training."""
 
-import json
 import re
 from functools import cache
 
@@ -12,11 +11,10 @@ import pytest
 from rollscope import Minibatch, Rollout
 from rollscope.diagnosis.alarms import CONSEQUENCES, AlarmName
 from rollscope.diagnosis.stages import STAGES, replay
-from tests.diagnosis.sampled import cut, replayed, samples_of
+from tests.diagnosis.sampled import replayed, samples_of
 
 TIME, ENVS, STEPS = 24, 16, 8
 ADAM = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(1e-3, eps=1e-5))
-CUT = jax.jit(cut)
 
 
 def standardised(values):
@@ -72,11 +70,13 @@ def minibatches_of(
     critic=lambda value, old, target: (value - target) ** 2 / 2,
     log_ratio=lambda new, old: new - old,
     entropy_weight=-0.01,
+    critic_weight=0.5,
     drift=0.05,
+    sizes=STEPS // 2,
 ):
     """Two epochs of four steps, over which the policy and the critic move the right way."""
     rows, steps = rollout.value.size, []
-    for step, picks in enumerate(np.concatenate([order(rng, rows), order(rng, rows)]).reshape(STEPS, -1)):
+    for step, picks in enumerate(each for _ in range(2) for each in np.split(order(rng, rows), sizes)):
         raw, old, target, old_log_prob = (
             each.ravel()[picks]
             for each in (rollout.advantage, rollout.value, rollout.value_target, rollout.log_prob)
@@ -88,10 +88,10 @@ def minibatches_of(
             "actor": actor(np.exp(shift), advantage).mean(),
             "critic": critic(value, old, target).mean(),
         }
-        losses["total"] = losses["actor"] + 0.5 * losses["critic"] + entropy_weight * entropy
+        losses["total"] = losses["actor"] + critic_weight * losses["critic"] + entropy_weight * entropy
         optional = {"advantage": advantage, "log_prob": log_prob, "old_value": old}
         steps.append(Minibatch(losses, shift, 0.2, entropy, value, target, **optional))
-    return jax.tree.map(lambda *each: np.stack(each), *steps)
+    return steps
 
 
 @cache
@@ -111,10 +111,10 @@ def samples(gae=None, change=lambda rollout: rollout, optimizer=ADAM, carries_st
         grads = np.float32(rng.normal(size=(STEPS, 64)) * rng.uniform(0.02, 0.2, size=(STEPS, 1)))
         (params, later), steps = learner(optimizer)(params, state, grads)
         state = later if carries_state else state
-        updates.append(
-            CUT(rollout, minibatches_of(rng, rollout, **loss).replace(grads=grads, updates=steps), params)
-        )
-    return samples_of(updates)
+        minibatches = zip(minibatches_of(rng, rollout, **loss), grads, np.asarray(steps), strict=True)
+        learning = ({"minibatch": each.replace(grads=grad, updates=step)} for each, grad, step in minibatches)
+        updates.append([{"rollout": rollout}, *learning, {"params": params}])
+    return samples_of(*updates)
 
 
 usual_samples = cache(samples)
@@ -137,7 +137,18 @@ SOUND = [
     ("advantages", "normalised values", {"change": lambda r: r.replace(value=(r.value - 5) / 3)}),
     ("targets", "normalised", {"change": lambda r: r.replace(value_target=standardised(r.value_target))}),
     ("sampling", "an epoch of 4 covers it once", {}),
+    ("critic_loss", "the squared error, × 0.5", {"sizes": [100, 200, 300]}),
     ("normalisation", "by minibatch", {}),
+    (
+        "normalisation",
+        "by rollout",
+        {
+            "change": lambda r: r.replace(advantage=standardised(r.advantage)),
+            "normalise": lambda a: a,
+            "gae": {"envs": 512},
+        },
+    ),
+    ("actor_loss", "an entropy bonus of 0.01", {}),
     ("normalisation", "none", {"normalise": lambda a: a}),
     ("normalisation", "not centred", {"normalise": lambda a: a / a.std()}),
     ("ratio", "new ÷ old", {}),
@@ -195,6 +206,20 @@ FAULTY = {
         {"actor": lambda r, a: -np.minimum(a, r.clip(0.8, 1.2) * a), "drift": 0.002},
     ),
     "entropy in the total": ("actor_loss", "entropy_sign", {"entropy_weight": 0.01}),
+    "critic left out": ("critic_loss", None, {"critic_weight": 0}),
+    "critic subtracted": ("critic_loss", None, {"critic_weight": -0.5}),
+    "actor negated": ("actor_loss", "actor_loss_mismatch", {"actor": lambda r, a: -clipped(r, a)}),
+    "A − V": (
+        "targets",
+        "value_target_mismatch",
+        {"change": lambda r: r.replace(value_target=r.advantage - r.value)},
+    ),
+    "twice the bootstrap": ("advantages", None, {"gae": {"at_limits": 2}}),
+    "clipped and broadcast": (
+        "critic_loss",
+        "critic_loss_mismatch",
+        {"critic": lambda value, old, target: value_clipped(value[:, None], old, target)},
+    ),
     "old value": ("critic_loss", None, {"critic": lambda value, old, target: (old - target) ** 2}),
     "state lost": ("optimiser", "optimiser_mismatch", {"carries_state": False}),
     "betas swapped": ("optimiser", None, {"optimizer": optax.adam(1e-3, b1=0.999, b2=0.5)}),
@@ -233,6 +258,10 @@ def test_a_worked_example_quotes_the_rollout_and_adds_up():
         ({"gamma": 0.97, "scheduler/gamma": 0.1, "lam": "high", "clip_range": None}, None),
         ({"discounting": 0.8, "gae_lambda": 0.97}, "γ = 0.97, but the config says discounting = 0.8"),
         ({"CLIP_EPS": 0.1}, "ε = 0.2, but the config says CLIP_EPS = 0.1"),
+        ({"ENT_COEF": 0.01, "vf_coef": 0.5, "norm_adv": True}, None),
+        ({"value_loss_coef": 0.25}, None),  # of the whole square
+        ({"entropy_cost": 0.001}, "entropy's weight = 0.01, but the config says entropy_cost = 0.001"),
+        ({"vf_coef": 1.0}, "critic's weight = 0.5, but the config says vf_coef = 1.0"),
         ({"max_grad_norm": 10}, "limit = 0.5, but the config says max_grad_norm = 10"),
     ],
 )
@@ -248,11 +277,31 @@ def test_settings_are_compared_with_the_config(config, words):
 )
 def test_a_departure_is_an_alarm_once_the_run_has_failed_to_learn(update, improved, fires):
     first, second = samples(**FAULTY["one-sided clip"][2])
-    memory = json.loads(json.dumps(replay([first], config={}, improved=improved).memory))
+    memory = replay([first], config={}, improved=improved).memory
     late = type(second)(**vars(second) | {"update": update})
     alarms = replay([first, late], config={}, improved=improved, memory=memory).alarms
     assert list(alarms) == ["stage_departs"] * fires
     assert all("actor_loss is the first" in message for message in alarms.values())
+
+
+def test_advantages_that_the_config_wants_normalised_must_be():
+    alarms, _ = replayed(samples(normalise=lambda a: a - a.mean()), {"normalize_advantage": True})
+    assert "the config says normalize_advantage = True" in alarms["config_mismatch"][1]
+
+
+def test_a_clip_is_still_named_after_a_sample_that_does_not_reach_it():
+    stages = replayed([samples(critic=value_clipped)[0], samples(critic=lambda v, _, g: (v - g) ** 2)[1]])[1]
+    assert stages["critic_loss"].detail == "the squared error, clipped at 0.2 around the old value"
+
+
+@pytest.mark.parametrize("is_flagged", [False, True])
+def test_one_wrong_mask_on_a_last_step_stands_after_a_sample_without_one(is_flagged):
+    rollout, later = (rollout_of(np.random.default_rng(seed)) for seed in (1, 2))
+    terminated, ended = rollout.terminated.copy(), rollout.terminated | rollout.truncated
+    env = np.argmax(~ended[-1] if is_flagged else terminated[-1])
+    terminated[-1, env] = is_flagged
+    assert terminated[-1, env] != rollout.terminated[-1, env]
+    assert departures(of_rollouts(rollout.replace(terminated=terminated), later)[1]) == ["advantages"]
 
 
 def test_an_ignored_alarm_still_shows_as_a_departure():
@@ -261,7 +310,7 @@ def test_an_ignored_alarm_still_shows_as_a_departure():
 
 
 def of_rollouts(*rollouts):
-    return replayed(samples_of(map(CUT, rollouts)))
+    return replayed(samples_of(*([{"rollout": each}] for each in rollouts)))
 
 
 def test_a_stage_that_lacks_signals_says_which():
@@ -285,16 +334,6 @@ def test_a_time_limit_needs_a_bootstrap_unless_the_reward_holds_it(holds_the_val
     alarms, stages = of_rollouts(rollout)
     assert (list(alarms), departures(stages)) == (["time_limit_as_terminal"] * (not holds_the_value), [])
     assert ("the env's own reward" in stages["advantages"].detail) == holds_the_value
-
-
-@pytest.mark.parametrize(
-    ("together", "name"),
-    [(lambda *pair: dict(zip("ab", pair, strict=True)), "b"), (lambda *pair: np.stack(pair, axis=-1), "[1]")],
-)
-def test_the_agent_with_the_bug_is_named(together, name):
-    rng = np.random.default_rng(0)
-    alarms, _ = of_rollouts(jax.tree.map(together, rollout_of(rng), rollout_of(rng, cut_at_ends=False)))
-    assert alarms["advantage_mismatch"][1].startswith(f"For {name}: The advantages ignore the ends")
 
 
 @pytest.mark.parametrize("is_sound", [True, False])

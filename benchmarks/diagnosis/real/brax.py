@@ -57,12 +57,13 @@ class Table(Env):
         return state.replace(pipeline_state=obs, obs=obs, reward=reward, done=fell.astype(float))
 
 
-def run(seed, updates, options):
-    config = {"num_envs": 64, "batch_size": 32, "num_minibatches": 2, "unroll_length": 20, "seed": seed}
-    config |= {"num_updates_per_batch": 4, "learning_rate": 1e-3, "entropy_cost": 0.01, "episode_length": 50}
-    config |= {"discounting": 0.97, "gae_lambda": 0.95, "clipping_epsilon": 0.3, **options}
+CONFIG = {"num_envs": 64, "batch_size": 32, "num_minibatches": 2, "unroll_length": 20, "episode_length": 50}
+CONFIG |= {"num_updates_per_batch": 4, "learning_rate": 1e-3, "entropy_cost": 0.01, "discounting": 0.97}
+CONFIG |= {"gae_lambda": 0.95, "clipping_epsilon": 0.3, "normalize_advantage": True}
+
+
+def run(seed, updates, config):
     networks = train.functools.partial(
         train.ppo_networks.make_ppo_networks, value_hidden_layer_sizes=(32, 32)
     )
-    train.train(Table(), 1280 * updates, run_evals=False, network_factory=networks, **config)
-    return config
+    train.train(Table(), 1280 * updates, run_evals=False, network_factory=networks, seed=seed, **config)

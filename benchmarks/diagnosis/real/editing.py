@@ -27,15 +27,19 @@ class Mutation(NamedTuple):
 
 
 class Tap:
-    """Collects a run's signals on the host. The parameters end an update."""
+    """Collects a run's signals on the host, and hands each update's to `report`. The parameters end one."""
 
-    def __init__(self):
-        self.seen = defaultdict(list)
+    def __init__(self, report):
+        self.report, self.seen, self.handed = report, defaultdict(list), 0
 
     def __call__(self, kind, **fields):
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(fields)):
-            jax.debug.callback(lambda fields: self(kind, **fields), fields)
-            return
+            jax.debug.callback(lambda fields: self.keep(kind, fields), fields)
+        else:
+            self.keep(kind, fields)
+            self.hand_over()
+
+    def keep(self, kind, fields):
         self.seen[kind].append(jax.tree.map(_as_array, fields))
         if kind == "params":
             self.seen["ends"].append(len(self.seen["gradient"]))
@@ -48,16 +52,17 @@ class Tap:
 
         return optax.GradientTransformation(inner.init, update)
 
-    def updates(self):
-        """Give each update's rollout, minibatches and parameters.
+    def hand_over(self):
+        """Report each new update's rollout, minibatches and parameters.
 
         brax and nnx-ppo compute advantages in the loss, so there the first minibatch stands for the rollout.
         """
         seen, ends = self.seen, self.seen["ends"]
-        for index, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        for index, (start, end) in list(enumerate(zip([0, *ends], ends, strict=False)))[self.handed :]:
             rollout = seen["rollout"][index] if seen["rollout"] else seen["sequences"][start]
             steps = [seen["loss"][step] | seen["gradient"][step] for step in range(start, end)]
-            yield rollout, steps, seen["params"][index]["params"]
+            self.handed += 1
+            self.report(rollout, steps, seen["params"][index]["params"])
 
 
 def _as_array(leaf):

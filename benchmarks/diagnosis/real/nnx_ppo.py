@@ -69,15 +69,16 @@ class Table:
         return State(obs, reward, (fell | info["truncated"]).astype(float), info, {})
 
 
-def run(seed, updates, options):
-    optimizer = {"learning_rate": 1e-3, "gradient_clipping": None, "weight_decay": None}
-    config = {"n_envs": 64, "rollout_length": 20, "gae_lambda": 0.95, "discounting_factor": 0.99}
-    config |= {"clip_range": 0.2, "normalize_advantages": True, "combine_advantages": False, "n_epochs": 4}
-    config |= {"n_minibatches": 2, **optimizer, **options}
+OPTIMIZER = {"learning_rate": 1e-3, "gradient_clipping": None, "weight_decay": None}
+CONFIG = {"n_envs": 64, "rollout_length": 20, "gae_lambda": 0.95, "discounting_factor": 0.99, "n_epochs": 4}
+CONFIG |= {"clip_range": 0.2, "normalize_advantages": True, "combine_advantages": False, "n_minibatches": 2}
+CONFIG |= OPTIMIZER
+
+
+def run(seed, updates, config):
     env, networks = Table(), make_mlp_actor_critic(4, 2, [32, 32], [32, 32], nnx.Rngs(seed))
-    state = ppo.new_training_state(env, networks, 64, seed, **{key: config[key] for key in optimizer})
-    rest = {key: value for key, value in config.items() if key not in optimizer}
+    state = ppo.new_training_state(env, networks, 64, seed, **{key: config[key] for key in OPTIMIZER})
+    rest = {key: value for key, value in config.items() if key not in OPTIMIZER}
     step = nnx.jit(lambda state: ppo.ppo_step(env, state, **rest)[0])
     for _ in range(updates):
         state = jax.block_until_ready(step(state))
-    return config

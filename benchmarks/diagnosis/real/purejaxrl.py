@@ -89,10 +89,11 @@ class Flattened(ppo.FlattenObservationWrapper):
 ppo.FlattenObservationWrapper = Flattened
 
 
-def run(seed, updates, options):
-    config = {"LR": 2.5e-4, "NUM_ENVS": 4, "NUM_STEPS": 128, "UPDATE_EPOCHS": 4, "NUM_MINIBATCHES": 4}
-    config |= {"GAMMA": 0.99, "GAE_LAMBDA": 0.95, "CLIP_EPS": 0.2, "ENT_COEF": 0.01, "VF_COEF": 0.5}
-    config |= {"MAX_GRAD_NORM": 0.5, "ACTIVATION": "tanh", "ENV_NAME": "CartPole-v1", "ANNEAL_LR": True}
-    config |= {"TOTAL_TIMESTEPS": 512 * updates, **options}
+CONFIG = {"LR": 2.5e-4, "NUM_ENVS": 4, "NUM_STEPS": 128, "UPDATE_EPOCHS": 4, "NUM_MINIBATCHES": 4}
+CONFIG |= {"GAMMA": 0.99, "GAE_LAMBDA": 0.95, "CLIP_EPS": 0.2, "ENT_COEF": 0.01, "VF_COEF": 0.5}
+CONFIG |= {"MAX_GRAD_NORM": 0.5, "ACTIVATION": "tanh", "ENV_NAME": "CartPole-v1", "ANNEAL_LR": True}
+
+
+def run(seed, updates, config):
+    config["TOTAL_TIMESTEPS"] = 512 * updates
     jax.block_until_ready(jax.jit(ppo.make_train(config))(jax.random.PRNGKey(seed)))
-    return config

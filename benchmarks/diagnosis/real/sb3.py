@@ -52,6 +52,7 @@ SOUND = [
     {},
     {"clip_range_vf": 0.2, "normalize_advantage": False},
     {"target_kl": 0.003, "batch_size": 100},
+    {"batch_size": 200},
     {"clip_range": lambda left: 0.2 * left, "learning_rate": lambda left: 1e-3 * left, "gae_lambda": 0.8},
     {"policy_kwargs": {"optimizer_class": torch.optim.RMSprop}},
     {"policy_kwargs": {"optimizer_class": torch.optim.AdamW}},
@@ -109,12 +110,13 @@ REPORTED = [
 ]
 
 
-def run(seed, updates, options):
-    config = {"env": "CartPole-v1", "n_steps": 64, "batch_size": 128, "n_epochs": 4, "learning_rate": 1e-3}
-    config |= {"gamma": 0.99, "gae_lambda": 0.95, "clip_range": 0.2, "max_grad_norm": 0.5, "ent_coef": 0.01}
-    config |= options
+CONFIG = {"env": "CartPole-v1", "n_steps": 64, "batch_size": 128, "n_epochs": 4, "learning_rate": 1e-3}
+CONFIG |= {"gamma": 0.99, "gae_lambda": 0.95, "clip_range": 0.2, "max_grad_norm": 0.5, "ent_coef": 0.01}
+CONFIG |= {"vf_coef": 0.5, "normalize_advantage": True}
+
+
+def run(seed, updates, config):
     limit = 50 if config["env"] == PENDULUM["env"] else 100
     envs = make_vec_env(config.pop("env"), 8, seed=seed, env_kwargs={"max_episode_steps": limit})
     envs = VecNormalize(envs) if config.pop("normalised", False) else envs
     PPO("MlpPolicy", envs, seed=seed, **config).learn(512 * updates)
-    return config

@@ -3,7 +3,8 @@
 import numpy as np
 
 from rollscope.diagnosis.findings import keys
-from rollscope.diagnosis.findings.course import LEAST_REPORTS, CannotTell, Course, Seen, number
+from rollscope.diagnosis.findings.course import LEAST_REPORTS, Course, Seen
+from rollscope.diagnosis.verdicts import CannotTell, number
 
 # The keys that witness a step's size: what each is called, its usual value, and what is far below that.
 _SMALL_STEPS = {

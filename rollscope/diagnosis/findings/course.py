@@ -10,6 +10,7 @@ from rollscope.diagnosis.findings import keys
 from rollscope.diagnosis.findings.group_keys import REWARD
 from rollscope.diagnosis.findings.history import Curve, Seed
 from rollscope.diagnosis.findings.trend import Trend
+from rollscope.diagnosis.verdicts import CannotTell
 
 LEAST_REPORTS = 8
 FAIR_TRIAL_STEPS = 200_000
@@ -22,10 +23,6 @@ class Seen(NamedTuple):
 
     step: int
     message: str
-
-
-class CannotTell(Exception):
-    """Raised by a rule, with what it would need."""
 
 
 class Course:
@@ -132,7 +129,3 @@ class Course:
 
     def _trend(self, name: str) -> Trend | None:
         return Trend(self.seed, name) if self.seed.curve(f"{name}/mean").values.size else None
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value + 0.0:.3g}"

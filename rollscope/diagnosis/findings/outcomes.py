@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from rollscope.diagnosis.findings import keys
-from rollscope.diagnosis.findings.course import FAIR_TRIAL_STEPS, CannotTell, Course, Seen, number
+from rollscope.diagnosis.findings.course import FAIR_TRIAL_STEPS, Course, Seen
+from rollscope.diagnosis.verdicts import CannotTell, number
 
 _PRECURSORS = {
     keys.KL: "the approximate KL",

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rollscope.diagnosis.findings import group_keys as keys
-from rollscope.diagnosis.findings.course import LEAST_REPORTS, CannotTell, Course, Seen, number
+from rollscope.diagnosis.findings.course import LEAST_REPORTS, Course, Seen
 from rollscope.diagnosis.findings.history import Curve, Seed
+from rollscope.diagnosis.verdicts import CannotTell, number
 
 STAGE_NEEDS = {
     "rollout": "needs the completions, their lengths or log_probs",

@@ -8,12 +8,13 @@ import numpy as np
 
 from rollscope.core.records import Alarm, Record, StageState, Table
 from rollscope.diagnosis.findings import group_keys as keys
-from rollscope.diagnosis.findings.course import CannotTell, Course, number
+from rollscope.diagnosis.findings.course import Course
 from rollscope.diagnosis.findings.history import Seed
 from rollscope.diagnosis.grpo import findings
 from rollscope.diagnosis.grpo.advantages import Advantages
 from rollscope.diagnosis.grpo.sampling import Sampler, Variety, drift_of, entropy_of
 from rollscope.diagnosis.grpo.step import Floats, Step, Verdict, centred, group_sums
+from rollscope.diagnosis.verdicts import CannotTell, number
 
 _ALARM_OF = {"rollout": "identical_rollouts", "advantages": "advantage_mismatch", "ratio": "sampler_mismatch"}
 _WINDOW = 5

@@ -1,49 +1,110 @@
 """Replays each stage of an update from that stage's own inputs, and says which right formula it matches."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from rollscope.core.records import StageState
 from rollscope.diagnosis.alarms import AlarmName
 from rollscope.diagnosis.sample import Sample
-from rollscope.diagnosis.stages import advantages, losses, minibatches, optimiser, ratio, rollout, targets
+from rollscope.diagnosis.stages import (
+    actor_loss,
+    advantages,
+    critic_loss,
+    draws,
+    minibatches,
+    optimiser,
+    ratio,
+    rollout,
+    targets,
+)
 from rollscope.diagnosis.stages.update import Update, agents_of
-from rollscope.diagnosis.stages.verdicts import Verdict, Verdicts, not_judged
+from rollscope.diagnosis.verdicts import CannotTell, Verdict
 
 KEPT_SAMPLES = 2
 
-STAGES: dict[str, Callable[[Update], Verdicts]] = {
-    "rollout": rollout.judge,
-    "advantages": advantages.judge,
-    "targets": targets.judge,
-    "sampling": minibatches.judge_sampling,
-    "normalisation": minibatches.judge_normalisation,
-    "ratio": ratio.judge,
-    "actor_loss": losses.judge_actor,
-    "critic_loss": losses.judge_critic,
-    "optimiser": optimiser.judge,
+_FORMULA = ""
+STAGES: dict[str, dict[str, Callable[[Update], Verdict | None]]] = {
+    "rollout": {
+        "ends": rollout.resets,
+        "order": rollout.order,
+        "effects": rollout.effects,
+        "scale": rollout.scale,
+        "noise": draws.fresh_noise,
+        "draws": draws.log_probs,
+    },
+    "advantages": {
+        _FORMULA: advantages.within_episodes,
+        "ends": advantages.at_ends,
+        "limits": advantages.at_time_limits,
+        "last": advantages.at_last_step,
+    },
+    "targets": {_FORMULA: targets.formula},
+    "sampling": {_FORMULA: minibatches.whole_rows, "epochs": minibatches.coverage},
+    "normalisation": {_FORMULA: minibatches.normalisation},
+    "ratio": {"start": ratio.starts_at_one, "moves": ratio.moves, _FORMULA: ratio.is_new_over_old},
+    "actor_loss": {
+        _FORMULA: actor_loss.formula,
+        "entropy": actor_loss.entropy_bonus,
+        "direction": actor_loss.direction,
+    },
+    "critic_loss": {_FORMULA: critic_loss.formula},
+    "optimiser": {_FORMULA: optimiser.rule, "applied": optimiser.applied},
 }
-"""In the order in which data flows, so the first that departs is the likely cause."""
+"""Each stage's checks, by the names under which checkpoints keep their answers.
+
+The stages are in the order in which data flows, so the first that departs is the likely cause.
+"""
 
 _OF_ANY_ALGORITHM = ("rollout", "optimiser")
 _FAIR_TRIAL = 128
 """The updates after which a run that has not improved counts as failing to learn."""
 
 
-class Standing(TypedDict):
-    """What the samples so far say of a stage.
+class Standing(msgspec.Struct, frozen=True):
+    """What the samples so far say of a stage. A later sample may hold less evidence than an earlier one.
 
     Attributes:
-        formulas: What matches, by the question that it answers. `reasons` has the questions that are open.
-        departure: The example that stands, if any. A second one, or a final one, settles it.
+        formulas: What matches, by check. `reasons` says why the others cannot tell.
+        departure: The example that stands, if any, from the check `departed`.
+        departures: How many samples departed. A single one is withdrawn if its check later passes.
     """
 
-    formulas: dict[str, str]
-    reasons: dict[str, str]
-    departure: str
-    departures: int
+    formulas: dict[str, str] = {}
+    reasons: dict[str, str] = {}
+    departure: str = ""
+    departed: str = _FORMULA
+    departures: int = 0
+
+    def after(self, verdicts: Sequence[tuple[str, Verdict]], reasons: dict[str, str]) -> "Standing":
+        """Add what each check made of a new sample."""
+        passed = {check: verdict.detail for check, verdict in verdicts if not verdict.departs}
+        # A clip or a limit shows only in the samples that reach it, so no formula gives way to a part of it.
+        formulas = self.formulas | {
+            check: words
+            for check, words in passed.items()
+            if words and not set(words.split(", ")) < set(self.formulas.get(check, "").split(", "))
+        }
+        reasons = {check: words for check, words in reasons.items() if check not in formulas}
+        departure, departed, departures = self.departure, self.departed, self.departures
+        if found := [(check, verdict) for check, verdict in verdicts if verdict.departs]:
+            check, surest = max(found, key=lambda each: (each[1].alarm is not None, each[1].is_final))
+            departure, departed = (surest.detail, check) if departures < 2 else (departure, departed)
+            departures += 1 + surest.is_final
+        elif departures < 2 and departed in passed:
+            departure = ""
+        return Standing(formulas, reasons, departure, departed, departures)
+
+    def state(self, stage: str) -> StageState:
+        formulas = "; ".join(self.formulas[check] for check in STAGES[stage] if check in self.formulas)
+        reasons = "; ".join(dict.fromkeys(self.reasons.values()))
+        if self.departure:
+            return StageState(stage, "departs", self.departure)
+        if not formulas:
+            return StageState(stage, "not judged", reasons or "the sample holds too few steps")
+        return StageState(stage, "matches", f"{formulas} (not judged: {reasons})" if reasons else formulas)
 
 
 class Replay(NamedTuple):
@@ -71,77 +132,41 @@ def replay(
         ignore: Alarms that are off.
         memory: What the call for the sample before returned.
     """
-    agents, memory = agents_of(samples[-1]), dict(memory or {})
-    updates = {agent: _update_of(samples[-KEPT_SAMPLES:], agent, config) for agent in agents}
+    updates = [Update.of(samples[-KEPT_SAMPLES:], agent, config) for agent in agents_of(samples[-1])]
     alarms: dict[AlarmName, str] = {}
-    for stage in STAGES if any(map(_may_be_ppo, updates.values())) else _OF_ANY_ALGORITHM:
-        verdicts = [each for agent, update in updates.items() for each in _judged(stage, agent, update)]
-        for verdict in reversed(verdicts):
-            if verdict.alarm:
-                alarms[verdict.alarm] = verdict.detail
-        memory[stage] = _standing(memory.get(stage), verdicts)
+    memory = dict(memory or {})
+    for stage in STAGES if any(update.may_be_ppo for update in updates) else _OF_ANY_ALGORITHM:
+        verdicts, reasons = _checked(stage, updates)
+        alarms = {
+            each.alarm: each.message or each.detail for _, each in verdicts[::-1] if each.alarm
+        } | alarms
+        memory[stage] = memory.get(stage, Standing()).after(verdicts, reasons)
 
-    stages = [_state(stage, memory[stage]) for stage in STAGES if stage in memory]
-    settled = [each for each in stages if each.status == "departs" and memory[each.stage]["departures"] > 1]
-    if settled and not alarms and improved is False and samples[-1].update + 1 >= _FAIR_TRIAL:
+    settled = next((stage for stage in STAGES if stage in memory and memory[stage].departures > 1), None)
+    if settled and not alarms and improved is False and (count := samples[-1].update + 1) >= _FAIR_TRIAL:
         alarms["stage_departs"] = (
-            f"The return has not risen in {samples[-1].update + 1:,} updates, and {settled[0].stage} is the "
-            f"first stage of the update that matches no right formula. {settled[0].detail}"
+            f"The return has not risen in {count:,} updates, and {settled} is the first stage of the update "
+            f"that matches no right formula. {memory[settled].departure}"
         )
+    stages = [memory[stage].state(stage) for stage in STAGES if stage in memory]
     return Replay({name: words for name, words in alarms.items() if name not in ignore}, stages, memory)
 
 
-def _update_of(samples: Sequence[Sample], agent: str, config: Mapping[str, object]) -> Update:
-    earlier = _update_of(samples[:-1], agent, config) if len(samples) > 1 else None
-    return Update.of(samples[-1], agent, config, earlier)
-
-
-def _may_be_ppo(update: Update) -> bool:
-    """A loop that shows its actions, and none of PPO's signals, is not asked for them."""
-    has_signals = {
-        "log_prob",
-        "value",
-        "advantage",
-    } & update.rollout.keys() or "mean_log_ratio" in update.steps
-    return bool(has_signals) or "action" not in update.rollout
-
-
-def _judged(stage: str, agent: str, update: Update) -> list[Verdict]:
-    if not update.is_finite:
-        return [not_judged("a value was not finite")]
-    with np.errstate(all="ignore"):  # a comparison with NaN is false, and so claims nothing
-        verdicts = list(STAGES[stage](update))
-    return [
-        each._replace(detail=f"For {agent}: {each.detail}") if agent and each.status == "departs" else each
-        for each in verdicts
-    ]
-
-
-def _standing(earlier: Standing | None, verdicts: list[Verdict]) -> Standing:
-    """Add a sample's verdicts to what the earlier ones showed, since a later one may hold less evidence."""
-    earlier = earlier or Standing(formulas={}, reasons={}, departure="", departures=0)
-    formulas, reasons = (
-        {each.about: each.detail for each in verdicts if each.status == status and not each.alarm}
-        for status in ("matches", "not judged")
-    )
-    departure, departures = earlier["departure"], earlier["departures"]
-    if found := [each for each in verdicts if each.status == "departs"]:
-        final = next((each for each in found if each.is_final), None)
-        departure = departure if departures > 1 else (final or found[0]).detail
-        departures += 2 if final else 1
-    elif departures < 2 and formulas.keys() >= earlier["formulas"].keys() and formulas:
-        departure = ""
-    formulas = earlier["formulas"] | formulas
-    reasons = {
-        about: words for about, words in (earlier["reasons"] | reasons).items() if about not in formulas
-    }
-    return Standing(formulas=formulas, reasons=reasons, departure=departure, departures=departures)
-
-
-def _state(stage: str, standing: Standing) -> StageState:
-    formulas, reasons = ("; ".join(each.values()) for each in (standing["formulas"], standing["reasons"]))
-    if standing["departure"]:
-        return StageState(stage, "departs", standing["departure"])
-    if not formulas:
-        return StageState(stage, "not judged", reasons or "the sample holds too few steps")
-    return StageState(stage, "matches", formulas + f" (not judged: {reasons})" * bool(reasons))
+@np.errstate(all="ignore")  # a comparison with NaN is false, and so claims nothing
+def _checked(stage: str, updates: Sequence[Update]) -> tuple[list[tuple[str, Verdict]], dict[str, str]]:
+    """Run a stage's checks for each agent. Give their verdicts, and the reasons of those that cannot tell."""
+    verdicts, reasons = [], {}
+    for update in updates:
+        for name, check in STAGES[stage].items():
+            try:
+                if not update.is_finite:
+                    raise CannotTell("a value was not finite")
+                verdict = check(update)
+            except CannotTell as reason:
+                reasons[name] = str(reason)
+                continue
+            if verdict and verdict.departs and update.agent:
+                verdict = verdict._replace(detail=f"For {update.agent}: {verdict.detail}")
+            if verdict:
+                verdicts.append((name, verdict))
+    return verdicts, reasons

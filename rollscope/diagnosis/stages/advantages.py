@@ -2,22 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from rollscope.diagnosis.stages.fits import fit, rms
-from rollscope.diagnosis.stages.recursion import LEAST_STEPS, Recursion, with_usual_rewards
+from rollscope.diagnosis.stages.recursion import LEAST_STEPS, Recursion
+from rollscope.diagnosis.stages.settings import against_config, configured
 from rollscope.diagnosis.stages.targets import raw_advantage
 from rollscope.diagnosis.stages.update import Update, shifted
-from rollscope.diagnosis.stages.verdicts import (
-    Verdict,
-    Verdicts,
-    against_config,
-    configured,
-    departs,
-    matches,
-    not_judged,
-)
+from rollscope.diagnosis.verdicts import CannotTell, Verdict, departs, matches
 
 _LEAST_ENDS = 3
 _FLAGS = "The mask of step t must be the flag that the action of step t led to, here and in the Rollout."
@@ -25,60 +19,44 @@ _SHIFT = "Store each reward with the action that earned it."
 _LAST = "Start the scan from the value of the observation after the rollout."
 
 
-def judge(update: Update) -> Verdicts:
-    if (advantage := raw_advantage(update)) is None:
-        yield not_judged("pass Rollout.value, and advantage or value_target")
-        return
+@lru_cache(maxsize=1)  # each of the stage's checks starts from it
+def _fitted(update: Update) -> Recursion | Verdict:
+    """Fit GAE within episodes. Where no usual one fits, give the verdict in its place."""
+    advantage = raw_advantage(update)
     plain = Recursion.within_episodes(update, advantage)
     if plain.steps.sum() < LEAST_STEPS or not (advantage.any() or plain.reward.any()):
-        yield not_judged("too few steps lie within episodes, or have a reward")
-        return
+        raise CannotTell("too few steps lie within episodes, or have a reward")
     if not advantage.any():
-        yield departs("Every advantage is 0, although there are rewards.")
-        return
-    rewards, gae = with_usual_rewards(plain)
-    for fault, fix, wrong in _wrong_within_episodes(update, plain):
+        return departs("Every advantage is 0, although there are rewards.")
+    gae = plain.with_usual_rewards()
+    for fault, fix, wrong in _wrong_recursions(update, plain):
         right = replace(gae, steps=gae.steps & wrong.steps)
         if right.steps.sum() >= LEAST_STEPS and wrong.beats(right):
-            yield _named(update, fault, fix, wrong, right)
-            return
+            return _named(update, fault, fix, wrong, right)
     if not gae.holds:
-        yield _in_other_units(update, gae)
-    elif problem := _out_of_range(gae):
-        yield problem
-    else:
-        yield from _settings(update, gae, rewards)
-        yield from _at_ends(update, gae)
-        yield from _at_last_step(update, gae)
+        return _in_other_units(update, gae)
+    (scale, gamma, decay), doubts = gae.fit.weights, gae.doubts + 0.002
+    fitted = f"They follow A = {scale:.3g}·r + {gamma:.3g}·V′ − V {decay:+.3g}·A′."
+    if scale < -doubts[0]:
+        return departs(f"The advantages count rewards with the wrong sign. {fitted}", "advantage_mismatch")
+    if gamma > 1 + doubts[1] or not -doubts[2] <= decay <= min(gamma + doubts[1], 1) + doubts[2]:
+        return departs(f"No γ and λ between 0 and 1 fit the advantages. {fitted} The last weight is γλ.")
+    return gae
 
 
-def _wrong_within_episodes(update: Update, plain: Recursion) -> Iterator[tuple[str, str, Recursion]]:
-    advantage, reward = plain.advantage, plain.reward
-    has_neighbour = shifted(update.rollout["valid"], 1, axis=1) & (
-        np.diff(update.rollout["env"], append=0) == 1
-    )
-    yield (
-        "were accumulated forwards in time",
-        "Scan from the last step, with reverse=True.",
-        replace(plain, next_advantage=shifted(advantage, -1)),
-    )
-    yield (
-        "were accumulated along the env axis",
-        "Scan over time, which is the rollout's first axis.",
-        replace(plain, next_advantage=shifted(advantage, 1, axis=1), steps=plain.steps & has_neighbour),
-    )
+def _wrong_recursions(update: Update, plain: Recursion) -> Iterator[tuple[str, str, Recursion]]:
+    advantage, reward, rollout = plain.advantage, plain.reward, update.rollout
+    has_neighbour = shifted(rollout["valid"], 1, axis=1) & (np.diff(rollout["env"], append=0) == 1)
+    forwards = replace(plain, next_advantage=shifted(advantage, -1))
+    across = replace(plain, next_advantage=shifted(advantage, 1, axis=1), steps=plain.steps & has_neighbour)
+    negated = replace(plain, advantage=-advantage, next_advantage=-plain.next_advantage)
+    in_place = replace(plain, next_value=plain.value)
+    yield "were accumulated forwards in time", "Scan from the last step, with reverse=True.", forwards
+    yield "were accumulated along the env axis", "Scan over time, which is the rollout's first axis.", across
     yield "use the reward of the step before", _SHIFT, replace(plain, reward=shifted(reward, -1))
     yield "use the reward of the step after", _SHIFT, replace(plain, reward=shifted(reward, 1))
-    yield (
-        "have the wrong sign",
-        "An advantage is the return minus the value.",
-        replace(plain, advantage=-advantage, next_advantage=-plain.next_advantage),
-    )
-    yield (
-        "bootstrap from the same state",
-        "Use the value of the next state.",
-        replace(plain, next_value=plain.value),
-    )
+    yield "have the wrong sign", "An advantage is the return minus the value.", negated
+    yield "bootstrap from the same state", "Use the value of the next state.", in_place
 
 
 def _in_other_units(update: Update, gae: Recursion) -> Verdict:
@@ -86,170 +64,179 @@ def _in_other_units(update: Update, gae: Recursion) -> Verdict:
     terms = (gae.reward, -gae.value, gae.next_value, gae.next_advantage)
     free = fit(gae.advantage[gae.steps], *(term[gae.steps] for term in terms), 1)
     scale, unit, discounted, decay, _ = free.weights
-    if free.error <= gae.tolerance and unit > 0 <= scale and -0.01 < decay < discounted / unit + 0.01 < 1.02:
-        return matches(f"GAE with normalised values or shifted rewards, γ = {discounted / unit:.3g}")
-    if rms(gae.fit.residual) < 0.1 * gae.fit.weights[0] * rms(gae.reward[gae.steps]):
-        return not_judged("GAE fits only roughly; pass Rollout.reward as GAE sees it, and episode_return")
+    is_gae = unit > 0 <= scale and -0.01 < decay < discounted / unit + 0.01 < 1.02 and discounted > 0.1 * unit
+    if free.error <= gae.tolerance and is_gae:
+        gamma = discounted / unit
+        return against_config(update, "γ", gamma, doubt=0.05) or matches(
+            f"GAE with normalised values or shifted rewards, γ = {gamma:.3g}"
+        )
+    if (
+        rms(gae.fit.residual) < 0.1 * gae.fit.weights[0] * rms(gae.reward[gae.steps])
+        and free.error > gae.rounding
+    ):
+        raise CannotTell("GAE fits only roughly; pass Rollout.reward as GAE sees it, and episode_return")
     return departs(f"No GAE fits within episodes, unless it sees other rewards. {_example(update, gae, gae)}")
 
 
-def _out_of_range(gae: Recursion) -> Verdict | None:
-    (scale, gamma, decay), doubts = gae.fit.weights, gae.doubts + 0.002
-    fitted = f"They follow A = {scale:.3g}·r + {gamma:.3g}·V′ − V {decay:+.3g}·A′."
-    if scale < -doubts[0]:
-        return departs(f"The advantages count rewards with the wrong sign. {fitted}", "advantage_mismatch")
-    if gamma > 1 + doubts[1] or not -doubts[2] <= decay <= min(gamma + doubts[1], 1) + doubts[2]:
-        return departs(f"No γ and λ between 0 and 1 fit the advantages. {fitted} The last weight is γλ.")
+def within_episodes(update: Update) -> Verdict:
+    if not isinstance(gae := _fitted(update), Recursion):
+        return gae
+    (scale, gamma, decay), doubts, rewards = gae.fit.weights, gae.doubts, gae.changes
+    if doubts[1:].max() > 0.005:
+        raise CannotTell("GAE fits, but the values are too alike to show γ and λ")
+    if abs(scale) + doubts[0] < 1e-6 and gae.reward[gae.steps].any():
+        example = _example(update, gae, gae)
+        return departs(f"The advantages owe nothing to the rewards, which count as 0. {example}")
+    if not rewards and doubts[0] < 0.02 * scale and abs(scale - 1) > 0.005:
+        rewards = f"rewards × {scale:.2g}"
+    lam = decay / gamma if gamma > 0.01 else 0
+    formula = f"GAE, γ = {abs(round(gamma, 3)):g}, λ = {abs(round(lam, 3)):g}"
+    return (
+        against_config(update, "γ", gamma, doubt=doubts[1] + 0.002)
+        or against_config(update, "λ", lam, doubt=(doubts[1:].sum() + 0.002) / abs(gamma))
+        or matches(f"{formula}, {rewards}" if rewards else formula)
+    )
+
+
+def at_ends(update: Update) -> Verdict | None:
+    if not isinstance(gae := _fitted(update), Recursion):
+        return None
+    if not update.ended.any():
+        raise CannotTell("the ends of episodes, since the sample has none")
+    continues = update.going & shifted(update.rollout["valid"], 1)
+    for fault, fix, wrong, rights in _wrong_ends(update, gae, continues):
+        if wrong.beats(*rights):
+            return _named(update, fault, fix, wrong, rights[0], gae)
+
+    terminated = update.rollout["terminated"] & ~_flagged_time_limits(update, gae)
+    if not gae.reward[gae.steps].any():  # the steps within episodes do not show the scale of a final reward
+        terminated &= gae.reward == 0
+    whole = gae.also(continues, gae.next_value, gae.next_advantage).also(terminated, 0)
+    if whole.holds or whole.with_usual_rewards().holds:  # only a final reward may be large enough to clip
+        return matches("cut at ends")
+    example = _example(update, whole, gae)
+    # A wrong mask on the rollout's last step shows in few samples, so an exact fit needs no second one.
+    is_exact = not gae.changes and gae.fit.error <= gae.rounding
+    return departs(f"GAE fits within episodes, but not at their ends. {example}", is_final=is_exact)
+
+
+def _wrong_ends(
+    update: Update, gae: Recursion, continues: np.ndarray
+) -> Iterator[tuple[str, str, Recursion, list[Recursion]]]:
+    """List the known faults at ends, with the fix, the recursion, and the right ones that it must beat."""
+    next_value, next_advantage = gae.next_value, gae.next_advantage
+    for by, fault in ((-1, "late, after"), (1, "early, before")):
+        if (steps := continues & shifted(update.ended, by)).sum() >= _LEAST_ENDS:
+            right = gae.also(steps, next_value, next_advantage)
+            yield f"are cut a step {fault} each episode's end", _FLAGS, gae.also(steps, 0), [right]
+    for kind, bootstrap in (("terminated", "0"), ("truncated", "the final observation's value")):
+        if (steps := update.rollout[kind] & shifted(update.rollout["valid"], 1)).sum() < _LEAST_ENDS:
+            continue
+        fix = f"There, use {bootstrap} as the next value, and 0 as the next advantage."
+        rights = [gae.also(steps, 0), gae.also(steps, gae.value)][:: 1 if kind == "terminated" else -1]
+        from_reset = gae.also(steps, next_value)
+        # Under next-step autoreset, the next state is the final one.
+        if rms((next_value - gae.value)[steps]) < 2 * rms(gae.value_changes):
+            rights.append(from_reset)
+        fault = f"of {kind} steps bootstrap from the reset state, which belongs to the next episode"
+        yield fault, fix, from_reset, rights
+        fault = f"ignore the ends of {kind} episodes, and run on into the next"
+        yield fault, fix, gae.also(steps, next_value, next_advantage), rights
+        yield f"of the next episode leak into {kind} ones", fix, gae.also(steps, 0, next_advantage), rights
+
+
+def _flagged_time_limits(update: Update, gae: Recursion) -> np.ndarray:
+    """Find the terminations that are really time limits: they bootstrap, and no episode is longer."""
+    limits = update.rollout["terminated"] & (abs(gae.bootstraps) > gae.tolerance) & gae.bootstraps_nearby
+    counts = np.cumsum(update.rollout["valid"], axis=0)
+    starts = shifted(np.maximum.accumulate(counts * update.ended), -1)  # 0 if that lies before the sample
+    lengths = counts - starts
+    return limits & ~update.rollout["truncated"].any() & ((starts == 0) | (lengths == lengths.max()))
+
+
+def at_time_limits(update: Update) -> Verdict | None:
+    if not isinstance(gae := _fitted(update), Recursion):
+        return None
+    steps = update.rollout["truncated"] & np.isfinite(gae.reward) & (gae.advantage != 0)  # brax leaves a 0
+    if steps.sum() < _LEAST_ENDS:
+        return None
+    cut, near = gae.also(steps, 0), gae.also(steps, gae.value)
+    if cut.beats(near):
+        return _without_bootstrap(gae, cut, steps)
+    if not cut.holds and gae.bootstraps_nearby[steps].mean() < 0.25:
+        return departs(f"The bootstrap at time limits is far from the value. {_example(update, near, gae)}")
+    return _leak(gae, steps & shifted(update.rollout["valid"], 1)) or matches()
+
+
+def _without_bootstrap(gae: Recursion, cut: Recursion, steps: np.ndarray) -> Verdict | None:
+    """Tell whether the reward of a truncated step holds the future, by how much it exceeds the one before."""
+    scale, gamma, _ = cut.fit.weights  # a sparse reward shows its scale only here
+    rises, future = scale * (gae.reward - shifted(gae.reward, -1)), gamma * gae.value[steps]
+    noise, size = rms(np.nan_to_num(rises[gae.steps])), np.median(abs(future))
+    if size < 3 * noise:
+        raise CannotTell("time limits, whose values are too small to tell from rewards")
+    if abs(np.median(rises[steps] * np.sign(future))) < min(0.1 * size, 3 * noise + gae.tolerance):
+        return Verdict(
+            "time limits count as terminations",
+            alarm="time_limit_as_terminal",
+            message="The advantages of truncated steps have no bootstrap, as if the episode had terminated. "
+            "Many good baselines do this, but it biases values unless the policy can see the time. To mend "
+            "it, bootstrap there from the final observation's value.",
+        )
+    miss = np.median(abs(rises[steps] - future))
+    # An env that pays nothing on the way may pay anything at its time limit.
+    if miss > 3 * (noise + rms(gae.value_changes)) + gae.tolerance and gae.reward[gae.steps].any():
+        return departs(
+            f"At time limits there is no bootstrap, and the reward rises by {np.median(rises[steps]):.4g}, "
+            f"where γV is {np.median(future):.4g}. Unless the env pays that, add γ × the final value."
+        )
+    if miss < np.median(abs(rises[steps])):
+        return matches("γV is in the reward at time limits, so true returns need the env's own reward")
     return None
 
 
-def _settings(update: Update, gae: Recursion, rewards: str) -> Verdicts:
-    (scale, gamma, decay), doubts = gae.fit.weights, gae.doubts
-    if doubts[1:].max() > 0.005 or gamma < 0.01:
-        yield not_judged("GAE fits, but the values are too alike to show γ and λ")
-        return
-    if not rewards and doubts[0] < 0.02 * scale and abs(scale - 1) > 0.005:
-        rewards = f"rewards × {scale:.2g}"
-    settings = f"GAE, γ = {round(gamma, 3):g}, λ = {abs(round(decay / gamma, 3)):g}"
-    yield matches(f"{settings}, {rewards}" if rewards else settings)
-    yield from against_config(update, "γ", gamma, doubts[1] + 0.002)
-    yield from against_config(update, "λ", decay / gamma, doubts[1:].sum() / gamma + 0.002)
-
-
-def _at_ends(update: Update, gae: Recursion) -> Verdicts:
-    terminated, truncated = update.rollout["terminated"], update.rollout["truncated"]
-    continues = update.going & shifted(update.rollout["valid"], 1)
-    after, before = continues & shifted(update.ended, -1), continues & shifted(update.ended, 1)
-    for steps, fault in ((after, "late, after"), (before, "early, before")):
-        wrong, right = gae.also(steps, 0, 0), gae.also(steps, gae.next_value, gae.next_advantage)
-        if steps.sum() >= _LEAST_ENDS and wrong.beats(right):
-            yield _named(update, f"are cut a step {fault} each episode's end", _FLAGS, wrong, right, gae)
-            return
-    yield from _carried_over(update, gae, "terminated", "0")
-    yield from _carried_over(update, gae, "truncated", "the final observation's value")
-
-    if not gae.reward[gae.steps].any():  # the steps within episodes do not show the scale of a final reward
-        terminated = terminated & (gae.reward == 0)
-    # A loop may flag its time limits as terminations, and yet bootstrap there.
-    limits = terminated & (abs(_bootstraps(gae)) > gae.tolerance) & _is_near_own_value(gae)
-    is_fixed_length = len(set(_episode_lengths(update)[limits]) - {0}) <= 1
-    limits &= is_fixed_length and not truncated.any()
-    whole = gae.also(continues, gae.next_value, gae.next_advantage).also(terminated & ~limits, 0, 0)
-    if not whole.holds:
-        yield departs(f"GAE fits within episodes, but not at their ends. {_example(update, whole, gae)}")
-    elif not update.ended.any():
-        yield not_judged("the ends of episodes, since the sample has none", "ends")
-    else:
-        yield matches("cut at ends", "ends")
-    yield from _at_time_limits(update, gae)
-
-
-def _carried_over(update: Update, gae: Recursion, kind: str, bootstrap: str) -> Verdicts:
-    """Look for terms of the next episode in the last step of this one."""
-    steps = update.rollout[kind] & shifted(update.rollout["valid"], 1)
-    if steps.sum() < _LEAST_ENDS:
-        return
-    jumps = gae.next_value - gae.value
-    rights = [gae.also(steps, 0, 0), gae.also(steps, gae.value, 0)]
-    if rms(jumps[steps]) < 2 * rms(jumps[gae.steps]):  # under next-step autoreset, this is the final state
-        rights.append(gae.also(steps, gae.next_value, 0))
-    wrongs: dict[str, tuple[np.ndarray | float, np.ndarray | float]] = {
-        f"of {kind} steps bootstrap from the reset state, which belongs to the next episode": (
-            gae.next_value,
-            0,
-        ),
-        f"ignore the ends of {kind} episodes, and run on into the next": (gae.next_value, gae.next_advantage),
-        f"of the next episode leak into {kind} ones": (0, gae.next_advantage),
-    }
-    for fault, terms in wrongs.items():
-        wrong = gae.also(steps, *terms)
-        if all(map(wrong.beats, rights)):
-            fix = f"There, use {bootstrap} as the next value, and 0 as the next advantage."
-            yield _named(update, fault, fix, wrong, rights[kind == "truncated"], gae)
-
-
-def _at_time_limits(update: Update, gae: Recursion) -> Verdicts:
-    steps = update.rollout["truncated"] & np.isfinite(gae.reward) & (gae.advantage != 0)  # brax leaves a 0
-    yield from _leaks(gae, steps & shifted(update.rollout["valid"], 1))
-    if steps.sum() < _LEAST_ENDS or not gae.also(steps, 0, 0).beats(gae.also(steps, gae.value, 0)):
-        return
-    scale, gamma, _ = gae.also(steps, 0, 0).fit.weights  # a sparse reward shows its scale only here
-    rises, future = scale * (gae.reward - shifted(gae.reward, -1)), gamma * gae.value[steps]
-    if np.median(abs(future)) < 3 * rms(np.nan_to_num(rises[gae.steps])):
-        yield not_judged("time limits, whose values are too small to tell from rewards", "limits")
-    elif np.median(abs(rises[steps] - future)) < np.median(abs(rises[steps])):
-        yield matches(
-            "γV is in the reward at time limits, so true returns need the env's own reward", "limits"
-        )
-    elif abs(np.median(rises[steps] * np.sign(future))) < 0.1 * np.median(abs(future)):
-        yield matches("time limits count as terminations", "limits")
-        yield Verdict(
-            "matches",
-            "The advantages of truncated steps have no bootstrap, as if the episode had terminated. Many "
-            "good baselines do this, but it biases values unless the policy can see the time. To mend it, "
-            "bootstrap there from the final observation's value.",
-            "time_limit_as_terminal",
-        )
-
-
-def _leaks(gae: Recursion, steps: np.ndarray) -> Verdicts:
-    """Whatever a truncated step bootstraps from, it owes nothing to the advantages of the next episode."""
+def _leak(gae: Recursion, steps: np.ndarray) -> Verdict | None:
+    """Look for the next episode's advantages in those of truncated steps, whatever they bootstrap from."""
     if steps.sum() < 12:
-        return
+        return None
     terms = (gae.next_advantage, gae.value, gae.reward)
     line = fit(gae.advantage[steps], *(term[steps] for term in terms), 1)
-    weight, doubt = line.weights[0], line.doubts[0] * (rms(line.residual) + gae.rounding)
-    if weight > 0.1 + 10 * doubt:
-        yield departs(
-            f"The advantages of {steps.sum()} truncated steps hold {weight:.3g} × the first advantage of "
-            "the next episode. Cut the recursion at time limits too."
-        )
+    if not line.weights[0] > 0.1 + 10 * line.doubts[0] * (rms(line.residual) + gae.rounding):
+        return None
+    return departs(
+        f"The advantages of {steps.sum()} truncated steps hold {line.weights[0]:.3g} × the first advantage "
+        "of the next episode. Cut the recursion at time limits too."
+    )
 
 
-def _at_last_step(update: Update, gae: Recursion) -> Verdicts:
-    """The value after the rollout is not given, but is near the last one, and seldom equal to any."""
+def at_last_step(update: Update) -> Verdict | None:
+    """Use that the value after the rollout, though not given, is near the last and seldom equal to any."""
+    if not isinstance(gae := _fitted(update), Recursion):
+        return None
     steps = update.going & np.isfinite(gae.reward)
     steps[:-1] = False
     if steps.sum() < _LEAST_ENDS:
-        return
-    near = gae.also(steps, gae.value, 0)
-    changes = abs(gae.next_value - gae.value)[gae.steps]
-    if (wrong := gae.also(steps, 0, 0)).beats(near):
+        return None
+    near, change = gae.also(steps, gae.value), np.median(gae.value_changes)
+    if (wrong := gae.also(steps, 0)).beats(near):
         fault = "of each rollout's last step have no bootstrap, although the episode goes on"
-        yield _named(update, fault, _LAST, wrong, near, gae)
-    elif update.index < 4 and (wrong := gae.also(steps, gae.value[0], 0)).beats(near):
-        # Only at first, since a solved task may repeat itself with the rollout's period.
-        yield _named(
-            update, "of each rollout's last step bootstrap from its first value", _LAST, wrong, near, gae
-        )
-    elif 100 * (near.fit.error + near.rounding) < np.median(changes) and steps.sum() > _LEAST_ENDS:
-        yield departs(
+        return _named(update, fault, _LAST, wrong, near, gae)
+    # Only at first, since a solved task may repeat itself with the rollout's period.
+    if update.index < 4 and (wrong := gae.also(steps, gae.value[0])).beats(near):
+        fault = "of each rollout's last step bootstrap from its first value"
+        return _named(update, fault, _LAST, wrong, near, gae)
+    if 100 * (near.fit.error + near.rounding) < change and steps.sum() > _LEAST_ENDS:
+        return departs(
             f"The advantages of each rollout's last step bootstrap from that step's own value, to within "
-            f"{near.fit.error:.2g}, where values change by {np.median(changes):.2g} in a step. {_LAST}",
+            f"{near.fit.error:.2g}, where values change by {change:.2g} in a step. {_LAST}",
             "advantage_mismatch",
         )
-    elif _is_near_own_value(gae)[steps].mean() < 0.5:
-        yield departs(
-            f"The last step's bootstrap is far from its value. {_example(update, near, gae)} {_LAST}"
-        )
-
-
-def _bootstraps(gae: Recursion) -> np.ndarray:
-    """Find what each step would have bootstrapped from, if it is the last of its scan."""
-    scale, gamma, _ = gae.fit.weights
-    return (gae.advantage + gae.value - scale * gae.reward) / gamma
-
-
-def _is_near_own_value(gae: Recursion) -> np.ndarray:
-    reach = 2 * np.quantile(abs(gae.next_value - gae.value)[gae.steps], 0.99) + gae.tolerance
-    return abs(_bootstraps(gae) - gae.value) <= reach + gae.doubts[0] * abs(gae.reward)
-
-
-def _episode_lengths(update: Update) -> np.ndarray:
-    """Count the valid steps since the last end, or give 0 where that end is not in the sample."""
-    counts = np.cumsum(update.rollout["valid"], axis=0)
-    starts = shifted(np.maximum.accumulate(counts * update.ended), -1)
-    return np.where(starts > 0, counts - starts, 0)
+    # A few bootstraps of exactly 0 show a mask that is wrong at this step alone.
+    is_cut = (abs(gae.bootstraps) < gae.rounding) & (abs(gae.value) > 100 * gae.rounding) & steps
+    if gae.bootstraps_nearby[steps].mean() < 0.5 or (is_cut & ~gae.bootstraps_nearby).any():
+        example = f"The last step's bootstrap is far from its value. {_example(update, near, gae)} {_LAST}"
+        return departs(example, is_final=bool(is_cut.any()))
+    return matches()
 
 
 def _named(

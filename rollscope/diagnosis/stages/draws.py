@@ -5,25 +5,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from rollscope.diagnosis.stages.update import Update
-from rollscope.diagnosis.stages.verdicts import Verdict, Verdicts, departs, matches, not_judged
+from rollscope.diagnosis.verdicts import CannotTell, Verdict, departs, matches
 
 _LEAST_DRAWS = 100
 _LARGEST_WEIGHT = 20
 
 
-def judge(update: Update) -> Verdicts:
-    if missing := update.lacks("Rollout.action", "Rollout.log_prob"):
-        if not update.lacks("Rollout.value") or not update.lacks("Rollout.log_prob"):
-            yield not_judged(f"the draws of actions, which need {missing}", "draws")
-        return
+def log_probs(update: Update) -> Verdict | None:
+    if update.rollout.keys().isdisjoint(("value", "log_prob")):  # it may be off-policy, and draw nothing
+        return None
+    update.require("Rollout.action", "Rollout.log_prob", to="test the draws of actions")
     if update.rollout["valid"].sum() < _LEAST_DRAWS:
-        return
-    yield from _fresh_noise(update)
-    yield from _softmax_twice(update)
-    if update.steps.keys() & {"entropy", "mean_entropy"}:
-        yield _against_entropy(update)
-    else:
-        yield not_judged("the log-probabilities, which need Minibatch.entropy", "draws")
+        return None
+    return _softmax_twice(update) or _against_entropy(update)
 
 
 def _marks(update: Update) -> np.ndarray:
@@ -34,31 +28,24 @@ def _marks(update: Update) -> np.ndarray:
 
 
 def _partners(update: Update, marks: np.ndarray) -> Iterator[tuple[str, str, np.ndarray]]:
-    envs = marks.shape[1]
+    """List the draws with which each might share its noise, and the fix if it does."""
+    steps, envs = marks.shape
     if envs > 1:
         yield "neighbouring envs", "Split the key, so that each env has its own.", np.roll(marks, 1, axis=1)
-    if len(marks) > 1:
-        yield (
-            "successive steps",
-            "Split the key at each step, and carry the new one.",
-            np.roll(marks, 1, axis=0),
-        )
+    if steps > 1:
+        yield "successive steps", "Split the key at each step, and carry the new one.", np.roll(marks, 1, 0)
     if update.earlier and (earlier := _marks(update.earlier)).shape == marks.shape:
-        yield (
-            "successive updates",
-            "Return the advanced key from the update, and use it in the next.",
-            earlier,
-        )
+        yield "successive updates", "Return the advanced key from the update, and use it next.", earlier
     if envs > 2:
-        yield (
-            "envs on different devices",
-            "Fold the device's index into its key.",
-            np.roll(marks, envs // 2, 1),
-        )
+        halfway = np.roll(marks, envs // 2, axis=1)
+        yield "envs on different devices", "Fold the device's index into its key.", halfway
 
 
-def _fresh_noise(update: Update) -> Verdicts:
+def fresh_noise(update: Update) -> Verdict | None:
+    if not update.rollout.keys() >= {"action", "log_prob"} or update.rollout["valid"].sum() < _LEAST_DRAWS:
+        return None
     marks, rollout = _marks(update), update.rollout
+    dimensions = rollout["action_dimensions"]
     for partners, fix, others in _partners(update, marks):
         paired = ~np.isnan(marks + others)
         if (count := paired.sum()) < _LEAST_DRAWS / 2:
@@ -67,11 +54,9 @@ def _fresh_noise(update: Update) -> Verdicts:
         if rollout["is_continuous"]:
             # Noise that is held for some steps on purpose, as by gSDE, still changes a little with the state.
             spread, distance = own.var(), (own - other).var()
-            limit = (
-                1e-4 * spread if "steps" in partners else min(0.4 * spread, rollout["action_dimensions"] / 4)
-            )
+            limit = 1e-4 * spread if "steps" in partners else min(0.4 * spread, dimensions / 4)
             if spread > 0.05 and distance < limit:
-                yield departs(
+                return departs(
                     f"The log-probabilities of {partners} have a correlation of "
                     f"{1 - distance / spread / 2:.3f}, so their actions have the same noise, from the same "
                     f"random key. {fix}",
@@ -80,48 +65,47 @@ def _fresh_noise(update: Update) -> Verdicts:
             continue
         # For independent draws, 1(a = a′) ÷ π(a) has a mean of at most 1.
         likeness = (own == other) * np.minimum(np.exp(-rollout["log_prob"][paired]), _LARGEST_WEIGHT)
-        is_whole = rollout["action"].shape[-1] == rollout["action_dimensions"]
-        if (
-            is_whole
-            and likeness.mean() > 1.25
-            and likeness.sum() - count > 7 * np.sqrt(likeness @ likeness - count)
-        ):
-            yield departs(
+        is_clear = likeness.mean() > 1.25 and likeness.sum() - count > 7 * np.sqrt(
+            likeness @ likeness - count
+        )
+        if is_clear and rollout["action"].shape[-1] == dimensions:
+            return departs(
                 f"The actions of {partners} agree {likeness.mean():.2f} times as often as independent draws "
                 f"from the policy would, so they share a random key, or are not sampled at all. {fix}",
                 "random_key_reused",
             )
+    return None
 
 
-def _softmax_twice(update: Update) -> Verdicts:
-    """Logits between 0 and 1 keep each of n probabilities between 1 ÷ (e + n − 1) and e times that."""
+def _softmax_twice(update: Update) -> Verdict | None:
+    """Look for n probabilities between 1 ÷ (e + n − 1) and e times that, as logits from 0 to 1 give."""
     rollout = update.rollout
     if rollout["is_continuous"] or rollout["action_dimensions"] > 1:
-        return
+        return None
     log_prob, count = rollout["log_prob"][rollout["valid"]], rollout["action"][rollout["valid"]].max() + 1
     floor = -np.log(np.e + count - 1)
     is_within = floor - 1e-4 < log_prob.min() and log_prob.max() < floor + 1 + 1e-4
     if count > 1 and is_within and (log_prob > floor + 0.98).mean() > 0.05:
-        yield departs(
+        return departs(
             f"No action has a probability outside {np.exp(floor):.3f} to {np.exp(floor + 1):.3f}, and many "
             "are at that limit, so probabilities are passed as logits. Drop the softmax at the end of the "
             "network.",
             "log_prob_mismatch",
         )
+    return None
 
 
 def _against_entropy(update: Update) -> Verdict:
-    """−log π has a mean of the entropy. For a Gaussian, it has a variance of ½ for each dimension."""
+    """Use that −log π has a mean of the entropy, and for a Gaussian a variance of ½ for each dimension."""
     rollout = update.rollout
     log_prob, size = rollout["log_prob"][rollout["valid"]], abs(rollout["action"][rollout["valid"]])
-    entropies = update.steps.get("mean_entropy", update.steps.get("entropy", np.zeros(0)))
-    if not entropies.size:
-        return not_judged("no gradient step was taken", "draws")
+    if not (entropies := update.entropies).size:
+        raise CannotTell("the log-probabilities, which need Minibatch.entropy")
     dimensions = round(float(rollout["action_dimensions"] * rollout["is_continuous"]))
     mean, spread, entropy = log_prob.mean(), log_prob.var(), entropies[0]
     gap, margin = entropy + mean, 6 * np.sqrt(spread / log_prob.size) + 0.02 * max(dimensions, 1)
     if abs(gap) <= margin:
-        return matches("actions are fresh draws from their log-probabilities", "draws")
+        return matches("actions are fresh draws from their log-probabilities")
 
     def is_near(found: float, wanted: float) -> bool:
         return abs(found - wanted) < margin / 2 + 0.05 * abs(wanted)
@@ -155,5 +139,5 @@ def _against_entropy(update: Update) -> Verdict:
     elif rollout["action_dimensions"] == 1 and not dimensions and abs(gap) > margin + 0.2 * abs(entropy):
         return departs(f"{seen} So the actions are no draws from this policy, or that is not its entropy.")
     else:
-        return not_judged("log_prob and the entropy differ, as they may for squashed actions", "draws")
+        raise CannotTell("log_prob and the entropy differ, as they may for squashed actions")
     return departs(f"{seen} {cause}", "log_prob_mismatch")

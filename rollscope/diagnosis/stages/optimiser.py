@@ -6,15 +6,9 @@ from functools import partial
 import numpy as np
 
 from rollscope.diagnosis.stages.fits import precision, rms
+from rollscope.diagnosis.stages.settings import against_config, configured
 from rollscope.diagnosis.stages.update import Update
-from rollscope.diagnosis.stages.verdicts import (
-    Verdicts,
-    against_config,
-    configured,
-    departs,
-    matches,
-    not_judged,
-)
+from rollscope.diagnosis.verdicts import CannotTell, Verdict, departs, matches
 
 Direction = Callable[[np.ndarray], np.ndarray]
 """It turns `[..., step, coordinate]` gradients into steps at a rate of 1, from a fresh state."""
@@ -22,11 +16,6 @@ Direction = Callable[[np.ndarray], np.ndarray]
 _STEPS = 16
 _LIMITS = (np.inf, 0.1, 0.25, 0.5, 1, 2, 5, 10, 40)
 _EXACT, _CLOSE = 1e-3, 0.03
-
-
-def judge(update: Update) -> Verdicts:
-    yield from _rule(update)
-    yield from _applied(update)
 
 
 def _average(values: np.ndarray, decay: float) -> np.ndarray:
@@ -60,55 +49,55 @@ def _optimisers() -> Iterator[tuple[str, Direction]]:
     yield "SGD, momentum 0.9", lambda grads: 10 * _average(grads, 0.9)
 
 
-def _rule(update: Update) -> Verdicts:
+def rule(update: Update) -> Verdict | None:
     """Replay from a fresh state, which must fit in the run's first update, and in no other."""
     arrays = update.sample.optimiser
     if not {"grad", "update"} <= arrays.keys():
-        yield not_judged("its rule, which needs Minibatch.grads and updates, or `optimizer=`")
-        return
+        raise CannotTell("its rule, which needs Minibatch.grads and updates, or `optimizer=`")
     moves = arrays["update"][:_STEPS].any(axis=0) & arrays["grad"][:_STEPS].any(axis=0)  # or it is frozen
     grads, updates = (arrays[name][:_STEPS, moves] for name in ("grad", "update"))
     if len(grads) < 3 or moves.sum() < 4 or not np.isfinite([grads, updates]).all():
-        return
+        return None
     is_fresh = (np.sign(updates[0]) == -np.sign(grads[0])).mean() > 0.95
-    if update.index and not is_fresh:
-        return
-    error, words, limit, rate = _best_rule(update, grads, updates)
-    is_clipped = bool((arrays["grad_norm"][:_STEPS] > 1.1 * limit).any())
-    if update.index:
+    if update.index and is_fresh:
+        error, words, *_ = _best_rule(update, grads, updates)
         if error < _EXACT and words.startswith("Adam"):
-            yield departs(
+            return departs(
                 f"In update {update.index + 1}, the steps are those of a new {words}, to within "
                 f"{error:.1g}, so the optimiser's state starts afresh. Make it once, and carry the state "
                 "that each step returns.",
                 "optimiser_mismatch",
             )
-    elif error < _CLOSE and rate < 0:
-        yield departs(
-            f"The updates are those of {words}, at a rate of {rate:.3g}, so they climb the loss.",
-            is_final=True,
+    return None if update.index else _first_rule(update, grads, updates, is_fresh)
+
+
+def _first_rule(update: Update, grads: np.ndarray, updates: np.ndarray, is_fresh: bool) -> Verdict:
+    error, words, limit, rate = _best_rule(update, grads, updates)
+    if error < _CLOSE and rate < 0:
+        example = f"The updates are those of {words}, at a rate of {rate:.3g}, so they climb the loss."
+    elif error < _EXACT:
+        largest = update.sample.optimiser["grad_norm"][:_STEPS].max()
+        wanted = min(configured(update, "the gradient's limit").values(), default=np.inf)
+        mismatch = against_config(update, "the gradient's limit", limit, doubt=0.01 * wanted)
+        if mismatch and 0 < 1.5 * min(wanted, limit) < largest:
+            return mismatch
+        return matches(
+            f"{words}, gradients clipped to a norm of {limit:g}" if largest > 1.1 * limit else words
         )
     elif error < _CLOSE:
-        clipping = f", gradients clipped to a norm of {limit:g}" * is_clipped
-        yield matches(f"{words}{clipping}" if error < _EXACT else f"close to {words.partition(',')[0]}")
-        wanted = min(configured(update, "the gradient's limit").values(), default=np.inf)
-        if error < _EXACT and wanted > 0 and (arrays["grad_norm"][:_STEPS] > 1.5 * min(wanted, limit)).any():
-            yield from against_config(update, "the gradient's limit", limit, 0.01 * wanted)
+        return matches(f"close to {words.partition(',')[0]}")
     elif (abs(updates) > 0.9 * abs(updates).max(axis=1, keepdims=True)).mean() > 0.8:
-        yield departs(
-            "Every coordinate moves by the same amount at each step, as with a new Adam each time.",
-            is_final=True,
-        )
+        example = "Every coordinate moves by the same amount at each step, as with a new Adam each time."
     elif is_fresh:
         step, column = np.unravel_index(abs(updates).argmax(), updates.shape)
-        yield departs(
+        example = (
             f"No usual optimiser gives these updates: the nearest, {words}, is off by {error:.0%}. One "
             f"parameter had the gradients {_listed(grads[: step + 2, column])} and the updates "
-            f"{_listed(updates[: step + 2, column])}.",
-            is_final=True,
+            f"{_listed(updates[: step + 2, column])}."
         )
     else:
-        yield not_judged("its rule, since it began with a state, or mixes coordinates")
+        raise CannotTell("its rule, since it began with a state, or mixes coordinates")
+    return departs(example, is_final=True)
 
 
 def _listed(values: np.ndarray) -> str:
@@ -148,42 +137,36 @@ def _along(target: np.ndarray, source: np.ndarray, axis: int) -> np.ndarray:
     )
 
 
-def _applied(update: Update) -> Verdicts:
-    params, arrays, earlier = update.sample.params, update.sample.optimiser, update.earlier
+def applied(update: Update) -> Verdict | None:
+    params, arrays = update.sample.params, update.sample.optimiser
     if not params or "update_sum" not in arrays:
-        yield not_judged("whether updates reach the parameters, which needs them and `params=`", "applied")
-        return
-    change = params["after"] - params["before"]
-    if not np.isfinite(change).all():
-        return
-    total = arrays["update_sum"]
+        raise CannotTell("whether updates reach the parameters, which needs them and `params=`")
+    change, total = params["after"] - params["before"], arrays["update_sum"]
     rounding = precision(params["after"]) * rms(params["after"]) * np.sqrt(max(update.sample.num_steps, 1))
-    if not rms(total) > 10 * rounding:
-        return
+    if not (np.isfinite(change).all() and rms(total) > 10 * rounding):
+        return None
 
-    def is_near(expected: np.ndarray) -> bool:
+    def is_near(expected: np.ndarray | float) -> bool:
         return rms(change - expected) <= 0.01 * rms(total) + rounding
 
-    before = earlier.sample.optimiser["update_sum"] if earlier and earlier.index + 1 == update.index else None
-    seen = f"A few parameters changed by {rms(change):.3g}, {rms(change - total):.3g} off their updates' sum."
-    if is_near(total) or (before is not None and is_near(before)):  # it may give the parameters that acted
-        yield matches("updates reach the parameters", "applied")
-    elif not change.any():
-        yield departs(
+    before = update.previous.sample.optimiser.get("update_sum", np.nan) if update.previous else np.nan
+    if is_near(total) or is_near(before):  # a loop may give the parameters that acted
+        return matches("updates reach the parameters")
+    if not change.any():
+        return departs(
             f"The parameters have not changed, although their updates have a size of {rms(total):.3g}. Keep "
             "what apply_updates returns, and carry it into the next update.",
             "params_not_updated",
         )
-    elif is_near(-total):
-        fault = "are subtracted from the parameters, which so climb the loss. Optax's updates are to be added"
-        yield departs(f"{seen} The updates {fault}.", "params_not_updated")
-    elif before is not None and is_near(total - before):
-        fault = "are not kept: each update starts from the same parameters. Carry the new ones into the next"
-        yield departs(f"{seen} The updates {fault}.", "params_not_updated")
-    elif "update" in arrays and is_near(arrays["update"][-1]):
-        fault = (
-            "are lost but for the last minibatch's. Carry the new parameters from one minibatch to the next"
-        )
-        yield departs(f"{seen} The updates {fault}.", "params_not_updated")
-    elif before is not None:
-        yield departs(f"{seen} Something other than the optimiser changes them, or only some are applied.")
+    seen = f"A few parameters changed by {rms(change):.3g}, {rms(change - total):.3g} off their updates' sum."
+    last = arrays["update"][-1]
+    for fault, wrong in {
+        "are subtracted from the parameters, which so climb the loss. Optax's are to be added": -total,
+        "are not kept: each update starts from the same parameters. Carry the new ones on": total - before,
+        "are lost but for the last minibatch's. Carry the parameters from one minibatch to the next": last,
+    }.items():
+        if is_near(wrong):
+            return departs(f"{seen} The updates {fault}.", "params_not_updated")
+    if not update.previous:
+        return None
+    return departs(f"{seen} Something other than the optimiser changes them, or only some are applied.")

@@ -22,7 +22,11 @@ _SECOND_PASS = 2e-3
 
 @dataclass(frozen=True)
 class Recursion:
-    """The terms of the recursion at each `[time, env]`, and the steps at which it should hold."""
+    """The terms of the recursion at each `[time, env]`, and the steps at which it should hold.
+
+    Attributes:
+        changes: What was done to the rollout's rewards, in words.
+    """
 
     advantage: np.ndarray
     value: np.ndarray
@@ -30,24 +34,21 @@ class Recursion:
     next_value: np.ndarray
     next_advantage: np.ndarray
     steps: np.ndarray
+    changes: str = ""
 
     @classmethod
     def within_episodes(cls, update: Update, advantage: np.ndarray) -> Self:
         """Take the steps that are not next to an end, so that a misplaced mask cannot spoil the fit."""
-        going, value = update.going, update.rollout["value"]
+        going, value, reward = update.going, update.rollout["value"], update.rollout["reward"]
         inside = going & shifted(going, 1) & shifted(going, -1)
-        return cls(
-            advantage, value, update.rollout["reward"], shifted(value, 1), shifted(advantage, 1), inside
-        )
+        return cls(advantage, value, reward, shifted(value, 1), shifted(advantage, 1), inside)
 
-    def also(
-        self, steps: np.ndarray, next_value: np.ndarray | float, next_advantage: np.ndarray | float
-    ) -> Self:
-        """Add steps that go on from these terms."""
+    def also(self, steps: np.ndarray, value: np.ndarray | float, advantage: np.ndarray | float = 0) -> Self:
+        """Add steps that go on from this next value and next advantage."""
         return replace(
             self,
-            next_value=np.where(steps, next_value, self.next_value),
-            next_advantage=np.where(steps, next_advantage, self.next_advantage),
+            next_value=np.where(steps, value, self.next_value),
+            next_advantage=np.where(steps, advantage, self.next_advantage),
             steps=self.steps | (steps & np.isfinite(self.reward)),
         )
 
@@ -73,46 +74,58 @@ class Recursion:
 
     @property
     def holds(self) -> bool:
-        return self.fit.error <= self.tolerance
+        return bool(self.steps.sum() >= LEAST_STEPS) and self.fit.error <= self.tolerance
 
     @property
     def doubts(self) -> np.ndarray:
         """How far each weight may be off. What the fit leaves over may be no noise, but a bias."""
         return self.fit.doubts * (3 * np.linalg.norm(self.fit.residual) + self.rounding)
 
-    def beats(self, other: Self) -> bool:
-        """Tell whether this fits exactly, and the other clearly does not."""
-        return self.holds and 20 * (self.fit.error + self.rounding) < other.fit.error
+    @property
+    def value_changes(self) -> np.ndarray:
+        return abs(self.next_value - self.value)[self.steps]
 
+    @cached_property
+    def bootstraps(self) -> np.ndarray:
+        """What each step would have bootstrapped from, if it is the last of its scan."""
+        scale, gamma, _ = self.fit.weights
+        return (self.advantage + self.value - scale * self.reward) / gamma
 
-def with_usual_rewards(plain: Recursion) -> tuple[str, Recursion]:
-    """Find the usual change of the rewards under which the recursion fits best."""
-    best = "", plain
-    for words, reward in () if plain.fit.error <= 4 * plain.rounding else _changed_rewards(plain):
-        changed = replace(plain, reward=reward, steps=plain.steps & np.isfinite(reward))
-        if changed.steps.sum() >= LEAST_STEPS and changed.holds and 3 * changed.fit.error < best[1].fit.error:
-            best = words, changed
-    return best
+    @cached_property
+    def bootstraps_nearby(self) -> np.ndarray:
+        """Whether that is as near to the step's own value as a next value could be."""
+        reach = 2 * np.quantile(self.value_changes, 0.99) + self.tolerance
+        return abs(self.bootstraps - self.value) <= reach + self.doubts[0] * abs(self.reward)
 
+    def beats(self, *others: Self) -> bool:
+        """Tell whether this fits exactly, and the others clearly do not."""
+        return self.holds and all(20 * (self.fit.error + self.rounding) < each.fit.error for each in others)
 
-def _changed_rewards(plain: Recursion) -> Iterator[tuple[str, np.ndarray]]:
-    reward = plain.reward
-    for limit in _REWARD_LIMITS:
-        if limit < abs(reward).max():
-            yield f"rewards clipped to ±{limit}", reward.clip(-limit, limit)
-    yield "the rewards' signs", np.sign(reward)
-    if plain.steps.sum() >= 3 * plain.steps.any(axis=1).sum():
-        yield "rewards with a running scale", reward * _scales_by_time(plain)
+    def with_usual_rewards(self) -> Self:
+        """Find the usual change of the rewards under which the recursion fits best."""
+        best = self
+        for words, reward in () if self.fit.error <= 4 * self.rounding else self._changed_rewards():
+            changed = replace(self, reward=reward, steps=self.steps & np.isfinite(reward), changes=words)
+            if changed.holds and 3 * changed.fit.error < best.fit.error:
+                best = changed
+        return best
 
+    def _changed_rewards(self) -> Iterator[tuple[str, np.ndarray]]:
+        for limit in _REWARD_LIMITS:
+            if limit < abs(self.reward).max():
+                yield f"rewards clipped to ±{limit}", self.reward.clip(-limit, limit)
+        yield "the rewards' signs", np.sign(self.reward)
+        if self.steps.sum() >= 3 * self.steps.any(axis=1).sum():
+            yield "rewards with a running scale", self.reward * self._scales_by_time()
 
-def _scales_by_time(plain: Recursion) -> np.ndarray:
-    """Fit a scale of the rewards for each time, which all envs share. It is NaN where nothing shows it."""
-    reward = np.where(plain.steps, plain.reward, 0)
+    def _scales_by_time(self) -> np.ndarray:
+        """Fit the rewards' scale at each time, which all envs share. It is NaN where nothing shows it."""
+        reward = np.where(self.steps, self.reward, 0)
 
-    def scales(array: np.ndarray) -> np.ndarray:
-        return (array * reward).sum(axis=1, keepdims=True) / np.square(reward).sum(axis=1, keepdims=True)
+        def scales(array: np.ndarray) -> np.ndarray:
+            return (array * reward).sum(axis=1, keepdims=True) / np.square(reward).sum(axis=1, keepdims=True)
 
-    terms = (plain.advantage + plain.value - plain.next_value, plain.next_value, plain.next_advantage)
-    rests = ((term - np.nan_to_num(scales(term)) * reward)[plain.steps] for term in terms)
-    shortfall, decay = fit(*rests).weights
-    return abs(scales(terms[0] - shortfall * terms[1] - decay * terms[2]))
+        terms = (self.advantage + self.value - self.next_value, self.next_value, self.next_advantage)
+        rests = ((term - np.nan_to_num(scales(term)) * reward)[self.steps] for term in terms)
+        shortfall, decay = fit(*rests).weights
+        return abs(scales(terms[0] - shortfall * terms[1] - decay * terms[2]))

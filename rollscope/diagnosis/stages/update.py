@@ -1,21 +1,20 @@
 """One agent's part of a sample, in the form in which the stages read it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from rollscope.diagnosis.sample import Arrays, Sample
 from rollscope.diagnosis.stages.fits import SINGLE_PRECISION
+from rollscope.diagnosis.verdicts import CannotTell
 
-_FLAGS = ("valid", "terminated", "truncated")
 _BY_STEP = ("reward", "log_prob", "value", "value_target", "advantage")
 
 
-@dataclass(frozen=True)
-class Rows:
+class Rows(NamedTuple):
     """The valid rows that were kept of one minibatch.
 
     Attributes:
@@ -28,27 +27,28 @@ class Rows:
     numbers: Mapping[str, float]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Update:
     """What one agent did in one update.
 
     Attributes:
+        agent: Its name, if there are several. The minibatches may then hold the rows of the others too.
         rollout: It has all three flags, as booleans, and zeros where a step is not valid.
-        is_pooled: Whether the minibatches may hold the rows of other agents too.
         earlier: The same agent in the sample before.
     """
 
     sample: Sample
+    agent: str
     rollout: Arrays
     minibatches: list[Rows]
     steps: Arrays
-    is_pooled: bool
     config: Mapping[str, object]
     earlier: Self | None
 
     @classmethod
-    def of(cls, sample: Sample, agent: str, config: Mapping[str, object], earlier: Self | None) -> Self:
-        """Pick an agent's arrays. With no name, pick those that belong to no single agent."""
+    def of(cls, samples: Sequence[Sample], agent: str, config: Mapping[str, object]) -> Self:
+        """Pick an agent's arrays from the last sample, along with those that belong to no single agent."""
+        *before, sample = samples
         steps, stacked = _own(sample.steps, agent), _own(sample.minibatches, agent)
         minibatches = []
         for slot, step in enumerate(sample.kept_steps if stacked else ()):
@@ -59,28 +59,40 @@ class Update:
                 minibatches.append(Rows(step, arrays, numbers))
         if "count" in steps:
             steps = {name: each[steps["count"] > 0] for name, each in steps.items()}
-        return cls(
-            sample, _masked(_own(sample.rollout, agent)), minibatches, steps, bool(agent), config, earlier
-        )
+        earlier = cls.of(before, agent, config) if before else None
+        return cls(sample, agent, _masked(_own(sample.rollout, agent)), minibatches, steps, config, earlier)
 
     @property
     def index(self) -> int:
         return self.sample.update
 
     @property
+    def previous(self) -> Self | None:
+        """The update just before this one, if that was sampled too."""
+        return self.earlier if self.earlier and self.earlier.index + 1 == self.index else None
+
+    @property
     def first(self) -> Arrays:
         """The rows of the first gradient step, at which the network is still the one that acted."""
         return self.minibatches[0].arrays if self.minibatches and self.minibatches[0].step == 0 else {}
 
+    @property
+    def entropies(self) -> np.ndarray:
+        """The mean entropy at each gradient step, or nothing if the loop gives none."""
+        return self.steps.get("mean_entropy", self.steps.get("entropy", np.zeros(0)))
+
+    @property
+    def may_be_ppo(self) -> bool:
+        """Whether to ask for PPO's signals. A loop that shows its actions and none of those is not asked."""
+        has_signals = not self.rollout.keys().isdisjoint(("log_prob", "value", "advantage"))
+        return has_signals or "mean_log_ratio" in self.steps or "action" not in self.rollout
+
     @cached_property
     def is_finite(self) -> bool:
         """Whether all that counts is finite. Observations may hold infinite masks."""
-        arrays = [self.rollout[field] for field in _BY_STEP if field in self.rollout]
-        arrays += [
-            *self.steps.values(),
-            *(each for rows in self.minibatches for each in rows.arrays.values()),
-        ]
-        return all(np.isfinite(array).all() for array in arrays)
+        by_step = (self.rollout[field] for field in _BY_STEP if field in self.rollout)
+        by_row = (each for rows in self.minibatches for each in rows.arrays.values())
+        return all(np.isfinite(array).all() for array in (*by_step, *by_row, *self.steps.values()))
 
     @cached_property
     def ended(self) -> np.ndarray:
@@ -90,21 +102,29 @@ class Update:
     def going(self) -> np.ndarray:
         return self.rollout["valid"] & ~self.ended
 
-    def lacks(self, *signals: str) -> str:
-        """Name those of the signals, such as `Rollout.value`, that are missing or of no usable shape."""
+    def require(self, *signals: str, to: str = "") -> None:
+        """Give up on a check if a signal, such as `Rollout.value`, is missing or of no usable shape."""
         rows = self.minibatches[0].arrays if self.minibatches else {}
         given = {f"Rollout.{field}" for field in self.rollout} | {f"Minibatch.{field}" for field in rows}
-        return " and ".join(signal for signal in signals if signal not in given)
+        if missing := " and ".join(signal for signal in signals if signal not in given):
+            raise CannotTell(f"to {to}, pass {missing}" if to else f"pass {missing}")
 
     def place(self, time: int, env: int) -> str:
         return f"env {self.rollout['env'][env]:.0f} at step {self.rollout['time'][time]:.0f} of the rollout"
+
+    def moment(self, name: str) -> float:
+        """Give a mean or the count over the whole rollout, or NaN if the loop lacks that field."""
+        return float(self.rollout.get(name, np.nan))
+
+    def variance(self, name: str) -> float:
+        return self.moment(f"mean_{name}²") - self.moment(f"mean_{name}") ** 2
 
     def looked_up(self, rows: Arrays, field: str) -> np.ndarray:
         """Find a field of the rollout for a minibatch's rows, with NaN for rows that were not kept.
 
         A value target is as good as a row's name, since few are equal.
         """
-        targets, places = self.distinct_targets
+        targets, places = self._distinct_targets
         wanted = rows.get("value_target")
         if wanted is None or field not in self.rollout or not targets.size:
             return np.full(len(next(iter(rows.values()), ())), np.nan)
@@ -112,7 +132,7 @@ class Update:
         return np.where(targets[found] == wanted, self.rollout[field].ravel()[places[found]], np.nan)
 
     @cached_property
-    def distinct_targets(self) -> tuple[np.ndarray, np.ndarray]:
+    def _distinct_targets(self) -> tuple[np.ndarray, np.ndarray]:
         """The sorted value targets and their flat places, or none if many are equal up to rounding."""
         if "value_target" not in self.rollout:
             return np.zeros(0), np.zeros(0, int)
@@ -145,8 +165,12 @@ def _masked(rollout: Arrays) -> Arrays:
     if "reward" not in rollout:
         return {}
     valid = rollout.get("valid", np.ones(rollout["reward"].shape)) > 0
-    terminated, truncated = (valid & (rollout.get(flag, 0) > 0) for flag in _FLAGS[1:])
-    flags = dict(zip(_FLAGS, (valid, terminated, truncated & ~terminated), strict=True))
-    return {**rollout, **flags} | {
-        key: np.where(valid, rollout[key], 0) for key in _BY_STEP if key in rollout
+    terminated, truncated = (valid & (rollout.get(flag, 0) > 0) for flag in ("terminated", "truncated"))
+    zeroed = {key: np.where(valid, rollout[key], 0) for key in _BY_STEP if key in rollout}
+    return {
+        **rollout,
+        **zeroed,
+        "valid": valid,
+        "terminated": terminated,
+        "truncated": truncated & ~terminated,
     }
