@@ -74,6 +74,30 @@ REPORTED = [
             "ucl-dark/pax#109",
         ),
         ("last_obs, info)", "obsv, info)", "rollout sampling ratio", "micdoh/XLRON#34"),
+        (
+            "loss_actor1 = ratio * gae",
+            "loss_actor1 = ratio * (targets - traj_batch.value)",
+            "actor_loss normalisation",
+            "pytorch/rl#1033",
+        ),
+        (
+            "advantages + traj_batch.value)",
+            "0 * advantages + traj_batch.value)",
+            "targets",
+            "vwxyzjn/cleanrl#337",
+        ),
+        (
+            "traj_batch, reverse=True",
+            "traj_batch._replace(done=jnp.roll(traj_batch.done, -1, 0)), reverse=True",
+            "advantages",
+            "anthonytorlucci/rlevo#342",
+        ),
+        (
+            "pi.entropy().mean()",
+            "-(jnp.exp(log_prob) * log_prob).sum()",
+            "rollout actor_loss",
+            "noahfarr/rlx#3",
+        ),
     ]
 ]
 

@@ -106,6 +106,42 @@ REPORTED = [
             "critic_loss",
             "jvmncs/safe-grid-agents#47",
         ),
+        (
+            "train",
+            "if self.normalize_advantage and",
+            "if False and",
+            "normalisation",
+            "rlworkgroup/garage#620",
+        ),
+        (
+            "collect_rollouts",
+            "self.policy.predict_values(obs_as_tensor(new_obs, self.device))",
+            "values",
+            "advantages",
+            "DLR-RM/stable-baselines3#185",
+        ),
+        (
+            "collect_rollouts",
+            "infos[idx]['terminal_observation']",
+            "new_obs[idx]",
+            "advantages",
+            "EdanToledo/Stoix#142",
+        ),
+        (
+            "train",
+            "policy_loss + self.ent_coef",
+            "policy_loss - self.ent_coef",
+            "actor_loss",
+            "PKU-Alignment/omnisafe#133",
+        ),
+        ("train", "self.policy.optimizer.zero_grad()", "pass", "optimiser", "wenet-e2e/wekws#73"),
+        (
+            "train",
+            "th.nn.utils.clip_grad_norm_(self.policy.parameters(), ",
+            "th.nn.utils.clip_grad_norm_([], ",
+            "optimiser",
+            "yandex-research/tabm#20",
+        ),
     ]
 ]
 
