@@ -1,34 +1,33 @@
 """`python -m benchmarks.diagnosis [SEED [bugs|sound]]` prints each miss and false alarm, and the score."""
 
+import argparse
 import logging
 import random
 import statistics
-import sys
+
+import numpy as np
 
 from benchmarks.diagnosis.cases import BUGS, HEALTHY
 from benchmarks.diagnosis.envs import ENVS
 from benchmarks.diagnosis.runs import alarms_in, departures_in, names, records_of
 from benchmarks.measuring import row
 
-LONG = 200
+LONG, CASES = 200, 104
 RETURN = "episode/return/mean"
 
 
-def show(case, alarms):
-    print(
-        f"{case}: {', '.join(f'{alarm.name} at {update}' for update, alarm in alarms) or 'silence'}",
-        flush=True,
-    )
+def listed(alarms):
+    return ", ".join(f"{alarm.name} at {update}" for update, alarm in alarms) or "no alarm"
 
 
-def planted(seeds):
+def planted(seeds, envs):
     runs, named, first = 0, [], 0
     for name, bug in BUGS.items():
-        for env in bug.envs:
+        for env in filter(envs.__contains__, bug.envs):
             for seed in seeds:
                 alarms, runs = alarms_in(records_of(env, name, seed=seed)), runs + 1
                 if not names(bug, alarms):
-                    show(f"Missed {name} on {env}, seed {seed}", alarms)
+                    row(f"Missed {name} on {env}, seed {seed}", listed(alarms))
                     continue
                 named.append(min(update for update, alarm in alarms if alarm.name == bug.alarm))
                 first += alarms[0][1].name == bug.alarm
@@ -37,34 +36,48 @@ def planted(seeds):
     row("Updates until it is named, median", f"{statistics.median(named):.0f}")
 
 
-def healthy(seed):
-    """Each variation alone on each env, and then three at a time."""
+def course_of(records):
+    """Give the mean return in each twentieth of the run."""
+    returns = [each.scalars[RETURN] for each in records if RETURN in each.scalars]
+    return np.array([part.mean() for part in np.array_split(returns, 20)])
+
+
+def has_collapsed(course):
+    """Tell whether the return ever fell by three quarters of its range, if that is not tiny."""
+    return (np.maximum.accumulate(course) - course).max() > 0.75 * np.ptp(course) > 0.1 * abs(course).max()
+
+
+def sound(seed, envs, part):
+    """Run each variation alone on each env, and then three at a time."""
     rng = random.Random(seed)
-    cases = [(name,) for name in HEALTHY] + [tuple(rng.sample(HEALTHY, 3)) for _ in range(100 - len(HEALTHY))]
-    loud = departing = 0
-    for env in ENVS:
-        for index, case in enumerate(cases):
+    cases = [(name,) for name in HEALTHY] + [
+        tuple(rng.sample(HEALTHY, 3)) for _ in range(CASES - len(HEALTHY))
+    ]
+    results = []
+    for env in envs:
+        for index, case in list(enumerate(cases))[slice(*part)]:
             records = records_of(env, *case, seed=100 * seed + index, updates=LONG)
-            if alarms := alarms_in(records):
-                returns = [each.scalars[RETURN] for each in records[: alarms[0][0]] if RETURN in each.scalars]
-                course = (
-                    f", whose return went to {max(returns):.3g} and then {returns[-1]:.3g}" if returns else ""
+            alarms, departures, course = alarms_in(records), departures_in(records), course_of(records)
+            if alarms or departures or has_collapsed(course):
+                name = f"{' + '.join(case)} on {env}, case {index}" + ", collapsed" * bool(
+                    has_collapsed(course)
                 )
-                show(f"Alarm with {' + '.join(case)} on {env}{course}", alarms)
-                loud += 1
-            if departures := departures_in(records):
-                print(
-                    f"Departure with {' + '.join(case)} on {env}, seed {100 * seed + index}: {departures[0]}",
-                    flush=True,
-                )
-                departing += 1
-    row(f"Healthy runs of {LONG} updates with any alarm", f"{loud} of {len(ENVS) * len(cases)}")
-    row("Those in which a stage departs", f"{departing} of {len(ENVS) * len(cases)}")
+                row(name, listed(alarms), str(departures[:1]), " ".join(f"{each:.2g}" for each in course))
+            if not has_collapsed(course):
+                results.append((bool(alarms), bool(departures)))
+    loud, departing = np.sum(results, axis=0)
+    row(f"Sound runs of {LONG} updates with any alarm", f"{loud} of {len(results)}")
+    row("Those in which a stage departs", f"{departing} of {len(results)}")
 
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("seed", nargs="?", type=int, default=0)
+parser.add_argument("only", nargs="?", choices=["bugs", "sound"])
+parser.add_argument("--envs", nargs="+", choices=ENVS, default=list(ENVS))
+parser.add_argument("--part", nargs=2, type=int, default=(0, CASES), help="the range of sound cases")
+options = parser.parse_args()
 logging.getLogger("rollscope").setLevel(logging.ERROR)
-first_seed = int(sys.argv[1]) if sys.argv[1:] else 0
-if "sound" not in sys.argv:
-    planted(range(first_seed, first_seed + 3))
-if "bugs" not in sys.argv:
-    healthy(first_seed)
+if options.only != "sound":
+    planted(range(options.seed, options.seed + 3), options.envs)
+if options.only != "bugs":
+    sound(options.seed, options.envs, options.part)

@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,6 +16,8 @@ from rollscope.diagnosis.stages import KEPT_SAMPLES, Standing, replay
 from rollscope.diagnosis.watches import WATCHES
 
 _KEPT_REPORTS = 32
+_KEPT_RUNS = 64
+"""How many runs may take turns with one monitor, in the place of each seed, and still be remembered."""
 
 
 class Latch(NamedTuple):
@@ -39,7 +41,7 @@ class Memory(msgspec.Struct):
     notes: Notes = msgspec.field(default_factory=Notes)
     bugs: tuple[str, ...] = ()
     stages: dict[str, Standing] = {}
-    samples: tuple[Any, ...] = ()
+    samples: tuple[Sample, ...] = ()
 
     @property
     def standing(self) -> set[str]:
@@ -137,8 +139,13 @@ class Memories:
         self._runs: dict[str, list[Memory]] = {}
 
     def for_report(self, run: str, first_tick: int) -> Memory:
-        """Give the memory that a report is to bring up to date."""
-        kept = self._runs.setdefault(run, [])
+        """Give the memory that a report is to bring up to date. A run is named `{index}:{fingerprint}`."""
+        if run not in self._runs:
+            # Nothing says that a run has finished, since any carry may go on. The longest silent are dropped.
+            index = run.partition(":")[0]
+            for other in [each for each in self._runs if each.startswith(f"{index}:")][: 1 - _KEPT_RUNS]:
+                del self._runs[other]
+        kept = self._runs[run] = self._runs.pop(run, [])
         while kept and kept[-1].tick >= first_tick:
             kept.pop()
         if len(kept) > 1:
@@ -149,7 +156,7 @@ class Memories:
         kept.append(msgspec.structs.replace(last, latches=dict(last.latches), notes=copy.copy(last.notes)))
         return kept[-1]
 
-    def saved(self, tick: int | None = None) -> dict[str, Any]:
+    def saved(self, tick: int | None = None) -> dict[str, object]:
         """Give each run's latest memory up to that tick, as JSON values and without its samples."""
         latest = {
             run: msgspec.structs.replace(memory, samples=())
@@ -159,5 +166,5 @@ class Memories:
         }
         return msgspec.to_builtins(latest)
 
-    def load(self, saved: Mapping[str, Any]) -> None:
+    def load(self, saved: Mapping[str, object]) -> None:
         self._runs |= {run: [memory] for run, memory in msgspec.convert(saved, dict[str, Memory]).items()}

@@ -36,9 +36,8 @@ def blame(faults: Mapping[str, Fault]) -> str:
     cause = min(faults, key=moment)
     fault = faults[cause]
     step = fault["step_high"] << 32 | fault["step_low"]
-    if cause in ("rollout", "minibatch") and not _orders(
-        fault, (*STEP_FIELDS, *DERIVED_FIELDS, *MINIBATCH_FIELDS)
-    ):
+    fields = (*STEP_FIELDS, *DERIVED_FIELDS, *MINIBATCH_FIELDS)
+    if cause in ("rollout", "minibatch") and not _orders(fault, fields):
         return (
             f"At step {step:,}, a value was not finite in a field of the {cause} that was no float in `init`."
         )

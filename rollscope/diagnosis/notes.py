@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from rollscope.diagnosis.stages.fits import SINGLE_PRECISION, precision
+
 Row = Mapping[str, Any]
 """One signal in one update, as `callbacks/health/rows.py` measures it, with its `update` and `names`."""
 
@@ -23,7 +25,7 @@ _NETWORKS = {"all": "", "actor": "actor|policy", "critic": "critic|value"}
 
 
 class Notes(msgspec.Struct):
-    """The latest word on each question.
+    """What the rows so far say of the run.
 
     Attributes:
         improved: The policy has got better. It may then have little entropy left, and its critic may lag.
@@ -31,6 +33,7 @@ class Notes(msgspec.Struct):
         constant_reward: That reward, and the updates, time and steps for which it is all the run has seen.
         cut: The networks, of `all`, `actor` and `critic`, that get no gradient at all. Where no names show
             the critic, `some` says that an array which may belong to it gets none.
+        sixteen_bits: The network computes in 16 bits.
         ratio_looks: How often the first ratio was judged.
         rounding: The largest error of the first ratio that was put down to rounding.
         spike: The update and the size of a KL spike that has cost nothing so far.
@@ -110,11 +113,10 @@ def _note_critic(row: Row, notes: Notes) -> None:
 
 
 def _note_precision(row: Row, notes: Notes, name: str) -> None:
-    """Note when outputs fit in 16 bits, although they are not round numbers."""
-    if row["update"] < 32 or not row["update"] % 32:
-        for values in filter(None, (row.get(f"{name}/0"), row.get(f"{name}/1"))):
-            bits = int(np.bitwise_or.reduce(np.float32(values).view(np.uint32)))
-            notes.sixteen_bits |= not bits & 0x1FFF and bool(bits & 0x3E000)
+    """Note 16 bits, which show in the types, or else in the outputs where these were cast back."""
+    if not notes.sixteen_bits and (row["update"] < 32 or not row["update"] % 32):
+        outputs = (np.array(row.get(f"{name}/{index}", 0)) for index in (0, 1))
+        notes.sixteen_bits = SIXTEEN_BITS in row["given"] or precision(*outputs) > SINGLE_PRECISION
 
 
 def _note_minibatch(row: Row, notes: Notes) -> None:

@@ -1,9 +1,9 @@
 """Puts a run's alarms and findings in order, causes first."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from rollscope.diagnosis.grpo import findings as grpo
 from rollscope.diagnosis.stages import STAGES
 from rollscope.diagnosis.verdicts import CannotTell
 
-Answer = TypeVar("Answer")
 State = TypeVar("State", CheckState, StageState)
 
 # The first of these suffice for a poor return. The others are usual in good runs, and explain a failed one.
@@ -79,20 +78,21 @@ class Diagnosis:
     likely_cause: str | None
 
 
-def diagnoses_of(histories: Histories, config: Mapping[str, Any]) -> list[Diagnosis]:
-    """In a sweep, values that were logged for no run belong to no group."""
+def diagnoses_of(histories: Histories, config: Mapping[str, object]) -> list[Diagnosis]:
+    """Diagnose each group. In a sweep, values that were logged for no run are left out."""
     groups = {name: history for name, history in histories.groups.items() if name} or histories.groups
     return [_diagnosis_of(name, history, {**config, **history.settings}) for name, history in groups.items()]
 
 
-def _diagnosis_of(group: str, history: History, config: Mapping[str, Any]) -> Diagnosis:
-    judge = _Judge()
+def _diagnosis_of(group: str, history: History, config: Mapping[str, object]) -> Diagnosis:
+    wanted: dict[str, str] = {}
     with np.errstate(all="ignore"):  # a broken run's values may overflow
         runs = {index: Course(seed, config) for index, seed in sorted(history.seeds.items())}
-        findings = [finding for index, run in runs.items() for finding in judge.of_seed(index, run)]
+        findings = [each for index, run in runs.items() for each in _findings_of(index, run, wanted)]
         has_groups = any(map(grpo.has_groups, runs.values()))
-        if not has_groups and (odd := judge.ask(outcomes.seed_differs, runs)):
-            findings.append(_finding("seed_differs", *odd))
+        with _noting("seed_differs", wanted):
+            if not has_groups and (odd := outcomes.seed_differs(runs)):
+                findings.append(_finding("seed_differs", *odd))
     results = [
         Result(index, f"{returns.name}/mean", returns.start, final_score(*returns.curve, history.last_step))
         for index, run in runs.items()
@@ -106,7 +106,7 @@ def _diagnosis_of(group: str, history: History, config: Mapping[str, Any]) -> Di
         len(stages) == len(STAGES) or any(check.alarm in _CHECKS_OF_PPO for check in checks)
     )
     moot = found | (_RULES_OF_PPO if is_other_than_ppo else set())
-    not_judged = {name: wanted for name, wanted in judge.not_judged.items() if name not in moot}
+    not_judged = {name: needs for name, needs in wanted.items() if name not in moot}
     unjudged = grpo.STAGE_NEEDS if has_groups else dict.fromkeys(STAGES, _NO_STAGES)
     return Diagnosis(
         group,
@@ -122,81 +122,71 @@ def _diagnosis_of(group: str, history: History, config: Mapping[str, Any]) -> Di
     )
 
 
-class _Judge:
-    def __init__(self) -> None:
-        self.not_judged: dict[str, str] = {}
+@contextmanager
+def _noting(rule: str, wanted: dict[str, str]) -> Iterator[None]:
+    """Note what a rule would need, if it cannot tell."""
+    try:
+        yield
+    except CannotTell as needs:
+        wanted.setdefault(rule, str(needs))
 
-    def ask(self, rule: Callable[..., Answer], evidence: object, **known: bool) -> Answer | None:
-        try:
-            return rule(evidence, **known)
-        except CannotTell as wanted:
-            self.not_judged.setdefault(rule.__name__, str(wanted))
-            return None
 
-    def of_seed(self, seed: int, run: Course) -> Iterator[Finding]:
-        def found(*rules: Callable[..., Seen | None], **known: bool) -> list[Finding]:
-            answers = ((rule.__name__, self.ask(rule, run, **known)) for rule in rules)
-            return [_finding(name, seed, seen) for name, seen in answers if seen]
+def _findings_of(seed: int, run: Course, wanted: dict[str, str]) -> Iterator[Finding]:
+    def found(*rules: Callable[..., Seen | None], **known: bool) -> Iterator[Finding]:
+        for rule in rules:
+            with _noting(rule.__name__, wanted):
+                if seen := rule(run, **known):
+                    yield _finding(rule.__name__, seed, seen)
 
-        alarms = run.seed.alarms
-        if grpo.has_groups(run):
-            yield from (Finding(name, "alarm", at.step, (seed,), at.message) for name, at in alarms.items())
-            yield from found(*grpo.RULES)
-            return
-        bugs = sorted((name for name in alarms if name not in SYMPTOMS), key=_place_among_causes)
-        departures = [stage for stage in run.seed.stages.values() if stage.status == "departs"]
-        blamed = [] if bugs else found(*_SURE_CAUSES)
-        failures = found(outcomes.never_learnt, has_cause=bool(blamed)) + found(outcomes.collapsed)
-        if departures and (failures or blamed) and not bugs:
-            first = min(departures, key=lambda each: [*STAGES, each.stage].index(each.stage))
-            message = f"The first stage that matches no right formula is {first.stage}. {first.detail}"
-            blamed = [
-                Finding("stage_departs", "finding", (failures or blamed)[0].step, (seed,), message),
-                *blamed,
-            ]
-        if not (bugs or blamed):
-            blamed = found(*_LIKELY_CAUSES)
-        cause = next(iter([*bugs, *(each.name for each in blamed), *alarms.keys() & {"nonfinite"}]), None)
-        for name, fired in alarms.items():
-            # An alarm's own message points to any bug from which it follows, but knows nothing of settings.
-            setting = cause if blamed and name in EFFECTS else None
-            yield Finding(name, "alarm", fired.step, (seed,), fired.message, setting)
-        for finding in blamed + failures:
-            yield replace(finding, follows_from=None if finding.name == cause else cause)
-        yield from found(outcomes.return_not_finite)
-        yield from found(outcomes.evaluation_flat)
+    alarms = [Finding(name, "alarm", at.step, (seed,), at.message) for name, at in run.seed.alarms.items()]
+    if grpo.has_groups(run):
+        yield from (*alarms, *found(*grpo.RULES))
+        return
+    bugs = sorted((alarm for alarm in alarms if alarm.name not in SYMPTOMS), key=_rank)
+    blamed = [] if bugs else list(found(*_SURE_CAUSES))
+    failures = [*found(outcomes.never_learnt, has_cause=bool(blamed)), *found(outcomes.collapsed)]
+    departures = [stage for stage in run.seed.stages.values() if stage.status == "departs"]
+    if departures and (failures or blamed) and not bugs:
+        first = min(departures, key=lambda each: [*STAGES, each.stage].index(each.stage))
+        message = f"The first stage that matches no right formula is {first.stage}. {first.detail}"
+        blamed.insert(0, _finding("stage_departs", seed, Seen((failures or blamed)[0].step, message)))
+    if not (bugs or blamed):
+        blamed = list(found(*_LIKELY_CAUSES))
+    cause = next(
+        (each.name for each in bugs + blamed), "nonfinite" if "nonfinite" in run.seed.alarms else None
+    )
+    # An alarm's own message points to any bug from which it follows, but knows nothing of settings.
+    yield from (
+        replace(each, follows_from=cause) if blamed and each.name in EFFECTS else each for each in alarms
+    )
+    yield from (
+        each if each.name == cause else replace(each, follows_from=cause) for each in blamed + failures
+    )
+    yield from found(outcomes.return_not_finite, outcomes.evaluation_flat)
 
 
 def _finding(name: str, seed: int, seen: Seen) -> Finding:
     return Finding(name, "finding", seen.step, (seed,), seen.message)
 
 
-def _merged(findings: list[Finding]) -> Iterator[Finding]:
-    """One for each name, with all its seeds."""
-    by_name = defaultdict(list)
-    for finding in findings:
-        by_name[finding.kind, finding.name].append(finding)
-    for alike in by_name.values():
-        yield replace(alike[0], seeds=tuple(finding.seeds[0] for finding in alike))
+def _merged(findings: list[Finding]) -> list[Finding]:
+    """Keep the first finding of each name, with the seeds of all."""
+    merged: dict[tuple[str, str], Finding] = {}
+    for each in findings:
+        first = merged.get((each.kind, each.name))
+        merged[each.kind, each.name] = replace(first, seeds=first.seeds + each.seeds) if first else each
+    return list(merged.values())
 
 
 def _rank(finding: Finding) -> tuple[int, int]:
     """Put bugs first, with causes before their effects, and then settings, symptoms and outcomes."""
     rank = _RANKS.get(finding.name, 0 if finding.kind == "alarm" else 3)
-    return rank, 0 if rank else _place_among_causes(finding.name)
-
-
-def _place_among_causes(alarm: str) -> int:
-    return [*CONSEQUENCES, alarm].index(alarm)
+    return rank, 0 if rank else [*CONSEQUENCES, finding.name].index(finding.name)
 
 
 def _worst(seeds: list[dict[str, State]]) -> list[State]:
     """Keep each check or stage as it stands in the seed where it is worst."""
-    names = dict.fromkeys(name for states in seeds for name in states)
-    return [
-        min(
-            (states[name] for states in seeds if name in states),
-            key=lambda each: _WORST_FIRST.index(each.status),
-        )
-        for name in names
-    ]
+    worst: dict[str, State] = {}
+    for name, state in (each for states in seeds for each in states.items()):
+        worst[name] = min(worst.get(name, state), state, key=lambda each: _WORST_FIRST.index(each.status))
+    return list(worst.values())

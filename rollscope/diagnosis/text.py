@@ -18,17 +18,18 @@ from rollscope.diagnosis.summary import Diagnosis, Finding, Result
 from rollscope.diagnosis.verdicts import number
 
 _WIDTH = 100
+_FAILURES = {"collapsed": "It learnt, and then collapsed", "never_learnt": "It does not learn"}
 
 
 def as_json(diagnoses: Sequence[Diagnosis]) -> str:
-    """A sweep has the findings of all its groups, and then each group's whole diagnosis."""
+    """Write one diagnosis, or for a sweep the findings of all groups and then each group's diagnosis."""
     groups = plain(diagnoses)
     findings = [{**finding, "group": group["group"]} for group in groups for finding in group["findings"]]
     return json.dumps(groups[0] if len(groups) == 1 else {"findings": findings, "groups": groups}, indent=2)
 
 
 def as_text(diagnosis: Diagnosis) -> str:
-    """Alarms and checks may hold any text, so control characters are spelt out."""
+    """Write the summary. Alarms and checks may hold any text, so control characters are spelt out."""
     return "\n".join(
         textwrap.fill(
             printable(line),
@@ -48,15 +49,10 @@ def headlines_of(diagnosis: Diagnosis) -> list[str]:
 
 
 def _verdict(diagnosis: Diagnosis) -> str:
-    failed = {finding.name: len(finding.seeds) for finding in diagnosis.findings}
-    for name, words in {
-        "collapsed": "It learnt, and then collapsed",
-        "never_learnt": "It does not learn",
-    }.items():
+    failed, seeds = {each.name: len(each.seeds) for each in diagnosis.findings}, diagnosis.num_seeds
+    for name, words in _FAILURES.items():
         if name in failed:
-            return (
-                words + f" in {failed[name]} of {diagnosis.num_seeds} seeds" * (diagnosis.num_seeds > 1) + "."
-            )
+            return f"{words} in {failed[name]} of {seeds} seeds." if seeds > 1 else f"{words}."
     if not diagnosis.results or "never_learnt" in diagnosis.not_judged:
         return "The records do not show whether it learns."
     start = number(float(interquartile_mean(np.array([result.start for result in diagnosis.results]))))

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from rollscope.diagnosis.alarms import AlarmName
 from rollscope.diagnosis.config import HealthConfig
-from rollscope.diagnosis.notes import SIXTEEN_BITS, Notes, Row
+from rollscope.diagnosis.notes import Notes, Row
 
 _SCHEDULES = "An optax schedule counts gradient steps, of which each update has epochs × minibatches."
 _STRICT_LOOKS = 4
@@ -71,7 +71,7 @@ def first_ratio_error(row: Row, notes: Notes, config: HealthConfig) -> str | Non
     """Allow for rounding, which creeps up as the weights grow, while a bug shows at once or as a jump."""
     if not math.isfinite(error := row["first_ratio_error"]):
         return None
-    eased = 0.25 * (notes.sixteen_bits or SIXTEEN_BITS in row["given"])
+    eased = 0.25 * notes.sixteen_bits
     if notes.ratio_looks >= _STRICT_LOOKS or notes.improved:
         eased = max(eased, min(1, 8 * notes.rounding) if notes.ratio_looks else 1)
     notes.ratio_looks += 1
@@ -86,7 +86,7 @@ def first_ratio_error(row: Row, notes: Notes, config: HealthConfig) -> str | Non
 
 
 def kl_spike(row: Row, notes: Notes, config: HealthConfig) -> str | None:
-    """Once a policy is sure of itself, rare actions make spikes, which matter only if its gain is lost."""
+    """Hold back a spike until it costs return, since rare actions make spikes once a policy is sure."""
     if row["kl"] > config.max_kl:
         notes.spike = row["update"], row["kl"]
     if not notes.spike or row["update"] - notes.spike[0] > config.patience:

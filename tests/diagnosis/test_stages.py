@@ -10,6 +10,7 @@ import pytest
 
 from rollscope import Minibatch, Rollout
 from rollscope.diagnosis.alarms import CONSEQUENCES, AlarmName
+from rollscope.diagnosis.memory import Memories
 from rollscope.diagnosis.stages import STAGES, replay
 from tests.diagnosis.sampled import replayed, samples_of
 
@@ -183,6 +184,11 @@ FAULTY = {
     "ends ignored": ("advantages", "advantage_mismatch", {"gae": {"cut_at_ends": False}}),
     "leak at time limits": ("advantages", None, {"gae": {"leaks": True}}),
     "other rewards": ("advantages", None, {"gae": {"seen": lambda r: r[::-1]}}),
+    "value added": (
+        "advantages",
+        None,
+        {"change": lambda r: r.replace(advantage=r.reward + r.value, value_target=r.reward + 2 * r.value)},
+    ),
     "lambda above 1": ("advantages", None, {"gae": {"lam": 1.1}}),
     "a sum that explodes": ("advantages", None, {"gae": {"lam": 4}}),
     "twice the advantage": (
@@ -404,6 +410,15 @@ def test_no_sample_breaks_the_replay(seed):
         parts[where][name] = np.full_like(parts[where][name], odd)
         damaged.append(type(sample)(**vars(sample) | parts))
     assert {stage.status for stage in replayed(damaged)[1].values()} <= {"matches", "departs", "not judged"}
+
+
+def test_a_monitor_forgets_the_runs_that_have_been_silent_longest():
+    memories = Memories()
+    memories.for_report("1:other seed", 1)
+    for count in range(1, 200):
+        for run in ("0:going", f"0:{count}"):
+            memories.for_report(run, count).tick = count
+    assert memories.saved().keys() == {"0:going", "1:other seed", *(f"0:{each}" for each in range(137, 200))}
 
 
 def test_causes_come_before_what_follows_from_them():

@@ -124,18 +124,17 @@ def every_step_clipped(run: Course) -> Seen | None:
 
 
 def actions_at_bounds(run: Course) -> Seen | None:
-    """The bounds are not logged, so it looks for actions that outgrow their start or pile up at extremes."""
+    """Look for actions that outgrow their start or pile up at extremes, since no bounds are logged."""
     mean, std = (run.curve(f"{keys.ACTION}/{each}", "ROLLOUT_STATS") for each in ("mean", "std"))
     if not run.went_badly or len(mean.values) != len(std.values):
         return None
     sizes = np.hypot(mean.values, std.values)
     lows, highs = (run.seed.curve(f"{keys.ACTION}/{each}").values for each in ("p0", "p100"))
     step = int(mean.steps[-1])
+    bound = highs.max() if lows.size and highs.size and highs.max() == -lows.min() else np.nan
     if 0 < 5 * sizes[0] < sizes[-1]:
         seen = f"the actions' root mean square grew from {number(sizes[0])} to {number(sizes[-1])}"
-    elif (
-        lows.size and highs.size and sizes[0] / 0.8 < (bound := highs.max()) == -lows.min() < sizes[-1] / 0.97
-    ):
+    elif sizes[0] / 0.8 < bound < sizes[-1] / 0.97:
         seen = f"the actions' root mean square was {number(sizes[-1])}, and none was beyond ±{number(bound)}"
     else:
         return None

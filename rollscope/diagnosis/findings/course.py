@@ -1,15 +1,15 @@
-"""What a rule reads of one seed, and what it may answer."""
+"""The course of one seed's return, measured against its own noise, as the rules of findings read it."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rollscope.diagnosis.findings import keys
 from rollscope.diagnosis.findings.group_keys import REWARD
 from rollscope.diagnosis.findings.history import Curve, Seed
-from rollscope.diagnosis.findings.trend import Trend
 from rollscope.diagnosis.verdicts import CannotTell
 
 LEAST_REPORTS = 8
@@ -19,10 +19,67 @@ _NEW_ENTROPIES = np.concatenate([np.log(np.arange(2, 21)), np.arange(1, 33) * np
 
 
 class Seen(NamedTuple):
-    """`message` says what was seen, what it usually means, and what to try."""
+    """A rule's answer. Its message says what was seen, what that usually means, and what to try."""
 
     step: int
     message: str
+
+
+class Trend:
+    """The returns under `name`, which must have a value.
+
+    Attributes:
+        smooth: The mean of each `width` reports in a row.
+        noise: The standard deviation of one report's mean.
+        spread: That of one episode's return.
+    """
+
+    def __init__(self, seed: Seed, name: str) -> None:
+        self.name = name
+        self.curve = seed.curve(f"{name}/mean")
+        values = self.curve.values
+        self.reports = len(values)
+        self.width = min(max(self.reports // 10, 1), 5)
+        self.smooth = np.convolve(values, np.full(self.width, 1 / self.width), "valid")
+        self.start, self.end = float(self.smooth[0]), float(self.curve.part(0.9, 1).mean())
+        self.noise = float(np.diff(values).std()) / math.sqrt(2) if self.reports > 1 else 0.0
+        within, highs, lows = (seed.curve(f"{name}/{each}").values for each in ("std", "max", "min"))
+        self.spread = math.hypot(self.noise, np.sqrt(np.mean(within**2)) if within.size else 0)
+        self.extremes = (float(lows.min()), float(highs.max())) if lows.size and highs.size else None
+        self._rounding = 1e-4 * float(abs(values).max())
+
+    def is_clear(self, change: float, spreads: float = 1, errors: float = 5) -> bool:
+        """Tell whether a change between smoothed values exceeds that many spreads and standard errors."""
+        luck = errors * self.noise * math.sqrt(2 / self.width)
+        return change > max(luck, spreads * self.spread, self._rounding)
+
+    @property
+    def gain(self) -> float:
+        """The rise from the lowest early level, since the first episodes to end may be the lucky ones."""
+        return self.end - float(self.smooth[: len(self.smooth) // 3 + 1].min())
+
+    @property
+    def creeps_up(self) -> bool:
+        """Whether the last quarter is above the first, however slightly, by more than noise."""
+        early, late = self.curve.part(0.05, 0.3), self.curve.part(0.75, 1)
+        error = self.noise * math.sqrt(1 / len(early) + 1 / len(late))
+        return late.mean() - early.mean() > max(2.5 * error, self._rounding)
+
+    @property
+    def is_constant(self) -> bool:
+        return max(self.spread, np.ptp(self.curve.values)) <= self._rounding
+
+    @property
+    def headroom(self) -> float | None:
+        """How far the best episode is above the usual one, for each unit that the worst is below it."""
+        if self.extremes is None:
+            return None
+        (low, high), usual = self.extremes, float(self.curve.values.mean())
+        return (high - usual) / max(usual - low, self._rounding, 1e-30)
+
+    def step_of(self, index: int) -> int:
+        """Give the step at the middle of a smoothed value."""
+        return int(self.curve.steps[index + self.width // 2])
 
 
 class Course:
@@ -33,7 +90,7 @@ class Course:
         any_returns: Those of training, or else those of evaluation, or else the rewards of groups.
     """
 
-    def __init__(self, seed: Seed, config: Mapping[str, Any]) -> None:
+    def __init__(self, seed: Seed, config: Mapping[str, object]) -> None:
         self.seed, self.config = seed, config
         steps = [row.step for row in seed.rows[:2]]
         self.is_whole = len(steps) < 2 or steps[0] <= 2 * (steps[1] - steps[0])
@@ -41,7 +98,7 @@ class Course:
         self.any_returns = self._trend(keys.RETURN) or self.evaluation or self._trend(REWARD)
 
     def curve(self, key: str, flag: str) -> Curve:
-        """Of a key that the rule cannot do without, and that `flag` logs."""
+        """Give a curve that the rule needs, or else ask for the flag that logs it."""
         curve = self.seed.curve(key)
         if not curve.values.size:
             raise CannotTell(f"{key} ({flag})")
@@ -49,7 +106,7 @@ class Course:
 
     @property
     def returns(self) -> Trend:
-        """Enough of them for a trend."""
+        """The returns, if there are enough for a trend."""
         if self.any_returns is None:
             raise CannotTell(f"{keys.RETURN}/mean (EPISODES)")
         if self.any_returns.reports < LEAST_REPORTS:
@@ -58,7 +115,7 @@ class Course:
 
     @property
     def all_returns(self) -> Trend:
-        """From the start, since the later part of a good run is flat too."""
+        """The returns, if they go back to the start, since the later part of a good run is flat too."""
         returns = self.returns
         if not self.is_whole:
             raise CannotTell("the records from before the resume")
@@ -79,7 +136,7 @@ class Course:
         return index if index < len(returns.smooth) else None
 
     def gained_under(self, spreads: float) -> bool:
-        """Whether the return rose by less than that, though it was not at its best from the start."""
+        """Tell whether the return rose by fewer spreads, though it was not at its best from the start."""
         returns = self.all_returns
         rose = returns.is_clear(returns.gain, spreads, errors=2)
         return not rose and self.fall is None and not self.looks_solved
@@ -98,7 +155,7 @@ class Course:
 
     @property
     def looks_solved(self) -> bool:
-        """Near the best that there is, episodes are alike, or fall short more than they excel."""
+        """Whether episodes are alike, or fall short more than they excel, as they do near the best."""
         returns = self.returns
         if returns.is_constant:
             return not self.has_no_reward
@@ -114,7 +171,7 @@ class Course:
 
     @property
     def has_no_reward(self) -> bool:
-        """Every episode got nothing, or only the cost of running into the time limit."""
+        """Whether every episode got nothing, or only the cost of running into the time limit."""
         returns, truncated = self.returns, self.seed.curve(keys.TRUNCATED).values
         is_zero_sum = self.seed.curve(keys.PARTS_SPREAD).values.any()
         timed_out = returns.end < 0 and truncated.size > 0 and truncated.min() == 1
@@ -122,7 +179,7 @@ class Course:
 
     @property
     def has_fallen(self) -> bool:
-        """The first episodes to end are the shortest, so they count only if later ones are no longer."""
+        """Whether the return is below its start, unless the first episodes to end were just shorter."""
         returns, lengths = self.returns, self.seed.curve(keys.LENGTH)
         is_fair = lengths.values.size > 0 and lengths.values[0] >= 0.8 * lengths.part(0.9, 1).mean()
         return bool(is_fair) and returns.is_clear(returns.start - returns.end)

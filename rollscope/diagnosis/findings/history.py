@@ -1,7 +1,7 @@
 """What is kept of a run's records for its diagnosis. Its size does not grow with the run."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,7 +17,7 @@ _MOST_ALARMS = 64
 
 
 class Row(msgspec.Struct):
-    """Reports that follow each other, up to `step`. For each key, its mean or extreme, and a count."""
+    """Successive reports up to `step`, with each key's mean or extreme and its count."""
 
     step: int
     reports: int = 1
@@ -46,7 +46,7 @@ class Curve(NamedTuple):
         return self.values[(first <= self.steps) & (self.steps <= last)]
 
     def part(self, first: float, last: float) -> np.ndarray:
-        """The values between two shares of the curve's steps. There is at least one."""
+        """Take the values between two shares of the curve's steps. There is at least one."""
         start, end = np.searchsorted(self.steps, np.interp([first, last], [0, 1], self.steps[[0, -1]]))
         return self.values[start : end + 1]
 
@@ -119,7 +119,7 @@ class History(msgspec.Struct):
     seeds: dict[int, Seed] = {}
     first_step: int = 0
     last_step: int = 0
-    settings: dict[str, Any] = {}
+    settings: dict[str, object] = {}
 
     def add(self, record: Record) -> None:
         if not self.seeds:
@@ -129,7 +129,7 @@ class History(msgspec.Struct):
 
 
 class Histories(msgspec.Struct):
-    """By group. Outside a sweep there is one, with no name."""
+    """Each group's history. Outside a sweep there is one group, with no name."""
 
     groups: dict[str, History] = {}
 

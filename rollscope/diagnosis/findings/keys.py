@@ -39,7 +39,7 @@ _PATTERNS = {
 
 
 def watched(scalars: Mapping[str, float]) -> dict[str, float]:
-    """The finite values of one record that a finding may read."""
+    """Pick the finite values of one record that a finding may read."""
     groups = defaultdict(list)
     for key, name in _names_of(tuple(scalars)):
         if math.isfinite(scalars[key]):
@@ -49,7 +49,7 @@ def watched(scalars: Mapping[str, float]) -> dict[str, float]:
 
 @lru_cache(maxsize=16)
 def _names_of(keys: tuple[str, ...]) -> list[tuple[str, str]]:
-    """A run's records have few sets of keys, so each set is searched once."""
+    """Pair each watched key with its name in a history. A run's records have few sets of keys."""
     named = ((key, key if key in _PLAIN else _pattern_of(key)) for key in keys)
     return [(key, name) for key, name in named if name]
 

@@ -17,7 +17,7 @@ _PRECURSORS = {
 
 
 def return_not_finite(run: Course) -> Seen | None:
-    """A loop may log NaN for a report in which no episode ended, so it takes most of them."""
+    """Wait for most reports, since a loop may log NaN for one in which no episode ended."""
     broken, reports = run.seed.broken_returns, run.seed.returns
     if broken < 3 or broken <= reports / 2:
         return None
@@ -30,7 +30,7 @@ def return_not_finite(run: Course) -> Seen | None:
 
 
 def never_learnt(run: Course, *, has_cause: bool) -> Seen | None:
-    """Without a known cause, a flat return may be a slow start, or a task that was solved already."""
+    """Ask for more than a flat return if no cause is known: it may be a slow start, or a solved task."""
     if not run.is_flat:
         return None
     returns = run.returns
@@ -59,7 +59,7 @@ def collapsed(run: Course) -> Seen | None:
         return None
     returns = run.returns
     peak, step = int(returns.smooth.argmax()), returns.step_of(run.fall)
-    _, first = min(_departures(run, step), default=(0, ""))
+    _, first = min(_precursors(run, step), default=(0, ""))
     return Seen(
         step,
         f"The return rose from {number(returns.start)} to {number(returns.smooth[peak])} by step "
@@ -69,8 +69,8 @@ def collapsed(run: Course) -> Seen | None:
     )
 
 
-def _departures(run: Course, step: int) -> Iterator[tuple[int, str]]:
-    """When each signal left its earlier range, in the last reports up to `step`."""
+def _precursors(run: Course, step: int) -> Iterator[tuple[int, str]]:
+    """Say when each signal left its earlier range, in the last reports up to `step`."""
     for key, label in _PRECURSORS.items():
         curve = run.seed.curve(key)
         values = curve.between(last=step)
@@ -109,16 +109,15 @@ def evaluation_flat(run: Course) -> Seen | None:
 
 
 def seed_differs(runs: Mapping[int, Course]) -> tuple[int, Seen] | None:
-    """The seed that has made under half of the progress on which all the others agree."""
+    """Find a seed that has made under half of the progress on which all the others agree."""
     if len(runs) < 3:
         raise CannotTell("3 seeds")
     trends = {seed: run.returns for seed, run in runs.items()}
     worst, *others = sorted(trends, key=lambda seed: trends[seed].end)
     odd, low, high = (trends[seed].end for seed in (worst, others[0], others[-1]))
     gap, progress = low - odd, low - float(np.median([trends[seed].start for seed in others]))
-    if gap < max(2 / 3 * progress, 3 * (high - low)) or not all(
-        trends[seed].is_clear(gap, 2) for seed in others
-    ):
+    is_clear = all(trends[seed].is_clear(gap, 2) for seed in others)
+    if gap < max(2 / 3 * progress, 3 * (high - low)) or not is_clear:
         return None
     step = int(trends[worst].curve.steps[-1])
     return worst, Seen(

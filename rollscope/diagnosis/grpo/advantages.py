@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rollscope.diagnosis.grpo.step import Floats, Indices, Step, Verdict, centred, group_sums
+from rollscope.diagnosis.grpo.step import Floats, Indices, Step, centred, group_sums
+from rollscope.diagnosis.verdicts import Verdict, departs, matches
 
 _GRPO = "GRPO or DAPO: the group's mean as the baseline, divided by the group's deviation"
 _MULTIPLE = "the group's mean as the baseline, times a factor for the whole step"
@@ -36,7 +37,7 @@ class Advantages:
             return _departure(step, replay) if replay.counts.any() else None
         for name, error in errors.items():
             self._closeness[name] += 2 - round(error, 2)
-        return Verdict(max(self._closeness, key=self._closeness.__getitem__))
+        return matches(max(self._closeness, key=self._closeness.__getitem__))
 
 
 class _Replay:
@@ -114,12 +115,7 @@ def _other_right_readings(step: Step, replay: _Replay) -> dict[str, float]:
 def _as_gdpo(step: Step, advantages: Floats) -> dict[str, float]:
     groups = step.groups
     gaps = np.array([centred(scores, groups) for scores in step.components.values()]).reshape(-1, len(groups))
-    if (
-        len(gaps) < 2
-        or len(groups) < 8 * len(gaps)
-        or not np.isfinite(advantages).all()
-        or not advantages.any()
-    ):
+    if not (2 <= len(gaps) <= len(groups) / 8 and np.isfinite(advantages).all() and advantages.any()):
         return {}
     scores = np.nan_to_num([gap / (np.sqrt(group_sums(gap**2, groups)) + 1e-4) for gap in gaps]).T
     weights = np.linalg.lstsq(scores, advantages)[0]
@@ -130,9 +126,8 @@ def _as_gdpo(step: Step, advantages: Floats) -> dict[str, float]:
 def _departure(step: Step, replay: _Replay) -> Verdict:
     rewards, groups, advantages = step.rewards, step.groups, replay.advantages
     is_flat = ~_has_signal(rewards, groups)
-    formulas = [np.where(is_flat, 0, values) for _, values in _right_formulas(rewards, groups, advantages)][
-        :-1
-    ]
+    right = _right_formulas(rewards, groups, advantages)
+    formulas = [np.where(is_flat, 0, values) for name, values in right if name != _MULTIPLE]
     expected = min(formulas, key=lambda values: np.minimum(replay.misses(values, is_flat), 10).sum())
     group = int(groups[replay.misses(expected, is_flat).argmax()])
     own = np.flatnonzero(groups == group)[:_MOST_SHOWN]
@@ -143,10 +138,9 @@ def _departure(step: Step, replay: _Replay) -> Verdict:
         f"{_listed(expected[own])} would be right. "
     )
     unknown = "No known mistake fits. If this is no method of your own, check the baseline and the scaling."
-    is_sure = cause is not None or _reverses_a_group(
-        rewards, np.where(replay.counts, advantages, np.nan), groups
-    )
-    return Verdict(detail + (cause or unknown), departs=True, is_sure=is_sure, group=group)
+    counted = np.where(replay.counts, advantages, np.nan)
+    is_sure = cause is not None or _reverses_a_group(rewards, counted, groups)
+    return departs(detail + (cause or unknown), is_final=is_sure, group=group)
 
 
 def _cause(step: Step, replay: _Replay, worst: np.ndarray) -> str | None:
@@ -183,10 +177,8 @@ def _wrong_groups(groups: Indices, replay: _Replay) -> str | None:
             truth = "the groups are uneven" if np.ptp(sizes) else f"a prompt has {sizes[0]}"
             truth = "the prompts are tiled or shuffled" if (np.diff(groups) < 0).any() else truth
             return f"Each {size} rollouts in a row were taken for a group, but {truth}."
-        if count % size == 0 and count > size and _fitting(replay.errors(places % (count // size))):
-            return (
-                f"One rollout in every {count // size} was taken for a group, as if the prompts were tiled."
-            )
+        if count % size == 0 and (stride := count // size) > 1 and _fitting(replay.errors(places % stride)):
+            return f"One rollout in every {stride} was taken for a group, as if the prompts were tiled."
     return None
 
 

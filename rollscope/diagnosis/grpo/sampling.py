@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollscope.diagnosis.grpo.step import Floats, Indices, Step, Tokens, Verdict, group_sums, leaders
+from rollscope.diagnosis.grpo.step import Floats, Indices, Step, Tokens, group_sums, leaders
+from rollscope.diagnosis.verdicts import Verdict, departs, matches
 
 _KL_LIMIT, _SURE_KL, _LEAST_ESS = 0.02, 0.1, 0.5  # rounding in 16 bits gives a KL of about 0.001
 _PATIENCE = 3
@@ -55,11 +56,8 @@ class Sampler:
         self._steps_apart = (self._steps_apart + 1) * (drift.kl > _KL_LIMIT or drift.ess < _LEAST_ESS)
         # One wild token can raise a step's mean, but not the KL of most of its rollouts.
         if self._steps_apart < _PATIENCE and not np.median(drift.by_rollout) > _SURE_KL:
-            return (
-                None
-                if self._steps_apart
-                else Verdict(f"the sampler's KL from the trainer is under {_KL_LIMIT}")
-            )
+            agreement = matches(f"the sampler's KL from the trainer is under {_KL_LIMIT}")
+            return None if self._steps_apart else agreement
         cause = (
             "They agree when one is shifted by a token, so they are not aligned."
             if _is_shifted(step.tokens)
@@ -71,13 +69,13 @@ class Sampler:
             f"the effective sample size is {drift.ess:.0%}. {cause}"
         )
         worst = step.tokens.rollouts[drift.by_rollout.argmax()]
-        return Verdict(detail, departs=True, is_sure=True, group=int(step.groups[worst]))
+        return departs(detail, is_final=True, group=int(step.groups[worst]))
 
 
 def _is_shifted(tokens: Tokens) -> bool:
     one, other = tokens.log_probs, tokens.sampler_log_probs
-    assert one is not None
-    assert other is not None
+    if one is None or other is None:
+        return False
     both = tokens.mask[:, 1:] & tokens.mask[:, :-1]
     shifted = (np.abs(a[:, 1:] - b[:, :-1])[both].mean() for a, b in ((one, other), (other, one)))
     return bool(both.any() and min(shifted) < 0.25 * np.abs(one - other)[tokens.mask].mean())
@@ -103,11 +101,8 @@ class Variety:
         if tokens and log_probs is not None:
             copies, has_pattern, varies = _copies(log_probs, tokens, first)
             is_unlikely = -log_probs.sum(axis=1) * (sizes - 1) > _SURPRISE
-            alike, is_proven, is_telling = (
-                alike & copies,
-                copies & has_pattern & is_unlikely,
-                is_telling or varies,
-            )
+            alike &= copies
+            is_proven, is_telling = copies & has_pattern & is_unlikely, is_telling or varies
 
         def throughout(flags: NDArray[np.bool_]) -> Indices:
             return np.unique(groups[(sizes > 1) & (group_sums(flags.astype(float), groups) == sizes)])
@@ -121,12 +116,12 @@ class Variety:
         if not is_telling:
             return None
         if len(same) < max(_LEAST_GROUPS, 0.25 * total):
-            return Verdict("no sign of a shared seed")
+            return matches("no sign of a shared seed")
         detail = (
             f"In {len(same):,} of {total:,} groups every completion is the same, so they teach nothing. "
             "Give each rollout a seed of its own, and sample with a temperature above 0."
         )
-        return Verdict(detail, departs=True, is_sure=True, group=int(same[0]))
+        return departs(detail, is_final=True, group=int(same[0]))
 
 
 def _copies(
@@ -137,9 +132,7 @@ def _copies(
     A uniform policy gives different tokens one log-probability, so a flat row proves nothing.
     """
     counts = np.count_nonzero(tokens.mask, axis=1)
-    means, squares = (
-        values.sum(axis=1) / np.maximum(counts, 1) for values in (log_probs, np.square(log_probs))
-    )
+    means, squares = (each.sum(axis=1) / np.maximum(counts, 1) for each in (log_probs, np.square(log_probs)))
     gaps = np.square(log_probs - log_probs[first]).sum(axis=1) / np.maximum(counts, 1)
     copies = (counts == counts[first]) & (gaps < _ROUNDING**2)
     has_pattern = (counts >= _LEAST_LENGTH) & (squares - means**2 > (10 * _ROUNDING) ** 2)

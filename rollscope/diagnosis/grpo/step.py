@@ -47,15 +47,6 @@ class Step:
     tokens: Tokens | None = None
 
 
-class Verdict(NamedTuple):
-    """What a check saw at one step. A departure has a `group` to show, and is an alarm if `is_sure`."""
-
-    detail: str
-    departs: bool = False
-    is_sure: bool = False
-    group: int = 0
-
-
 def group_sums(values: Floats, groups: Indices) -> Floats:
     """Give each rollout the sum of its group's known values."""
     return np.bincount(groups, np.nan_to_num(values, posinf=np.inf, neginf=-np.inf))[groups].astype(float)

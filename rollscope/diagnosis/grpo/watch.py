@@ -13,8 +13,8 @@ from rollscope.diagnosis.findings.history import Seed
 from rollscope.diagnosis.grpo import findings
 from rollscope.diagnosis.grpo.advantages import Advantages
 from rollscope.diagnosis.grpo.sampling import Sampler, Variety, drift_of, entropy_of
-from rollscope.diagnosis.grpo.step import Floats, Step, Verdict, centred, group_sums
-from rollscope.diagnosis.verdicts import CannotTell, number
+from rollscope.diagnosis.grpo.step import Floats, Step, centred, group_sums
+from rollscope.diagnosis.verdicts import CannotTell, Verdict, number
 
 _ALARM_OF = {"rollout": "identical_rollouts", "advantages": "advantage_mismatch", "ratio": "sampler_mismatch"}
 _WINDOW = 5
@@ -25,7 +25,7 @@ _FAIR_TRIAL = 50
 
 
 class Watch:
-    """Each alarm fires once.
+    """Judges the steps of one run. Each alarm fires once.
 
     Args:
         prefix: What the keys of the run's figures start with.
@@ -51,12 +51,8 @@ class Watch:
         self._latest, self._steps = step, self._steps + 1
         with np.errstate(all="ignore"):  # a broken run's values may be anything
             drift, entropy = (drift_of(step.tokens), entropy_of(step.tokens)) if step.tokens else (None, None)
-            figures = {
-                "entropy": entropy,
-                "sampler_kl": drift and drift.kl,
-                "sampler_ess": drift and drift.ess,
-            }
-            record.add({self._prefix: figures})
+            kl, ess = drift[:2] if drift else (None, None)
+            record.add({self._prefix: {"entropy": entropy, "sampler_kl": kl, "sampler_ess": ess}})
             self._file("rollout", self._variety.judge(step), step, record)
             if "advantage_mismatch" not in self._fired:  # looking for a cause takes a while
                 self._file("advantages", self._advantages.judge(step), step, record)
@@ -77,21 +73,16 @@ class Watch:
 
     def _file(self, stage: str, verdict: Verdict | None, step: Step, record: Record) -> None:
         """Record a stage's state where it has changed. A departure stands for good."""
-        alarm, wanted = _ALARM_OF[stage], findings.STAGE_NEEDS[stage]
-        state = before = self._stages.get(stage)
-        if verdict and verdict.departs:
-            is_alarm = verdict.is_sure or (self._steps >= _FAIR_TRIAL and not self._has_learnt())
-            if is_alarm:
-                self._raise(alarm, verdict.detail, step, verdict.group, record)
-            if not (before and before.status == "departs"):
-                state = StageState(stage, "departs", f"{verdict.detail} {self._pointer(step, verdict.group)}")
-        elif not before or (verdict and before.status != "departs"):
-            state = (
-                StageState(stage, "matches", verdict.detail)
-                if verdict
-                else StageState(stage, "not judged", wanted)
-            )
-        if state and state != before:
+        before = self._stages.get(stage)
+        if not verdict:
+            state = before or StageState(stage, "not judged", findings.STAGE_NEEDS[stage])
+        elif verdict.departs:
+            state = StageState(stage, "departs", f"{verdict.detail} {self._pointer(step, verdict.group)}")
+            if verdict.is_final or (self._steps >= _FAIR_TRIAL and not self._has_learnt()):
+                self._raise(_ALARM_OF[stage], verdict.detail, step, verdict.group, record)
+        else:
+            state = StageState(stage, "matches", verdict.detail)
+        if state != before and not (before and before.status == "departs"):
             self._stages[stage] = state
             record.stages.append(state)
 

@@ -31,17 +31,17 @@ def _fitted(update: Update) -> Recursion | Verdict:
     gae = plain.with_usual_rewards()
     for fault, fix, wrong in _wrong_recursions(update, plain):
         right = replace(gae, steps=gae.steps & wrong.steps)
-        if right.steps.sum() >= LEAST_STEPS and wrong.beats(right):
+        if right.steps.sum() >= LEAST_STEPS and wrong.beats(right) and wrong.is_in_range:
             return _named(update, fault, fix, wrong, right)
     if not gae.holds:
         return _in_other_units(update, gae)
-    (scale, gamma, decay), doubts = gae.fit.weights, gae.doubts + 0.002
+    if gae.is_in_range:
+        return gae
+    scale, gamma, decay = gae.fit.weights
     fitted = f"They follow A = {scale:.3g}·r + {gamma:.3g}·V′ − V {decay:+.3g}·A′."
-    if scale < -doubts[0]:
+    if scale < -0.002 - gae.doubts[0]:
         return departs(f"The advantages count rewards with the wrong sign. {fitted}", "advantage_mismatch")
-    if gamma > 1 + doubts[1] or not -doubts[2] <= decay <= min(gamma + doubts[1], 1) + doubts[2]:
-        return departs(f"No γ and λ between 0 and 1 fit the advantages. {fitted} The last weight is γλ.")
-    return gae
+    return departs(f"No γ and λ between 0 and 1 fit the advantages. {fitted} The last weight is γλ.")
 
 
 def _wrong_recursions(update: Update, plain: Recursion) -> Iterator[tuple[str, str, Recursion]]:

@@ -82,6 +82,13 @@ class Recursion:
         return self.fit.doubts * (3 * np.linalg.norm(self.fit.residual) + self.rounding)
 
     @property
+    def is_in_range(self) -> bool:
+        """Whether γ and λ may lie between 0 and 1, and the rewards' scale may be positive."""
+        (scale, gamma, decay), doubts = self.fit.weights, self.doubts + 0.002
+        is_discounted = -doubts[2] <= decay <= min(gamma + doubts[1], 1) + doubts[2]
+        return bool(scale >= -doubts[0] and gamma <= 1 + doubts[1] and is_discounted)
+
+    @property
     def value_changes(self) -> np.ndarray:
         return abs(self.next_value - self.value)[self.steps]
 

@@ -96,10 +96,8 @@ def _is_one_step_ahead(update: Update) -> bool:
 def _returns(update: Update) -> Verdict | None:
     """Name the returns that the targets are, if they have a recursion of their own."""
     plain = Recursion.within_episodes(update, update.rollout["value_target"] - update.rollout["value"])
-    if plain.steps.sum() < LEAST_STEPS or not (own := plain.with_usual_rewards()).holds:
+    if plain.steps.sum() < LEAST_STEPS or not ((own := plain.with_usual_rewards()).holds and own.is_in_range):
         return None
-    scale, gamma, decay = own.fit.weights
-    if scale < -own.doubts[0] or not -0.01 < decay < gamma + 0.01 < 1.02:
-        return None
+    _, gamma, decay = own.fit.weights
     lam = abs(round(decay / gamma, 3))
     return matches("Monte-Carlo returns" if lam >= 0.999 else f"λ-returns, λ = {lam:g}")
