@@ -77,10 +77,9 @@ def _right_formulas(update: Update, given: float | None) -> Iterator[tuple[str, 
 def formula(update: Update) -> Verdict:
     update.require("Minibatch.log_ratio", "Minibatch.advantage")
     minibatches, given = with_loss(update, "actor"), update.minibatches[0].numbers.get("clip_range")
-    if fault := left_out(update, "actor") or (
-        given and against_config(update, "ε", given, doubt=0.05 * given)
-    ):
-        return fault
+    mismatch = against_config(update, "ε", given, doubt=0.05 * given) if given else None
+    if verdict := left_out(update, "actor") or mismatch:
+        return verdict
     moved = [rows for rows in minibatches if abs(rows.arrays["log_ratio"]).max() > 1e-4]
     if sum(rows.arrays["advantage"].any() for rows in moved) < 2:
         raise CannotTell("the policy hardly moves within an update")

@@ -81,7 +81,9 @@ def formula(update: Update) -> Verdict:
         if (weight := loss.weight(each)) > 0:
             return _against_config(update, weight) or weighted(words, weight)
     example = loss.example("The mean squared error")
-    if any(map(loss.weight, [_crossed, *(partial(_clipped, update, limit=x, crosses=True) for x in given)])):
+    if loss.weight(_crossed) or (
+        given and loss.weight(partial(_clipped, update, limit=given[0], crosses=True))
+    ):
         return departs(
             "The critic's loss follows Var(value) + Var(target) + bias², and not the mean squared error. "
             f"{example} Shapes (n,) and (n, 1) broadcast to (n, n), so the critic learns only the mean. "

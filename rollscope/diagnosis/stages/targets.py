@@ -12,7 +12,7 @@ from rollscope.diagnosis.verdicts import CannotTell, Verdict, departs, matches
 
 def formula(update: Update) -> Verdict:
     update.require("Rollout.value", "Rollout.value_target")
-    if update.earlier and all(map(_has_standardised_gap, (update, update.earlier))):
+    if update.earlier and _has_standardised_gap(update.earlier) and _has_standardised_gap(update):
         return departs(
             "value_target − value had a variance of 1 in one update after another, so the targets were built "
             "from normalised advantages and the critic learns no returns. Add the raw advantages to the "
