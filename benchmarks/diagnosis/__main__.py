@@ -11,6 +11,7 @@ from benchmarks.diagnosis.cases import BUGS, HEALTHY
 from benchmarks.diagnosis.envs import ENVS
 from benchmarks.diagnosis.runs import alarms_in, departures_in, names, records_of
 from benchmarks.measuring import row
+from rollscope.diagnosis.alarms import EFFECTS
 
 LONG, CASES = 200, 104
 RETURN = "episode/return/mean"
@@ -43,12 +44,16 @@ def course_of(records):
 
 
 def has_collapsed(course):
-    """Tell whether the return ever fell by three quarters of its range, if that is not tiny."""
-    return (np.maximum.accumulate(course) - course).max() > 0.75 * np.ptp(course) > 0.1 * abs(course).max()
+    """Tell whether the return ever fell by three quarters of its range, and by half of its size."""
+    fall = (np.maximum.accumulate(course) - course).max()
+    return fall > max(0.75 * np.ptp(course), 0.5 * abs(course).max())
 
 
 def sound(seed, envs, part):
-    """Run each variation alone on each env, and then three at a time."""
+    """Run each variation alone on each env, and then three at a time.
+
+    A run that collapses and has alarms for just such symptoms is not sound, and is listed but not counted.
+    """
     rng = random.Random(seed)
     cases = [(name,) for name in HEALTHY] + [
         tuple(rng.sample(HEALTHY, 3)) for _ in range(CASES - len(HEALTHY))
@@ -58,13 +63,12 @@ def sound(seed, envs, part):
         for index, case in list(enumerate(cases))[slice(*part)]:
             records = records_of(env, *case, seed=100 * seed + index, updates=LONG)
             alarms, departures, course = alarms_in(records), departures_in(records), course_of(records)
-            if alarms or departures or has_collapsed(course):
-                name = f"{' + '.join(case)} on {env}, case {index}" + ", collapsed" * bool(
-                    has_collapsed(course)
-                )
-                row(name, listed(alarms), str(departures[:1]), " ".join(f"{each:.2g}" for each in course))
-            if not has_collapsed(course):
+            is_true = alarms and not departures and all(alarm.name in EFFECTS for _, alarm in alarms)
+            if not (is_excused := is_true and has_collapsed(course)):
                 results.append((bool(alarms), bool(departures)))
+            if alarms or departures:
+                name = f"{'Collapsed' if is_excused else 'Sound'}: {' + '.join(case)} on {env}, case {index}"
+                row(name, listed(alarms), str(departures[:1]), " ".join(f"{each:.2g}" for each in course))
     loud, departing = np.sum(results, axis=0)
     row(f"Sound runs of {LONG} updates with any alarm", f"{loud} of {len(results)}")
     row("Those in which a stage departs", f"{departing} of {len(results)}")

@@ -310,6 +310,18 @@ def test_one_wrong_mask_on_a_last_step_stands_after_a_sample_without_one(is_flag
     assert departures(of_rollouts(rollout.replace(terminated=terminated), later)[1]) == ["advantages"]
 
 
+def test_a_final_value_that_is_nearly_the_reset_states_is_no_bootstrap_from_it():
+    rng, truncated = np.random.default_rng(0), np.arange(TIME)[:, None] % 8 == np.full(ENVS, 5)
+    value, final = 0.1 + 3e-5 * rng.normal(size=(2, TIME + 1, ENVS))
+    value[5, 0] -= 3e-3
+    advantage = np.zeros((TIME + 1, ENVS))
+    for t in reversed(range(TIME)):
+        advantage[t] = np.where(truncated[t], final[t], value[t + 1] + 0.9 * advantage[t + 1]) - value[t]
+    fields = {"value": value[:-1], "advantage": advantage[:-1]}
+    alarms, stages = of_rollouts(Rollout(0 * value[1:], truncated & False, truncated, **fields))
+    assert (alarms, departures(stages)) == ({}, [])
+
+
 def test_an_ignored_alarm_still_shows_as_a_departure():
     alarms, stages = replayed(samples(gae={"cut_at_ends": False}), ignore=["advantage_mismatch"])
     assert (alarms, departures(stages)) == ({}, ["advantages"])

@@ -105,7 +105,8 @@ def at_ends(update: Update) -> Verdict | None:
         raise CannotTell("the ends of episodes, since the sample has none")
     continues = update.going & shifted(update.rollout["valid"], 1)
     for fault, fix, wrong, rights in _wrong_ends(update, gae, continues):
-        if wrong.beats(*rights):
+        # Where all values are alike, a wrong formula may come near, but not as near as GAE within episodes.
+        if wrong.beats(*rights) and wrong.fit.error <= 10 * (gae.fit.error + gae.rounding):
             return _named(update, fault, fix, wrong, rights[0], gae)
 
     terminated = update.rollout["terminated"] & ~_flagged_time_limits(update, gae)

@@ -112,29 +112,21 @@ def _best_rule(update: Update, grads: np.ndarray, updates: np.ndarray) -> tuple[
     limits = np.array([*(x for x in configured(update, "the gradient's limit").values() if x > 0), *_LIMITS])
     norms = update.sample.optimiser["grad_norm"][: len(grads)]
     clipped = grads * np.minimum(1, limits[:, None] / norms)[..., None]
-    sizes = np.linalg.norm(updates, axis=0)
+    target = updates / np.linalg.norm(updates, axis=0)
     best = np.inf, "", np.inf, 0.0
     for words, direction in _optimisers():
         steps = -direction(clipped)
-        steps *= sizes / np.linalg.norm(steps, axis=1, keepdims=True)
-        fitted = steps
-        for axis in (2, 1, 2):
-            fitted = fitted * _along(updates / sizes, fitted / sizes, axis)
-        errors = np.nan_to_num(
-            np.median(np.linalg.norm(updates - fitted, axis=1) / sizes, axis=1), nan=np.inf
-        )
+        fitted = steps / np.linalg.norm(steps, axis=1, keepdims=True)
+        for axis in (2, 1, 2):  # each step's rate, and each coordinate's, in turn
+            fitted *= (target * fitted).sum(axis, keepdims=True) / (
+                (fitted**2).sum(axis, keepdims=True) + 1e-300
+            )
+        errors = np.nan_to_num(np.median(np.linalg.norm(target - fitted, axis=1), axis=1), nan=np.inf)
         index = int(np.argmax(errors <= 1.5 * errors.min() + 1e-6))
         if errors[index] < best[0] - 1e-6:
-            rate = np.nanmedian(updates / -direction(clipped[index]))
+            rate = np.nanmedian(updates / steps[index])
             best = float(errors[index]), words, float(limits[index]), float(rate)
     return best
-
-
-def _along(target: np.ndarray, source: np.ndarray, axis: int) -> np.ndarray:
-    """Fit a weight for each line along the axis."""
-    return np.nan_to_num(
-        (target * source).sum(axis, keepdims=True) / np.square(source).sum(axis, keepdims=True)
-    )
 
 
 def applied(update: Update) -> Verdict | None:
