@@ -1,7 +1,7 @@
-"""What all adapters do alike: check a task and its options, and translate an action space."""
+"""Check a task and its options, and translate an action space, for every adapter."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,13 +13,16 @@ from rollscope.core.settings import plain
 from rollscope.envs.spaces import Box, Discrete, MultiDiscrete, Space
 
 
-def unknown_task(library: str, task: str, tasks: Iterable[str]) -> InputError:
+def check_task(library: str, task: str, tasks: Collection[str]) -> None:
+    """Refuse a task that the library lacks, and suggest the nearest ones."""
+    if task in tasks:
+        return
     by_spelling = {known.lower(): known for known in sorted(tasks)}
     near = difflib.get_close_matches(task.lower(), by_spelling)
     near = near or [spelling for spelling in by_spelling if task.lower() in spelling][:5]
     listed = ", ".join(by_spelling[spelling] for spelling in near or by_spelling)
     advice = f"Did you mean {listed}?" if near else f"Choose from: {listed}."
-    return InputError(f"{library} has no task {task!r}. {advice}")
+    raise InputError(f"{library} has no task {task!r}. {advice}")
 
 
 @contextmanager
@@ -56,6 +59,7 @@ def kind_of(space: object) -> str:
 
 
 def action_space_of(name: str, space: Any) -> Space:
+    """Translate a library's action space, or refuse it."""
     kind = kind_of(space)
     if kind == "Discrete":
         return Discrete(int(space.n))

@@ -27,9 +27,6 @@ class Metrics(NamedTuple):
     warns_of_others: bool = False
 
 
-StepperArguments = tuple[Callable[[int], VectorEnv], int, Metrics]
-
-
 class Stepper:
     """Steps the envs that `vector(num_envs)` makes.
 
@@ -114,9 +111,7 @@ class Stepper:
 
     def _with_final(self, obs: Any, finals: np.ndarray) -> Any:
         space, latest = self.envs.single_observation_space, iterate(self.envs.observation_space, obs)
-        each = [
-            final if ended else own for own, final, ended in zip(latest, finals, self._ended, strict=True)
-        ]
+        each = [finals[env] if self._ended[env] else own for env, own in enumerate(latest)]
         return concatenate(space, each, create_empty_array(space, len(each)))
 
     def _encoded(self, obs: Any) -> Any:

@@ -1,7 +1,6 @@
 """An env written in JAX, and a batch of such envs under `vmap`."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +20,17 @@ class Step(struct.PyTreeNode):
         obs: The true next observation, also at an episode's end.
         reward: A number, or a pytree of reward terms, which add up.
         truncated: For a time limit of the env's own.
-        metrics: Any pytree, logged under `env/`.
+        metrics: Tree pytree, logged under `env/`.
         task_id: An integer, such as a level or a goal, by which returns are grouped.
     """
 
-    state: Any
-    obs: Any
-    reward: Any
-    terminated: Any
-    truncated: Any = False
-    metrics: Any = None
-    task_id: Any = None
+    state: Tree
+    obs: Tree
+    reward: Tree
+    terminated: Tree
+    truncated: Tree = False
+    metrics: Tree = None
+    task_id: Tree = None
 
 
 class Env(BaseEnv):
@@ -46,14 +45,14 @@ class Env(BaseEnv):
     max_steps: int | None = None
     costly_reset = False
 
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
         """Give a first state and its observation."""
         raise NotImplementedError
 
-    def step(self, key: jax.Array, state: Any, action: jax.Array) -> Step:
+    def step(self, key: jax.Array, state: Tree, action: jax.Array) -> Step:
         raise NotImplementedError
 
-    def render(self, state: Any) -> np.ndarray:
+    def render(self, state: Tree) -> np.ndarray:
         """Draw a uint8 frame shaped `[height, width, 3]`, on the host. An env need not have this."""
         raise NotImplementedError
 
@@ -103,11 +102,8 @@ class Batched(VectorEnv):
             fresh = self.reset(jax.random.fold_in(key, self.num_envs))
             return where_env(ended, jax.tree.map_with_path(_keeping_scores, fresh, going_on), going_on)
 
-        going_on = jax.tree.map_with_path(
-            _as_at_reset,
-            (BatchState(step.state, elapsed, alive), step.obs),
-            jax.eval_shape(self.reset, key),
-        )
+        stepped = BatchState(step.state, elapsed, alive), step.obs
+        going_on = jax.tree.map_with_path(_as_at_reset, stepped, jax.eval_shape(self.reset, key))
         if self._env.costly_reset:
             next_state, obs = lax.cond(ended.any(), with_resets, lambda same: same, going_on)
         else:
@@ -129,13 +125,18 @@ class Batched(VectorEnv):
         return self._env.render(jax.tree.map(lambda leaf: leaf[0], state.envs))
 
 
+def unwrapped(state: Tree) -> Tree:
+    """Return the state inside those of gymnax's or JaxMARL's wrappers."""
+    while hasattr(state, "env_state"):
+        state = state.env_state
+    return state
+
+
 def _logged_score(metrics: Tree) -> jax.Array | None:
     """Read what gymnax's `LogWrapper` has summed, inside any wrapper that changes the rewards."""
-    if not (
-        isinstance(metrics, Mapping) and {"returned_episode", "returned_episode_returns"} <= metrics.keys()
-    ):
-        return None
-    return jnp.where(metrics["returned_episode"], metrics["returned_episode_returns"], jnp.nan)
+    if isinstance(metrics, Mapping) and {"returned_episode", "returned_episode_returns"} <= metrics.keys():
+        return jnp.where(metrics["returned_episode"], metrics["returned_episode_returns"], jnp.nan)
+    return None
 
 
 def _keeping_scores(path: jax.tree_util.KeyPath, fresh: jax.Array, earlier: jax.Array) -> jax.Array:
@@ -144,11 +145,11 @@ def _keeping_scores(path: jax.tree_util.KeyPath, fresh: jax.Array, earlier: jax.
 
 
 def _as_at_reset(path: jax.tree_util.KeyPath, leaf: jax.Array, first: jax.ShapeDtypeStruct) -> jax.Array:
+    """Cast a stepped value to its dtype after `reset`, unless that would drop its fraction."""
     if leaf.dtype == first.dtype and not leaf.weak_type:
         return leaf
     if jnp.issubdtype(leaf.dtype, jnp.floating) and not jnp.issubdtype(first.dtype, jnp.floating):
-        name = ("state", "obs")[getattr(path[0], "idx", 0)] + jax.tree_util.keystr(path[1:]).removeprefix(
-            ".envs"
-        )
+        inside = jax.tree_util.keystr(path[1:]).removeprefix(".envs")
+        name = ("state", "obs")[getattr(path[0], "idx", 0)] + inside
         raise InputError(f"The env's {name} is {first.dtype} after `reset` and {leaf.dtype} after `step`.")
     return leaf.astype(first.dtype)

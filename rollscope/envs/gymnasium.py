@@ -10,42 +10,39 @@ import jax
 import numpy as np
 
 from rollscope.core.errors import InputError, MissingExtraError, require
-from rollscope.envs._adapting import action_space_of, blaming_options, unknown_task
+from rollscope.envs._adapting import action_space_of, blaming_options, check_task
 from rollscope.envs._drawing import check_mujoco_can_draw
 from rollscope.envs.host import HostVector
 from rollscope.envs.vector import BaseEnv, Outcome, VectorEnv
+from rollscope.reducers.tree import Tree
 
 if TYPE_CHECKING:
     import gymnasium as gym
 else:
     gym = require("gymnasium", extra="gymnasium")
 
-from rollscope.envs._stepper import Metrics, Stepper, StepperArguments, unsupported_part
-
-__all__ = ["make"]
+from rollscope.envs._stepper import Metrics, Stepper, unsupported_part
 
 Vector = Literal["sync", "async"] | Callable[[int], gym.vector.VectorEnv]
 
 _Choice = TypeVar("_Choice")
 
-_VECTORS = {
+# A fork of a process that runs JAX's threads can deadlock.
+_VECTORS: dict[str, Callable[..., gym.vector.VectorEnv]] = {
     "sync": gym.vector.SyncVectorEnv,
-    "async": gym.vector.AsyncVectorEnv,
+    "async": partial(gym.vector.AsyncVectorEnv, context="spawn"),
 }
 _MODES = {"same_step": gym.vector.AutoresetMode.SAME_STEP, "next_step": gym.vector.AutoresetMode.NEXT_STEP}
 
 
-def make(task: str, **options: Any) -> BaseEnv:
-    """Make the env for `make("gymnasium:<task>")`. See `GymnasiumEnv` for the options."""
-    return GymnasiumEnv("gymnasium", task, **options)
-
-
 class GymnasiumEnv(BaseEnv):
-    """Making one steps a spare env, to learn the shapes and the metrics that the compiled update needs.
+    """The env of `make("gymnasium:<task>")`.
+
+    Making one steps a spare env, to learn the shapes and the metrics that the compiled update needs.
 
     Args:
-        kind: The env's class, where `task` is not registered.
-        env: A function that makes one env of your own. `task` is then only its name.
+        kind: The env's class, where the task is not registered.
+        env: A function that makes one env of your own. The task is then only its name.
         vector: How to step many: in turn, in a process each, or by your function of their number.
         autoreset: By default `"same_step"`, which spends no step on a reset.
         metrics: The numbers in `info` to log. By default, those that a first episode has.
@@ -57,8 +54,7 @@ class GymnasiumEnv(BaseEnv):
 
     def __init__(
         self,
-        library: str,
-        task: str,
+        name: str,
         kind: type[gym.Env] | None = None,
         /,
         *,
@@ -68,25 +64,23 @@ class GymnasiumEnv(BaseEnv):
         metrics: Iterable[str] | None = None,
         **options: object,
     ) -> None:
-        self._name = f"{library}:{task}"
+        self.name = name
         self._single: Callable[..., gym.Env] | None = None
         if callable(vector):
             given = [key for key, value in (("env", env), ("autoreset", autoreset)) if value] + [*options]
             if given:
                 raise InputError(f"{self.name} has its own `vector`, which leaves no use for {given[0]}.")
-            self._vector = spare = vector
+            self.vector = spare = vector
         else:
             if not callable(env) and env is not None:
-                raise InputError(
-                    f"The trainer needs many of {self.name}: give `env` a function that makes one."
-                )
-            self._single = partial(env or partial(gym.make, _spec(task, kind)), **options)
+                raise InputError(f"The trainer needs many of {name}: give `env` a function that makes one.")
+            self._single = partial(env or partial(gym.make, _spec(name.partition(":")[2], kind)), **options)
             self._mode = _chosen("autoreset", autoreset or "same_step", _MODES)
-            self._vector = _repeating(self._single, _chosen("vector", vector, _VECTORS), self._mode)
+            self.vector = _repeating(self._single, _chosen("vector", vector, _VECTORS), self._mode)
             spare = _repeating(self._single, gym.vector.SyncVectorEnv, self._mode)
         self._own = env is not None
         defining = {"env": env, "vector": vector if callable(vector) else None, "autoreset": autoreset}
-        self._made_with = {key: value for key, value in defining.items() if value} | options
+        self.made_with = {key: value for key, value in defining.items() if value} | options
         names = None if metrics is None else (metrics,) if isinstance(metrics, str) else tuple(metrics)
         try:
             with blaming_options(self.name, options):
@@ -97,11 +91,10 @@ class GymnasiumEnv(BaseEnv):
             self._learn_from(stepper, finds_metrics=names is None)
 
     def _learn_from(self, stepper: Stepper, *, finds_metrics: bool) -> None:
+        """Read the spaces, the metrics and the ways to draw from the spare env."""
         envs = stepper.envs
         if stepper.mode not in _MODES.values():
-            raise InputError(
-                f"The vector env of {self.name} must reset by itself, but autoreset is disabled."
-            )
+            raise InputError(f"The vector env of {self.name} must reset by itself, but that is disabled.")
         self.action_space = action_space_of(self.name, envs.single_action_space)
         if (part := unsupported_part(envs.single_observation_space)) is not None:
             raise InputError(f"{self.name} observes a {type(part).__name__}, which has no fixed shape.")
@@ -110,16 +103,10 @@ class GymnasiumEnv(BaseEnv):
         if finds_metrics:
             stepper.metrics = _metrics_of_an_episode(stepper, self._seconds_for_first_episode)
         self._example = Outcome(**stepper.step(stepper.random_action()))
-        self._metrics = stepper.metrics._replace(
-            flags=frozenset(stepper.flags), warns_of_others=finds_metrics
-        )
+        self.metrics = Metrics(stepper.metrics.names, frozenset(stepper.flags), warns_of_others=finds_metrics)
         self._filmed_as_made = envs.render_mode == "rgb_array"
         self._has_frames = "rgb_array" in envs.metadata.get("render_modes", ())
         self._on_mujoco = any(hasattr(one.unwrapped, "mujoco_renderer") for one in getattr(envs, "envs", ()))
-
-    @property
-    def name(self) -> str:
-        return self._name
 
     @property
     def can_render(self) -> bool:
@@ -130,14 +117,11 @@ class GymnasiumEnv(BaseEnv):
         return self._has_frames
 
     def vectorized(self, num_envs: int, seed: int, *, render: bool = False) -> VectorEnv:
-        vector = self._vector
+        vector = self.vector
         if render and self._single:
             single = self._single if self._own else partial(self._single, render_mode="rgb_array")
             vector = _repeating(single, gym.vector.SyncVectorEnv, self._mode)
-        return _LocalVector(self, Stepper(vector, num_envs, self._metrics), self.blank(num_envs), seed)
-
-    def stepper_arguments(self, num_envs: int) -> StepperArguments:
-        return self._vector, num_envs, self._metrics
+        return _LocalVector(self, Stepper(vector, num_envs, self.metrics), self.blank(num_envs), seed)
 
     def blank(self, num_envs: int) -> Outcome:
         """Make an outcome of zeros for that many envs."""
@@ -146,19 +130,17 @@ class GymnasiumEnv(BaseEnv):
 
 class _LocalVector(HostVector):
     def __init__(self, env: BaseEnv, stepper: Stepper, example: Outcome, seed: int) -> None:
-        super().__init__(env, len(example.ended), example)
+        super().__init__(env, example)
         self._stepper, self._seeds = stepper, np.random.default_rng(seed)
-        if stepper.envs.num_envs != self.num_envs:
-            with closing(stepper):
-                raise InputError(
-                    f"`vector` was asked for {self.num_envs} envs, and made {stepper.envs.num_envs}."
-                )
+        if (made := stepper.envs.num_envs) != self.num_envs:
+            stepper.close()
+            raise InputError(f"`vector` was asked for {self.num_envs} envs, and made {made}.")
 
-    def reset_on_host(self) -> Any:
+    def reset_on_host(self) -> Tree:
         # Gymnasium gives env i the seed plus i, so runs with neighbouring seeds would share most envs.
         return self._stepper.reset(int(self._seeds.integers(2**30)))
 
-    def step_on_host(self, action: Any) -> Outcome:
+    def step_on_host(self, action: Tree) -> Outcome:
         return Outcome(**self._stepper.step(action))
 
     def render(self, state: jax.Array) -> np.ndarray:
@@ -190,17 +172,15 @@ def _spec(task: str, kind: Callable[..., gym.Env] | None) -> gym.envs.registrati
             __import__(module)
         except ModuleNotFoundError as error:
             raise InputError(f"{task!r} names a module that cannot be imported: {error}.") from error
-    if name not in gym.registry:
-        raise unknown_task("Gymnasium", name, gym.registry)
+    check_task("Gymnasium", name, gym.registry)
     return gym.spec(name)
 
 
 def _repeating(
     single: Callable[[], gym.Env], kind: Callable[..., gym.vector.VectorEnv], mode: gym.vector.AutoresetMode
 ) -> Callable[[int], gym.vector.VectorEnv]:
-    # A fork of a process that runs JAX's threads can deadlock.
-    settings = {"context": "spawn"} if kind is gym.vector.AsyncVectorEnv else {}
-    return lambda num_envs: kind([single] * num_envs, autoreset_mode=mode, **settings)
+    """Return a function that makes a vector of so many envs."""
+    return lambda num_envs: kind([single] * num_envs, autoreset_mode=mode)
 
 
 def _chosen(option: str, choice: object, choices: Mapping[str, _Choice]) -> _Choice:

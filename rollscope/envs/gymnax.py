@@ -2,21 +2,19 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from rollscope.core.errors import require
-from rollscope.envs._adapting import action_space_of, blaming_options, check_own_env, kind_of, unknown_task
+from rollscope.envs._adapting import action_space_of, blaming_options, check_own_env, check_task, kind_of
 from rollscope.envs._drawing import figure_frame, grid_frame
-from rollscope.envs.env import Env, Step
+from rollscope.envs.env import Env, Step, unwrapped
+from rollscope.reducers.tree import Tree
 
 if TYPE_CHECKING:
     from gymnax.environments.environment import Environment, EnvParams, EnvState
-    from gymnax.wrappers.purerl import GymnaxWrapper
-
-__all__ = ["make"]
 
 gymnax = require("gymnax", extra="gymnax")
 
@@ -24,53 +22,46 @@ _ALREADY_COUNTED = ("discount", "terminated", "truncated", "final_observation")
 _BOARDS = ("-MinAtar", "Pong-misc", "Snake-misc", "Catch-bsuite", "DeepSea-bsuite")
 
 
-def make(
-    task: str,
-    *,
-    env: "Environment | GymnaxWrapper | None" = None,
-    params: "EnvParams | None" = None,
-    **options: object,
-) -> Env:
-    """Make the env for `make("gymnax:<task>")`.
+class Gymnax(Env):
+    """The env of `make("gymnax:<task>")`.
 
     Args:
-        env: An `Environment` of your own, wrapped or not. `task` is then only its name.
+        env: An `Environment` of your own, wrapped or not. The task is then only its name.
         params: Its `EnvParams`, in place of the defaults.
         **options: Fields of the params, such as `max_steps_in_episode`. The rest go to the constructor.
     """
-    name = f"gymnax:{task}"
-    if env is None and task not in gymnax.registered_envs:
-        raise unknown_task("gymnax", task, gymnax.registered_envs)
-    with blaming_options(name, options):
-        plain = gymnax.make(task)[0] if env is None else env
-        fields = vars(params or getattr(plain, "default_params", gymnax.EnvParams()))
-        changes = {key: value for key, value in options.items() if key in fields}
-        arguments = {key: value for key, value in options.items() if key not in fields}
-        if env is not None:
-            check_own_env(name, env, "default_params", arguments)
-        else:
-            env = gymnax.make(task, **arguments)[0] if arguments else plain
-        return _Gymnax(name, env, (params or env.default_params).replace(**changes))
 
-
-class _Gymnax(Env):
-    def __init__(self, name: str, env: "Environment | GymnaxWrapper", params: "EnvParams") -> None:
-        self._name, self._env, self._params = name, env, params
-        self.action_space = action_space_of(name, env.action_space(params))
+    def __init__(
+        self,
+        name: str,
+        /,
+        env: "Environment | None" = None,
+        params: "EnvParams | None" = None,
+        **options: object,
+    ) -> None:
+        self.name, task = name, name.partition(":")[2]
+        if env is None:
+            check_task("gymnax", task, gymnax.registered_envs)
+        with blaming_options(name, options):
+            plain = gymnax.make(task)[0] if env is None else env
+            fields = vars(params or getattr(plain, "default_params", gymnax.EnvParams()))
+            changes = {key: value for key, value in options.items() if key in fields}
+            arguments = {key: value for key, value in options.items() if key not in fields}
+            if env is not None:
+                check_own_env(name, env, "default_params", arguments)
+            self._env = gymnax.make(task, **arguments)[0] if arguments else plain
+            self._params = (params or self._env.default_params).replace(**changes)
+            self.action_space = action_space_of(name, self._env.action_space(self._params))
         self._categories = None
         with contextlib.suppress(NotImplementedError):
-            seen = env.observation_space(params)
+            seen = self._env.observation_space(self._params)
             self._categories = seen.n if kind_of(seen) == "Discrete" else None
 
-    @property
-    def name(self) -> str:
-        return self._name
-
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
         obs, state = self._env.reset(key, self._params)
         return state, self._encoded(obs)
 
-    def step(self, key: jax.Array, state: Any, action: jax.Array) -> Step:
+    def step(self, key: jax.Array, state: Tree, action: jax.Array) -> Step:
         env, params = self._env, self._params
         if isinstance(env, gymnax.environments.environment.Environment):
             obs, state, reward, terminated, info = env.step_env(key, state, action, params)
@@ -81,7 +72,7 @@ class _Gymnax(Env):
         metrics = {entry: value for entry, value in info.items() if entry not in _ALREADY_COUNTED}
         return Step(state, self._encoded(obs), reward, terminated, truncated, metrics or None)
 
-    def _encoded(self, obs: Any) -> Any:
+    def _encoded(self, obs: Tree) -> Tree:
         """Encode a state's number as one-hot, since it says nothing of its neighbours."""
         return obs if self._categories is None else jax.nn.one_hot(obs, self._categories, dtype=bool)
 
@@ -89,13 +80,11 @@ class _Gymnax(Env):
     def can_render(self) -> bool:
         return self._painter() is not None
 
-    def render(self, state: Any) -> np.ndarray:
+    def render(self, state: Tree) -> np.ndarray:
         paint = self._painter()
         if paint is None:
             return super().render(state)
-        while hasattr(state, "env_state"):  # a wrapper's
-            state = state.env_state
-        return paint(state)
+        return paint(unwrapped(state))
 
     def _painter(self) -> Callable[["EnvState"], np.ndarray] | None:
         from gymnax.visualize import vis_gym

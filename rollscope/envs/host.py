@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,11 @@ import numpy as np
 from jax.experimental import io_callback
 
 from rollscope.envs.vector import BaseEnv, Outcome, VectorEnv
+from rollscope.reducers.tree import Tree
 
 
 class HostVector(VectorEnv):
-    """Subclasses give `reset_on_host` and `step_on_host`, in NumPy, and own their time limits and resets.
+    """Calls a subclass's `reset_on_host` and `step_on_host`, which own the time limits and the resets.
 
     The traced state is only a step count, which makes each call wait for the one before.
 
@@ -21,26 +21,26 @@ class HostVector(VectorEnv):
         example: An outcome with the structure, shapes and dtypes of every later one.
     """
 
-    def __init__(self, env: BaseEnv, num_envs: int, example: Outcome) -> None:
-        super().__init__(env, num_envs)
+    def __init__(self, env: BaseEnv, example: Outcome) -> None:
+        super().__init__(env, len(example.ended))
         self._shapes = jax.eval_shape(lambda: jax.tree.map(jnp.asarray, example))
         self._in_use, self._closed = threading.Lock(), False
         self._failure: Exception | None = None
 
-    def reset_on_host(self) -> Any:
+    def reset_on_host(self) -> Tree:
         """Start new episodes in all envs, and give their observations."""
         raise NotImplementedError
 
-    def step_on_host(self, action: Any) -> Outcome:
+    def step_on_host(self, action: Tree) -> Outcome:
         raise NotImplementedError
 
     def close_on_host(self) -> None:
         """Let go of processes and windows."""
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, Any]:
+    def reset(self, key: jax.Array) -> tuple[jax.Array, Tree]:
         return self._call(lambda _: self.reset_on_host(), self._shapes.obs, jnp.uint32(0), jnp.zeros(()))
 
-    def step(self, key: jax.Array, state: jax.Array, action: Any) -> tuple[jax.Array, Outcome]:
+    def step(self, key: jax.Array, state: jax.Array, action: Tree) -> tuple[jax.Array, Outcome]:
         return self._call(self.step_on_host, self._shapes, state, self.clipped(action))
 
     def close(self) -> None:
@@ -54,14 +54,13 @@ class HostVector(VectorEnv):
             raise self._failure from self._failure.__cause__
 
     def _call(
-        self, method: Callable[[Any], Any], shapes: Any, count: jax.Array, action: Any
-    ) -> tuple[jax.Array, Any]:
-        def call(count: jax.Array, action: Any) -> tuple[np.ndarray, Any]:
+        self, method: Callable[[Tree], Tree], shapes: Tree, count: jax.Array, action: Tree
+    ) -> tuple[jax.Array, Tree]:
+        def call(count: jax.Array, action: Tree) -> tuple[np.ndarray, Tree]:
             with self._in_use:
                 if self._closed:  # nobody will read the rest of this update
-                    return np.asarray(count), jax.tree.map(
-                        lambda like: np.zeros(like.shape, like.dtype), shapes
-                    )
+                    zeros = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
+                    return np.asarray(count), zeros
                 try:
                     result = method(jax.tree.map(np.asarray, action))
                 except Exception as error:

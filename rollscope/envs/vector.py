@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import suppress
+from functools import cached_property
 from typing import Self
 
 import jax
@@ -21,9 +22,7 @@ def along(flags: jax.Array, leaf: jax.Array) -> jax.Array:
 
 def where_env(flags: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
     """Apply `where` to pytrees, with flags that line up with the leading axes."""
-    return jax.tree.map(
-        lambda first, second: jnp.where(along(flags, first), first, second), if_true, if_false
-    )
+    return jax.tree.map(lambda yes, no: jnp.where(along(flags, yes), yes, no), if_true, if_false)
 
 
 class Outcome(struct.PyTreeNode):
@@ -62,19 +61,20 @@ class Outcome(struct.PyTreeNode):
 
 
 class BaseEnv:
-    """What the trainer knows of any env.
+    """Describes any env to the trainer.
 
     Attributes:
         agents: The names of several agents that share a policy, and so an action space.
         tells_truncation: False where a time limit looks like any other end, so that no rate of it is logged.
         on_host: Whether its state lives outside JAX, where no checkpoint or transform reaches it.
+        made_with: Its options, less those that only say how it is stepped.
     """
 
     action_space: Space
     agents: tuple[str, ...] = ()
     tells_truncation = True
     on_host = False
-    _made_with: dict[str, object]
+    made_with: dict[str, object]
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         """Note the constructor's arguments, which tell this env from others of its class."""
@@ -90,12 +90,12 @@ class BaseEnv:
                     options |= value
                 elif name != "args" or value:
                     options[name] = value
-        object.__setattr__(env, "_made_with", options)  # a subclass may be a frozen dataclass
+        object.__setattr__(env, "made_with", options)  # a subclass may be a frozen dataclass
         return env
 
-    @property
+    @cached_property  # which a subclass can assign to
     def name(self) -> str:
-        """Recorded in the trackers and in checkpoints."""
+        """Return the name that the trackers and the checkpoints record."""
         return type(self).__name__
 
     @property
@@ -104,11 +104,6 @@ class BaseEnv:
 
     def vectorized(self, num_envs: int, seed: int, *, render: bool = False) -> "VectorEnv":
         raise NotImplementedError
-
-
-def options_of(env: BaseEnv) -> dict[str, object]:
-    """Return the options that the env was made with, less those that only say how it is stepped."""
-    return env._made_with
 
 
 class VectorEnv:
@@ -137,6 +132,8 @@ class VectorEnv:
         """Let go of processes and windows."""
 
     def clipped(self, action: Tree) -> Tree:
+        """Clip the continuous parts of an action to their bounds."""
+
         def within(space: Space, part: jax.Array) -> jax.Array:
             if not isinstance(space, Box):
                 return part
@@ -157,7 +154,6 @@ class VectorEnv:
             }
 
         done = outcome.terminated | outcome.truncated
-        pooled = {field: by_name(value) for field, value in more.items()}
         return Rollout(
             reward=by_name(outcome.reward),
             terminated=by_name(outcome.terminated if self._tells_truncation else done),
@@ -168,5 +164,5 @@ class VectorEnv:
             task_id=outcome.task_id,
             episode_return=outcome.episode_return,
             is_success=outcome.is_success,
-            **pooled,
+            **{field: by_name(value) for field, value in more.items()},
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ class TrainState(struct.PyTreeNode):
 
 @dataclass(frozen=True)
 class PPO:
-    """The parts of a run that never change.
+    """Holds the parts of a run that never change.
 
     Attributes:
         spread: Splits the leading axis of a tree's arrays over the devices.
@@ -58,24 +58,22 @@ class PPO:
     def init(self, seed: jax.Array) -> TrainState:
         config = self.config
         env_key, network_key, key = jax.random.split(jax.random.key(seed), 3)
-        position = acting.start(self.envs, env_key)
-        network = self.network
+        envs, obs = self.envs.reset(env_key)
+        network, obs = self.network, acting.as_rows(obs, self.envs)
         if network is None:
-            network = default_network(position.obs, self.envs.action_space, config, nnx.Rngs(network_key))
+            network = default_network(obs, self.envs.action_space, config, nnx.Rngs(network_key))
         elif not isinstance(network, nnx.Module):
             network = network(nnx.Rngs(network_key))
-        policy = Policy.of(network, position.obs, config.normalize_obs)
-        position = position.replace(memory=policy.initial_memory(self.envs.batch_shape))
+        policy = Policy.of(network, obs, config.normalize_obs)
+        position = acting.Position(envs, obs, policy.initial_memory(self.envs.batch_shape))
         if position.memory is not None and config.num_envs % config.num_minibatches:
             raise InputError(
                 f"A recurrent network learns from whole sequences, so num_minibatches "
                 f"({config.num_minibatches}) must divide num_envs ({config.num_envs})."
             )
-        rows = len(jax.tree.leaves(position.obs)[0])
-        reward_scale = RewardScale.of(rows) if config.normalize_rewards else None
-        return TrainState(
-            policy, self._transform().init(policy.params), position, reward_scale, key, jnp.int32(0)
-        )
+        reward_scale = RewardScale.of(len(jax.tree.leaves(obs)[0])) if config.normalize_rewards else None
+        optimizer = self._transform().init(policy.params)
+        return TrainState(policy, optimizer, position, reward_scale, key, jnp.int32(0))
 
     def update(self, state: TrainState) -> tuple[TrainState, dict[str, Tree]]:
         """Act and learn, and give the signals for a `Monitor`, with the gradient steps stacked."""
@@ -102,6 +100,7 @@ class PPO:
     def _targets(
         self, state: TrainState, position: acting.Position, experience: acting.Experience
     ) -> tuple[RewardScale | None, Batch]:
+        """Scale the rewards, and compute the advantages and the value targets."""
         config, policy, outcome = self.config, state.policy, experience.outcome
         reward, terminated, truncated, restart, valid = jax.tree.map(
             lambda leaf: leaf.reshape(experience.value.shape),
@@ -137,6 +136,7 @@ class PPO:
     def _learn(
         self, state: TrainState, batch: Batch, key: jax.Array
     ) -> tuple[Learner, tuple[Minibatch, Gradients | None]]:
+        """Take a gradient step on each minibatch of each epoch."""
         config, transform = self.config, self._transform()
         length, rows = batch.log_prob.shape
         if state.position.memory is None:
@@ -161,10 +161,8 @@ class PPO:
             updates, optimizer = transform.update(grads, optimizer, params)
             rate = self._learning_rate(progress, optimizer)
             signals = signals.replace(grads=grads, updates=updates, learning_rate=rate)
-            return (optax.apply_updates(params, updates), optimizer), (
-                signals,
-                Gradients.of_step(grads, updates),
-            )
+            params = optax.apply_updates(params, updates)
+            return (params, optimizer), (signals, Gradients.of_step(grads, updates))
 
         picks = shuffles(key, config.num_epochs, length, rows)
         picks = picks.reshape(config.num_epochs * config.num_minibatches, -1)
@@ -176,7 +174,7 @@ class PPO:
     def _transform(self) -> optax.GradientTransformation:
         config, optimizer = self.config, self.optimizer
 
-        def schedule(count: Any) -> jax.Array:
+        def schedule(count: Tree) -> jax.Array:
             return self._rate_at(count // (config.num_epochs * config.num_minibatches) / config.num_updates)
 
         if optimizer is None:
@@ -237,6 +235,7 @@ def _merged(tree: Tree) -> Tree:
 
 
 def _remaining(schedule: Schedule, progress: ArrayLike) -> jax.Array:
+    """Return the share of a scheduled value that is left."""
     shapes = {
         "constant": optax.constant_schedule(1.0),
         "linear": optax.linear_schedule(1.0, 0.0, transition_steps=1),

@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,13 @@ __all__ = ["Categorical", "Gaussian", "Joint", "MultiCategorical"]
 
 _FEW_ACTIONS = 4
 """On a CPU, a reduction over so short an axis takes several times as long as its terms one by one."""
+
+
+class Distribution(Protocol):
+    def sample(self, *, seed: jax.Array) -> Tree: ...
+    def mode(self) -> Tree: ...
+    def log_prob(self, action: Tree) -> jax.Array: ...
+    def entropy(self) -> jax.Array: ...
 
 
 class Categorical(struct.PyTreeNode):
@@ -43,9 +51,9 @@ class Categorical(struct.PyTreeNode):
 
 
 def _sum(terms: jax.Array) -> jax.Array:
-    return (
-        terms.sum(axis=-1) if terms.shape[-1] > _FEW_ACTIONS else reduce(jnp.add, jnp.unstack(terms, axis=-1))
-    )
+    if terms.shape[-1] > _FEW_ACTIONS:
+        return terms.sum(axis=-1)
+    return reduce(jnp.add, jnp.unstack(terms, axis=-1))
 
 
 class Gaussian(struct.PyTreeNode):
@@ -84,7 +92,7 @@ class MultiCategorical(Categorical):
 class Joint(struct.PyTreeNode):
     """Independent distributions by name, over dicts of actions."""
 
-    parts: dict[str, Tree]
+    parts: dict[str, Distribution]
 
     def sample(self, *, seed: jax.Array) -> dict[str, Tree]:
         keys = dict(zip(sorted(self.parts), jax.random.split(seed, len(self.parts)), strict=True))

@@ -1,7 +1,6 @@
-"""From the actor's outputs to a distribution over an action space."""
+"""Turn the actor's outputs into a distribution over an action space."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +13,7 @@ from rollscope.ppo.distributions import Categorical, Gaussian, Joint, MultiCateg
 from rollscope.reducers.tree import Tree
 
 
-class Head(nnx.Module):
-    """Takes `[batch, width]` outputs, and the flags of the legal actions where the env gives them."""
-
-    width: int
-
-    def __call__(self, outputs: jax.Array, legal: Tree) -> Any:
-        raise NotImplementedError
-
-
-class _Choice(Head):
+class _Choice(nnx.Module):
     def __init__(self, space: Discrete) -> None:
         self.width = space.n
 
@@ -31,7 +21,7 @@ class _Choice(Head):
         return Categorical(_masked(outputs, legal))
 
 
-class _Choices(Head):
+class _Choices(nnx.Module):
     def __init__(self, space: MultiDiscrete) -> None:
         self.shape, self.sizes = np.shape(space.sizes), tuple(np.ravel(space.sizes).tolist())
         self.width = sum(self.sizes)
@@ -50,7 +40,7 @@ class _Choices(Head):
         return MultiCategorical(logits.reshape(len(outputs), *self.shape, -1))
 
 
-class _Floats(Head):
+class _Floats(nnx.Module):
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.width, self.log_std = math.prod(shape), nnx.Param(jnp.zeros(shape, jnp.float32))
 
@@ -58,11 +48,11 @@ class _Floats(Head):
         return Gaussian(outputs.reshape(len(outputs), *self.log_std.shape), self.log_std[...])
 
 
-class _Named(Head):
+class _Named(nnx.Module):
     def __init__(self, spaces: dict[str, Space]) -> None:
         self.names = tuple(sorted(spaces))
         self.parts = nnx.List([head_for(spaces[name]) for name in self.names])
-        self.width = sum(part.width for part in self.parts)
+        self.width: int = sum(part.width for part in self.parts)
 
     def __call__(self, outputs: jax.Array, legal: Tree) -> Joint:
         if not isinstance(legal, dict | None):
@@ -72,7 +62,8 @@ class _Named(Head):
         return Joint({name: part(share, (legal or {}).get(name)) for name, part, share in each})
 
 
-def head_for(space: Space) -> Head:
+def head_for(space: Space) -> _Choice | _Choices | _Floats | _Named:
+    """Make a module that takes `[batch, width]` outputs, and any flags of the legal actions."""
     if isinstance(space, dict):
         return _Named(space)
     if isinstance(space, Discrete):

@@ -7,19 +7,20 @@ import jax
 from flax import nnx, struct
 
 from rollscope.core.errors import InputError
+from rollscope.ppo.distributions import Distribution
 from rollscope.ppo.normalizers import Normalizer
 from rollscope.reducers.tree import Tree, named_leaves
 
 
 class Prediction(NamedTuple):
-    distribution: Any
+    distribution: Distribution
     value: jax.Array
     memory: Tree
     metrics: dict[str, jax.Array]
 
 
 class Policy(struct.PyTreeNode):
-    """What training produces.
+    """Chooses actions with a trained network.
 
     Attributes:
         params: The network's `nnx.Param` state.
@@ -68,11 +69,8 @@ class Policy(struct.PyTreeNode):
         """Call the network on a flat batch, and collect what it sowed."""
         arguments = (normalized_obs,) if memory is None else (normalized_obs, memory)
         outputs, sown = nnx.capture(self.network, nnx.Intermediate)(*arguments)
-        if (
-            not isinstance(outputs, tuple)
-            or len(outputs) != len(arguments) + 1
-            or not hasattr(outputs[0], "log_prob")
-        ):
+        fits = isinstance(outputs, tuple) and len(outputs) == len(arguments) + 1
+        if not fits or not hasattr(outputs[0], "log_prob"):
             raise InputError(
                 "The network must return (distribution, value), or (distribution, value, memory) if it has "
                 "`initial_memory`. See rollscope.ppo.distributions."
@@ -84,9 +82,8 @@ class Policy(struct.PyTreeNode):
             )
         variables = named_leaves(sown, is_leaf=lambda node: isinstance(node, nnx.Variable))
         metrics = {name: _unwrapped(variable.get_value()) for name, variable in variables.items()}
-        return Prediction(
-            outputs[0], outputs[1].reshape(batch), None if memory is None else outputs[2], metrics
-        )
+        memory = None if memory is None else outputs[2]
+        return Prediction(outputs[0], outputs[1].reshape(batch), memory, metrics)
 
 
 def unflattened(rows: Tree, batch_shape: tuple[int, ...]) -> Tree:

@@ -14,7 +14,7 @@ from rollscope.core.errors import InputError, warn_user
 from rollscope.core.masking import masked
 from rollscope.core.settings import flattened, layer_settings, plain
 from rollscope.core.traced.state import MonitorState
-from rollscope.envs.vector import BaseEnv, options_of
+from rollscope.envs.vector import BaseEnv
 from rollscope.ppo.algorithm import Network, Optimizer, TrainState
 from rollscope.ppo.config import PPOConfig
 from rollscope.reducers.episodes import OpenEpisodes, with_open_episodes
@@ -30,7 +30,7 @@ def parts_of(env: BaseEnv, network: Network | None, optimizer: Optimizer | None)
     """Describe what a run has beside its `PPOConfig`, with secrets masked."""
     layers = layer_settings(nnx.iter_modules(network)) if isinstance(network, nnx.Module) else network
     numbers = optimizer if optimizer is None or callable(optimizer) else _hyperparameters(optimizer)
-    return masked({"env_options": options_of(env), "network": layers, "optimizer": numbers})
+    return masked({"env_options": env.made_with, "network": layers, "optimizer": numbers})
 
 
 def _hyperparameters(optimizer: optax.GradientTransformation) -> dict[str, object]:

@@ -35,30 +35,22 @@ class Experience(struct.PyTreeNode):
 
 
 def as_rows(tree: Tree, envs: VectorEnv) -> Tree:
+    """Merge the axes of envs and agents into one."""
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[len(envs.batch_shape) :]), tree)
-
-
-def start(envs: VectorEnv, key: jax.Array) -> Position:
-    state, obs = envs.reset(key)
-    return Position(state, as_rows(obs, envs), None)
 
 
 def collect(
     envs: VectorEnv, policy: Policy, position: Position, key: jax.Array, length: int
 ) -> tuple[Position, Experience]:
     def step(position: Position, keys: jax.Array) -> tuple[Position, tuple[Experience, Tree]]:
-        distribution, value, memory, net_metrics = policy.predict(
-            policy.normalize(position.obs), position.memory
-        )
+        distribution, value, memory, sown = policy.predict(policy.normalize(position.obs), position.memory)
         action = distribution.sample(seed=keys[0])
         state, outcome = envs.step(keys[1], position.envs, unflattened(action, envs.batch_shape))
         final = (as_rows(outcome.final_obs, envs), memory)
         memory = memory_after_restarts(policy, memory, restarts(outcome).ravel())
         kept = outcome.replace(obs=None, final_obs=None)
         log_prob = distribution.log_prob(action).reshape(value.shape)
-        experience = Experience(
-            position.obs, action, log_prob, value, jnp.zeros_like(value), net_metrics, kept
-        )
+        experience = Experience(position.obs, action, log_prob, value, jnp.zeros_like(value), sown, kept)
         return Position(state, as_rows(outcome.obs, envs), memory), (experience, final)
 
     def final_values(finals: tuple[Tree, Tree]) -> jax.Array:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rollscope.envs import make
+from rollscope.envs import Env, make
 
 KEY = jax.random.key(0)
 
@@ -51,6 +51,15 @@ def test_the_batch_resets_at_the_time_limit_and_keeps_the_final_observation():
     )
     assert np.flatnonzero(outcome.truncated[:, 0]).tolist() == [199, 399]
     assert ((outcome.obs != outcome.final_obs).any(axis=-1) == outcome.truncated).all()
+
+
+def test_an_env_may_name_itself_in_its_constructor():
+    class Maze(Env):
+        def __init__(self, size=None):
+            if size:
+                self.name = f"maze-{size}"
+
+    assert (Maze().name, Maze(5).name) == ("Maze", "maze-5")
 
 
 def test_an_unknown_env_lists_the_choices():

@@ -12,8 +12,8 @@ from scipy import special, stats
 from rollscope import ALL, InputError, MetricsCallback
 from rollscope.callbacks import EvalCallback
 from rollscope.envs import Box, Discrete, Env, MultiDiscrete, Step
-from rollscope.ppo.features import Convolutions
 from rollscope.ppo.heads import head_for
+from rollscope.ppo.networks import Convolutions
 from tests.helpers import tiny_config, train
 
 
