@@ -56,7 +56,8 @@ def test_the_last_updates_are_reported_and_the_update_compiles_once(full_run):
     result, records, _, compiled = full_run
     assert [record.step for record in records] == [5 * 128, 7 * 128] == [640, result.step]
     assert sum("_learn" in name for name in compiled) == 1
-    assert len(compiled) == len(set(compiled)) <= 5
+    assert compiled.count("jit(observe)") == 2  # acting and learning
+    assert len(compiled) - 1 == len(set(compiled)) <= 5
 
 
 def test_every_key_is_in_the_manual_and_every_flag_gives_keys(full_run):
