@@ -1,33 +1,32 @@
-"""What the dataset commands share: printing, the progress bar and `--logdir`."""
+"""Give the dataset commands their settings, a progress bar, `--logdir` and `--follow`."""
 
-import json
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
-import rich.table
 from pydantic import BaseModel, ValidationError
-from rich import box
-from rich.console import Console
-from rich.text import Text
 
+from rollscope.cli._arguments import RolloutOptions
+from rollscope.cli._printing import tell
 from rollscope.core.errors import InputError
 from rollscope.core.host.delivery import Delivery
+from rollscope.core.host.interrupts import Interrupts
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.progress import task_display
-from rollscope.core.records import Table
+from rollscope.core.records import Record
 from rollscope.core.wording import format_cell, printable
-from rollscope.datasets.profile.schema import ProfileConfig
+from rollscope.datasets import ProfileConfig, RewardProfile
+from rollscope.datasets.live.follow import Follower
+from rollscope.datasets.profile.rewards import send_curves
 from rollscope.datasets.read.files import total_bytes
-from rollscope.datasets.read.rows import BadLines
 
 Model = TypeVar("Model", bound=BaseModel)
 
-_REDRAW_SECONDS = 0.1
+_REDRAW_SECONDS, _POLL_SECONDS = 0.1, 0.5
+_SHOWN_AT_EACH_STEP = ("rollouts", "reward/mean", "pass@1", "no_signal_rate", "cut_off_rate")
 
 
 def settings(model: type[Model], **options: object) -> Model:
@@ -42,16 +41,21 @@ def settings(model: type[Model], **options: object) -> Model:
         raise InputError(f"{message}.") from None
 
 
-def comma_separated(values: Iterable[str]) -> list[str]:
-    return [item.strip() for value in values for item in value.split(",")]
-
-
-def weights_in(values: Iterable[str] | None) -> dict[str, str] | None:
-    """Read the pairs of `--reward-weights accuracy=1,format=0.1`."""
-    pairs = [item.rpartition("=") for item in comma_separated(values or ())]
+def config_of(
+    options: RolloutOptions | None, k: Iterable[str] | None = None, **others: object
+) -> ProfileConfig:
+    options = options or RolloutOptions()
+    pairs = [item.rpartition("=") for item in comma_separated(options.reward_weights)]
     if not all(name for name, _, _ in pairs):
         raise InputError("--reward-weights needs each component's name, as in accuracy=1,format=0.1.")
-    return {name.strip(): weight for name, _, weight in pairs} or None
+    weights = {name.strip(): weight for name, _, weight in pairs} or None
+    return settings(
+        ProfileConfig, **vars(options) | {"reward_weights": weights}, k=comma_separated(k), **others
+    )
+
+
+def comma_separated(values: Iterable[str] | None) -> list[str]:
+    return [item.strip() for value in values or () for item in value.split(",")]
 
 
 @contextmanager
@@ -70,37 +74,6 @@ def progress_bar(paths: Sequence[str]) -> Iterator[Callable[[int], None]]:
         yield advance
 
 
-def tell(message: str) -> None:
-    """Say something beside the result, on standard error, so that standard output can be piped."""
-    sys.stdout.flush()  # keeps the order when both go to one file
-    print(message, file=sys.stderr)
-
-
-def tell_problems(bad_lines: BadLines, notes: Iterable[str] = ()) -> None:
-    for note in notes:
-        tell(f"Note: {printable(note)}")
-    if bad_lines.count:
-        tell(bad_lines.describe())
-
-
-def print_json(value: Mapping[str, object]) -> None:
-    print(json.dumps(value, indent=2))
-
-
-def print_table(table: Table) -> None:
-    drawn = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for at, name in enumerate(table.columns):
-        is_text = all(isinstance(row[at], str) for row in table.rows)
-        drawn.add_column(Text(printable(name)), justify="left" if is_text else "right", overflow="fold")
-    for row in table.rows:
-        drawn.add_row(*(Text(format_cell(cell)) for cell in row))
-    # A pipe has no width to fit, and folded cells would defeat grep.
-    console = Console(width=None if sys.stdout.isatty() else 1000)
-    with console.capture() as captured:
-        console.print(drawn, *([Text(table.note)] if table.note else []))
-    print("", *map(str.rstrip, captured.get().splitlines()), sep="\n")
-
-
 def check_logdir(logdir: Path | None) -> None:
     """Fail before a long read, not after it."""
     if logdir is not None:
@@ -110,33 +83,59 @@ def check_logdir(logdir: Path | None) -> None:
 
 
 @contextmanager
-def delivery_to(logdir: Path | None, config: ProfileConfig) -> Iterator[Delivery]:
-    """Carry a profile's records to the loggers of `logdir`, if there is one."""
-    with ExitStack() as stack:
-        loggers = stack.enter_context(loggers_for(logdir, "profile")) if logdir else []
-        yield stack.enter_context(Delivery(loggers, RunInfo(config=config.model_dump(mode="json"))))
+def delivery_to(logdir: Path | None, name: str, config: Mapping[str, object]) -> Iterator[Delivery]:
+    """Carry records to the loggers of `logdir`, if there is one."""
+    from rollscope.loggers.folder import how_to_open
+
+    with Delivery(_loggers_for(logdir, name) if logdir else [], RunInfo(config=config)) as delivery:
+        yield delivery
+    if logdir:
+        tell(how_to_open(logdir))
 
 
-@contextmanager
-def loggers_for(logdir: Path, name: str) -> Iterator[list[Logger]]:
+def _loggers_for(logdir: Path, name: str) -> list[Logger]:
     """Make the usual loggers for a folder. Where a run already is, start one called `name` beside it."""
     from rollscope.loggers import JsonlLogger, TensorBoardLogger, WandbLogger
-    from rollscope.loggers.folder import how_to_open, loggers_in
+    from rollscope.loggers.folder import loggers_in
 
     folder = logdir.expanduser().absolute()
-    if (folder / "tensorboard").exists() or (folder / "metrics.jsonl").exists():
-        name = next(
-            candidate
-            for candidate in (name if number == 1 else f"{name}-{number}" for number in count(1))
-            if not (folder / "tensorboard" / candidate).exists()
-            and not (folder / f"metrics-{candidate}.jsonl").exists()
-        )
-        yield [
-            TensorBoardLogger(folder / "tensorboard" / name),
-            JsonlLogger(folder / f"metrics-{name}.jsonl"),
-            WandbLogger(project="rollscope", dir=folder, name=f"{folder.name}-{name}"),
-        ]
-        tell(f"Logged as the run '{name}', beside what {logdir} already holds.")
-    else:
-        yield loggers_in(logdir)
-    tell(how_to_open(logdir))
+    if not ((folder / "tensorboard").exists() or (folder / "metrics.jsonl").exists()):
+        return loggers_in(logdir)
+    for number in count(1):
+        run = name if number == 1 else f"{name}-{number}"
+        events, jsonl = folder / "tensorboard" / run, folder / f"metrics-{run}.jsonl"
+        if not (events.exists() or jsonl.exists()):
+            break
+    tell(f"Logging as the run '{run}', beside what {logdir} already holds.")
+    wandb = WandbLogger(project="rollscope", dir=folder, name=f"{folder.name}-{run}")
+    return [TensorBoardLogger(events), JsonlLogger(jsonl), wandb]
+
+
+def follow(
+    paths: Sequence[str], tasks: str | None, config: ProfileConfig, logdir: Path | None, transcripts: int
+) -> RewardProfile:
+    """Print and log each step as it ends, until Ctrl-C. Return the profile of all that was read."""
+    follower, latest = Follower(paths, tasks, config), -1
+    with (
+        delivery_to(logdir, "profile", config.model_dump(mode="json")) as delivery,
+        Interrupts() as interrupts,
+    ):
+        tell(f"Following {', '.join(paths)} (Ctrl-C stops)")
+        while True:
+            is_last = bool(interrupts.received)
+            for latest, report in follower.poll(is_last=is_last):
+                delivery.send(record := Record(latest).add(report))
+                figures = {name: record.scalars.get(f"profile/{name}") for name in _SHOWN_AT_EACH_STEP}
+                shown = (
+                    f"{name} {format_cell(value)}" for name, value in figures.items() if value is not None
+                )
+                tell(f"step {latest}: {', '.join(shown)}")
+            if is_last:
+                break
+            for remark in follower.remarks():
+                tell(f"Note: {printable(remark)}")
+            time.sleep(_POLL_SECONDS)
+        profile = follower.profile()
+        if logdir:
+            send_curves(profile, delivery, after=latest, transcripts=transcripts)
+    return profile

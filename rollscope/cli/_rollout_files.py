@@ -1,14 +1,14 @@
-"""`rollscope diagnose` for the rollout files that a trainer has written."""
+"""Diagnose the rollout files that a trainer has written."""
 
 import shlex
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rollscope.cli._datasets import settings, tell_problems, weights_in
+from rollscope.cli._arguments import RolloutOptions
+from rollscope.cli._datasets import config_of
+from rollscope.cli._printing import tell_problems
 from rollscope.core.errors import InputError
-from rollscope.datasets import BadLines, ProfileConfig
 from rollscope.datasets.read.files import files_among
-from rollscope.datasets.read.rows import read_rows
+from rollscope.datasets.read.rows import BadLines, read_rows
 from rollscope.datasets.replay import replay_files
 from rollscope.diagnosis.summary import Diagnosis, diagnoses_of
 
@@ -29,14 +29,10 @@ def rollouts_at(path: Path, reward_key: str | None) -> Path | None:
     return path if row and (reward_key or row.keys() & _FIELDS) else None
 
 
-def diagnose_rollouts(
-    path: Path, reward_weights: Sequence[str] | None, options: Mapping[str, str | float | None]
-) -> list[Diagnosis]:
-    config = settings(ProfileConfig, reward_weights=weights_in(reward_weights), **options)
-    given = {**options, "reward_weights": ",".join(reward_weights or ()) or None}
+def diagnose_rollouts(path: Path, options: RolloutOptions) -> list[Diagnosis]:
+    given = vars(options) | {"reward_weights": ",".join(options.reward_weights or ()) or None}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
-    histories, notes, bad_lines = replay_files(
-        path, config, shlex.join(["rollscope", "view", str(path), *flags])
-    )
+    viewer = shlex.join(["rollscope", "view", str(path), *flags])
+    histories, notes, bad_lines = replay_files(path, config_of(options), viewer)
     tell_problems(bad_lines, notes)
     return diagnoses_of(histories, {})

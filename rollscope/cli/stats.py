@@ -25,20 +25,22 @@ def stats(
         logdir: Send the metrics to wandb and TensorBoard in this folder, which may be a training run's.
     """
     from rollscope.cli import _datasets as shared
+    from rollscope.cli import _printing as printing
+    from rollscope.core.records import Record
     from rollscope.datasets import BadLines, aggregate_metrics
     from rollscope.datasets.aggregate import EXAMPLES, metrics_report, metrics_table
-    from rollscope.datasets.profile.tracking import log_report
+    from rollscope.datasets.read.files import files_among
 
     shared.check_logdir(logdir)
     bad_lines = BadLines(strict)
-    with shared.progress_bar(files) as advance:
+    with shared.progress_bar(files_among(files)) as advance:
         metrics = aggregate_metrics(files, median=median, bad_lines=bad_lines, progress=advance)
     if json:
-        shared.print_json(metrics)
+        printing.print_json(metrics)
     else:
         print(f"{EXAMPLES}: {metrics[EXAMPLES]:,}")
-        shared.print_table(metrics_table(metrics))
-    shared.tell_problems(bad_lines)
+        printing.print_table(metrics_table(metrics))
+    printing.tell_problems(bad_lines)
     if logdir:
-        with shared.loggers_for(logdir, "stats") as loggers:
-            log_report(metrics_report(metrics), loggers, {"median": median})
+        with shared.delivery_to(logdir, "stats", {"median": median}) as delivery:
+            delivery.send(Record(0).add(metrics_report(metrics)))

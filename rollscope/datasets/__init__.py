@@ -1,11 +1,11 @@
-"""Reading rollout files, reward profiles and aggregate metrics. Nothing here imports JAX."""
+"""Read rollout files, and profile their rewards and their columns. Nothing here imports JAX."""
 
 from rollscope.datasets.aggregate import aggregate_metrics
+from rollscope.datasets.config import ProfileConfig
 from rollscope.datasets.live.loop import LiveProfile
-from rollscope.datasets.profile.compare import compare_profiles, read_profile
-from rollscope.datasets.profile.rewards import RewardProfile, profile_rewards
-from rollscope.datasets.profile.schema import ProfileConfig, TaskFilter, TaskProfile
-from rollscope.datasets.profile.tracking import log_profile
+from rollscope.datasets.profile.compare import compare_profiles
+from rollscope.datasets.profile.rewards import RewardProfile, log_profile, profile_rewards
+from rollscope.datasets.profile.schema import TaskFilter, TaskProfile, read_profile
 from rollscope.datasets.read.rows import BadLines
 
 __all__ = [

@@ -1,20 +1,18 @@
-"""Aggregate metrics of a file, in the layout of NeMo Gym's `example_metrics.json`."""
+"""Aggregate the columns of a file, in the layout of NeMo Gym's `example_metrics.json`."""
 
 import json
 import math
 import sys
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
 from rollscope.core.errors import InputError
 from rollscope.core.records import Table
 from rollscope.datasets.formats.prompts import role_of
+from rollscope.datasets.profile.figures import Figures
 from rollscope.datasets.profile.report import MAX_TABLE_ROWS, Report
 from rollscope.datasets.read.files import StrPath, as_paths, display_name
 from rollscope.datasets.read.lines import Progress
@@ -44,7 +42,7 @@ def aggregate_metrics(
     median: bool = False,
     bad_lines: BadLines | None = None,
     progress: Progress | None = None,
-) -> dict[str, Any]:
+) -> Figures:
     """Summarise the requests and the top-level columns of task or rollout files.
 
     Args:
@@ -63,8 +61,8 @@ def aggregate_metrics(
     return aggregate.metrics()
 
 
-def metrics_table(metrics: dict[str, Any]) -> Table:
-    """A row for each column of `aggregate_metrics`' result that has any values."""
+def metrics_table(metrics: Figures) -> Table:
+    """Make a row for each column of `aggregate_metrics`' result that has any values."""
     columns = {
         name: figures for name, figures in metrics.items() if name != EXAMPLES and any(figures.values())
     }
@@ -73,8 +71,8 @@ def metrics_table(metrics: dict[str, Any]) -> Table:
     return Table(("column", *(_HEADINGS[name] for name in shown)), rows)
 
 
-def metrics_report(metrics: dict[str, Any]) -> Report:
-    """For the trackers: the table, the number of rows, and the mean of each numeric column."""
+def metrics_report(metrics: Figures) -> Report:
+    """Give the trackers the table, the number of rows, and the mean of each numeric column."""
     table = metrics_table(metrics)
     note = f"The first {MAX_TABLE_ROWS} of {len(table.rows):,} columns." * (len(table.rows) > MAX_TABLE_ROWS)
     table = Table(table.columns, table.rows[:MAX_TABLE_ROWS], note)
@@ -86,7 +84,7 @@ def metrics_report(metrics: dict[str, Any]) -> Report:
 
 
 class Aggregate:
-    """The metrics of the rows added so far."""
+    """Keeps the metrics of the rows added so far."""
 
     def __init__(self, *, median: bool = False) -> None:
         self.rows = 0
@@ -117,7 +115,7 @@ class Aggregate:
         with suppress(KeyError, TypeError, ValueError, OverflowError):
             self._request[_TEMPERATURE].add(float(request["temperature"]))
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> Figures:
         metrics = {EXAMPLES: self.rows} | {name: column.metrics() for name, column in self._request.items()}
         for name, column in self._columns.items():
             metrics[f"{name} (column)" if name in metrics else name] = column.metrics()
@@ -137,7 +135,7 @@ def _user_turns(request_input: Json) -> int:
 
 
 class _Column:
-    """Running statistics of numbers and of strings. A column that has both reports both."""
+    """Keeps running statistics of numbers and of strings. A column that has both reports both."""
 
     def __init__(self, median: bool) -> None:
         self._count, self._total, self._mean, self._spread = 0, 0.0, 0.0, 0.0
@@ -174,9 +172,9 @@ class _Column:
 
 def _median(counts: Counter[float]) -> float:
     values = sorted(counts)
-    ranks = list(accumulate(counts[value] for value in values))
-    low, high = (values[bisect_right(ranks, rank)] for rank in ((ranks[-1] - 1) // 2, ranks[-1] // 2))
-    return (low + high) / 2
+    ranks = np.cumsum([counts[value] for value in values])
+    low, high = np.searchsorted(ranks, [(ranks[-1] - 1) // 2, ranks[-1] // 2], side="right")
+    return (values[low] + values[high]) / 2
 
 
 def _round(value: float) -> float:

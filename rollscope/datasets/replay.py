@@ -1,19 +1,19 @@
 """Replay rollout files as the training run that wrote them, for its diagnosis."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
 from rollscope.core.records import Record
-from rollscope.datasets.formats.batch import Batch, Extra, TaskId
+from rollscope.datasets.config import ProfileConfig
+from rollscope.datasets.formats.batch import component_columns
+from rollscope.datasets.formats.reader import RolloutReader
 from rollscope.datasets.formats.scan import Scanner
 from rollscope.datasets.profile.curves import Curves
-from rollscope.datasets.profile.grouping import Grouping
-from rollscope.datasets.profile.notes import notes_on
+from rollscope.datasets.profile.grouping import Grouping, Task
+from rollscope.datasets.profile.notes import check_usable, notes_on
 from rollscope.datasets.profile.report import prefixed
-from rollscope.datasets.profile.schema import ProfileConfig
-from rollscope.datasets.profile.tally import Floats
 from rollscope.datasets.read.files import StrPath, as_paths
 from rollscope.datasets.read.rows import BadLines
 from rollscope.diagnosis.findings.history import Histories
@@ -21,10 +21,9 @@ from rollscope.diagnosis.grpo.step import Step
 from rollscope.diagnosis.grpo.watch import Watch
 
 _PREFIX = "profile"
-_LENGTH = 2  # its column in a batch's values
 
-_Rollout = tuple[int, Floats, Extra]
-"""The number of its task, its row of a batch's values, and the rest."""
+_Rollout = tuple[Task, np.void, dict[str, float] | None]
+"""Its task, its row of a batch's numbers, and its components."""
 
 
 def replay_files(
@@ -34,50 +33,40 @@ def replay_files(
 
     Rollouts without steps are one step. `viewer` is the command that findings point to.
     """
-    files, rollouts = as_paths(paths), defaultdict[object, list[_Rollout]](list)
-    grouping = Grouping(config, with_checksums=len(files) > 1, with_completions=True)
-    for path, batch in Scanner(grouping.keys, grouping.bad_lines).scan(files):
-        extras = [extra or Extra() for extra in batch.extras or [None] * len(batch.places)]
-        _measure_in_bytes(batch, extras)
-        for task, values, extra in zip(grouping.add(path, batch).tolist(), batch.values, extras, strict=True):
-            if task >= 0:
-                rollouts[grouping.tasks[task].step].append((task, values, extra))
-    grouping.check_usable(files)
-    steps: dict[int, list[TaskId | None]] = {step: [step] for step in grouping.steps()}
+    files, grouping, of_step = as_paths(paths), Grouping(config), defaultdict[object, list[_Rollout]](list)
+    reader = RolloutReader(config, with_checksums=len(files) > 1, with_completions=True)
+    for path, batch in Scanner(reader, grouping.bad_lines, workers=None).scan(files):
+        if np.isnan(batch.numbers["output_tokens"]).all():  # as with verl and TRL
+            batch.numbers["output_tokens"] = batch.numbers["completion_bytes"]
+        for number, row, parts in zip(
+            grouping.add(path, batch), batch.numbers, batch.components, strict=True
+        ):
+            if number >= 0:
+                of_step[grouping.tasks[number].step].append((grouping.tasks[number], row, parts))
+    check_usable(grouping, files)
     histories, curves, watch = Histories(), Curves(), Watch(_PREFIX, viewer)
-    for number, members in (steps or {0: list(grouping.of_step)}).items():
-        outcomes = grouping.outcomes([origin for step in members for origin in grouping.of_step[step]])
-        record = Record(number).add(prefixed(_PREFIX, curves.point(number, outcomes, grouping.rules)))
-        watch.observe(
-            _step(number, [each for step in members for each in rollouts.pop(step)], grouping), record
-        )
+    steps: list[int | None] = [*grouping.steps()] or [None]
+    for step in steps:
+        rollouts = [each for own in of_step.values() for each in own] if step is None else of_step.pop(step)
+        record = Record(step or 0).add(prefixed(_PREFIX, curves.point(step or 0, grouping.outcomes(step))))
+        watch.observe(_step(record.step, rollouts), record)
         histories.add(record)
-    histories.add(Record(number).add(prefixed(_PREFIX, {**watch.examples()})))
+    histories.add(Record(record.step).add(prefixed(_PREFIX, {**watch.examples()})))
     return histories, notes_on(grouping), grouping.bad_lines
 
 
-def _measure_in_bytes(batch: Batch, extras: Sequence[Extra]) -> None:
-    """Take the size of the text for the length, where the file counts no tokens, as with verl and TRL."""
-    if np.isnan(batch.values[:, _LENGTH]).all():
-        batch.values[:, _LENGTH] = [extra.completion[1] if extra.completion else np.nan for extra in extras]
-
-
-def _step(number: int, rollouts: list[_Rollout], grouping: Grouping) -> Step:
-    tasks, values, extras = zip(*rollouts, strict=True)
-    numbers = {task: at for at, task in enumerate(dict.fromkeys(tasks))}
-    rewards, _, lengths, cut_offs = np.array(values).T
-    advantages = np.array([extra.advantage for extra in extras])
-    completions = np.array([extra.completion[0] if extra.completion else np.nan for extra in extras])
-    parts = [extra.components or {} for extra in extras]
-    names = dict.fromkeys(name for part in parts for name in part)
+def _step(number: int, rollouts: list[_Rollout]) -> Step:
+    tasks, rows, components = zip(*rollouts, strict=True)
+    groups, numbers = {task: at for at, task in enumerate(dict.fromkeys(tasks))}, np.array(list(rows))
+    advantages, completions = numbers["advantage"], numbers["completion_checksum"]
     return Step(
         number,
-        [str(grouping.tasks[task].label) for task in numbers],
-        np.array([numbers[task] for task in tasks]),
-        rewards,
-        lengths,
-        cut_offs,
-        {name: np.array([part.get(name, np.nan) for part in parts]) for name in names},
+        [str(task.label) for task in groups],
+        np.array([groups[task] for task in tasks]),
+        numbers["reward"],
+        numbers["output_tokens"],
+        numbers["cut_off"],
+        component_columns(components),
         None if np.isnan(advantages).all() else advantages,
         None if np.isnan(completions).all() else completions,
     )

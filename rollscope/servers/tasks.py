@@ -87,8 +87,6 @@ def _indexed_rows(path: str) -> Iterator[tuple[int, TaskId, Row]]:
     ranks: dict[bytes, int] = {}
     for number, _, line in lines_in(path):
         try:
-            if isinstance(line, RowError):
-                raise line
             if (row := parse_row(line)) is not None:
                 rank = ranks.setdefault(hashlib.sha256(strip_line(line)).digest(), len(ranks))
                 own_index = as_id(row.get(NG_INDEX), NG_INDEX)

@@ -1,1 +1,1 @@
-"""Viewer."""
+"""Show rollout files in a local web page."""

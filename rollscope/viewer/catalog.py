@@ -1,4 +1,4 @@
-"""An index of the rollouts in some files, built in the background so that the first page need not wait."""
+"""Index the rollouts of some files in the background, so that the first page need not wait."""
 
 import threading
 from collections.abc import Iterable
@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollscope.core.errors import InputError
+from rollscope.datasets.config import ProfileConfig
 from rollscope.datasets.live.feed import Feed
-from rollscope.datasets.profile.schema import ProfileConfig
+from rollscope.datasets.profile.notes import why_unusable
 from rollscope.datasets.read.files import (
     STDIN,
     FileChangedError,
-    StrPath,
     as_paths,
     display_name,
     files_among,
@@ -31,29 +31,29 @@ class Catalog:
         reloads: How often the files have been read anew.
     """
 
-    def __init__(self, paths: Iterable[StrPath], config: ProfileConfig) -> None:
+    def __init__(self, paths: Iterable[str | Path], config: ProfileConfig) -> None:
         self._paths, self._config = list(map(str, paths)), config
         as_paths(self._paths)
         self.names = [display_name(path) for path in self._paths]
         self.indexed, self.finished = threading.Event(), threading.Event()
-        self.index = Index(config)
-        self._feed = Feed(self._paths, self.index.grouping)
         self.problem: str | None = None
-        self.reloads = 0
-        self._unreadable = False
-        self._bytes_read, self._bytes = 0, total_bytes(files_among(self._paths))
-        self._lock = threading.Lock()
+        self.reloads, self._unreadable, self._lock = 0, False, threading.Lock()
+        self._begin_index()
         self._start()
 
-    def wait_briefly(self) -> None:
-        """Let a small file be read whole, so that a wrong one is refused at once, and a large one begin."""
+    def check(self) -> None:
+        """Let a small file be read whole, and a large one begin. Raise if there is nothing to show."""
         is_small = self._bytes is not None and self._bytes < _SMALL_BYTES
         self.indexed.wait(None if is_small or self._config.strict else _HEAD_START_SECONDS)
-
-    def check(self) -> None:
-        """Raise if reading has failed or found nothing to show. Unscored transcripts are worth showing."""
-        if self.problem and (self._unreadable or not self.index.has_transcripts()):
+        # Unscored transcripts are worth showing.
+        first = map(self.index.conversation, range(min(len(self.index), 20)))
+        if self.problem and (self._unreadable or not any(conversation.entries for conversation in first)):
             raise InputError(self.problem)
+
+    def version(self) -> str:
+        """Give a text that changes whenever a page may."""
+        counts = self.reloads, len(self.index), self.index.grouping.bad_lines.count
+        return str(hash((*counts, self.progress(), self.problem, *self.notices())))
 
     def refresh(self) -> None:
         """Take in what has happened to the files. A small change is in the index when this returns."""
@@ -87,6 +87,11 @@ class Catalog:
             notices.append(f"A file has changed, and everything {tense} read again.")
         return notices + gone
 
+    def _begin_index(self) -> None:
+        self.index = Index(self._config)
+        self._feed = Feed(self._paths, self.index.grouping)
+        self._bytes_read, self._bytes = 0, total_bytes(files_among(self._paths))
+
     def _start(self) -> None:
         self._reader = threading.Thread(target=self._read, name="rollscope-catalog", daemon=True)
         self._reader.start()
@@ -95,7 +100,8 @@ class Catalog:
         try:
             self._take_news()
             self._unreadable = False
-            self.problem = None if all(map(_is_gone, self._paths)) else self.index.problem(self._paths)
+            is_left = not all(map(_is_gone, self._paths))
+            self.problem = why_unusable(self.index.grouping, self._paths) if is_left else None
         except (InputError, OSError) as error:
             self._unreadable, self.problem = True, str(error)
         finally:
@@ -115,9 +121,7 @@ class Catalog:
         except FileChangedError:
             if not all(Path(path).is_file() or Path(path).is_dir() or _is_gone(path) for path in self._paths):
                 raise  # a pipe cannot be read twice
-            self.index = Index(self._config)
-            self._feed = Feed(self._paths, self.index.grouping)
-            self._bytes_read, self._bytes = 0, total_bytes(files_among(self._paths))
+            self._begin_index()
             self.reloads += 1
             self._read_feed()
 

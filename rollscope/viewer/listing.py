@@ -1,4 +1,4 @@
-"""Which rollouts a page lists, and in what order. It all lives in the address, so any view can be shared."""
+"""Choose and sort the rollouts of a page. It all lives in the address, so any view can be shared."""
 
 from typing import Literal
 from urllib.parse import urlencode
@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from rollscope.datasets.profile.tally import Indices
+from rollscope.datasets.formats.batch import Indices
 from rollscope.datasets.profile.verdicts import VERDICTS, Verdict
 from rollscope.viewer.index import Snapshot
 

@@ -1,10 +1,10 @@
-"""The viewer's pages: the list, one rollout, a task's rollouts side by side, and where two of them part."""
+"""Render the list, one rollout, a task's rollouts side by side, and where two of them part."""
 
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 import numpy as np
@@ -15,9 +15,9 @@ from starlette.responses import HTMLResponse, PlainTextResponse
 
 from rollscope.core.errors import InputError
 from rollscope.core.wording import counted, format_cell, format_interval
+from rollscope.datasets.formats.batch import Indices
 from rollscope.datasets.formats.payloads import as_json
 from rollscope.datasets.profile.summary import breakdown_table
-from rollscope.datasets.profile.tally import Indices
 from rollscope.viewer.catalog import Catalog
 from rollscope.viewer.index import Snapshot
 from rollscope.viewer.listing import Listing
@@ -43,7 +43,7 @@ _templates.filters |= {"cell": format_cell, "interval": format_interval, "json":
 
 
 class _View(NamedTuple):
-    """What a request sees. `version` is taken first, so that a page is never older than it says."""
+    """Holds what a request sees. `version` is taken first, so that a page is never older than it says."""
 
     version: str
     is_read: bool
@@ -57,7 +57,7 @@ class Pages:
 
     def home(self, request: Request) -> HTMLResponse:
         view, listing = self._view(request), _listing(request.query_params)
-        snapshot, total = view.snapshot, len(view.snapshot.task)
+        snapshot, summary, total = view.snapshot, view.snapshot.summary, len(view.snapshot.task)
         chosen, searched = self._select(snapshot, listing)
         shown, paging = _page_of(chosen, listing.page, ROWS_PER_PAGE)
         rollouts = _rollouts(snapshot, shown, listing)
@@ -66,7 +66,12 @@ class Pages:
         return self._render(
             "home.html",
             view,
-            **self._overview(snapshot),
+            progress=self._catalog.progress(),
+            problem=self._catalog.problem,
+            summary=summary,
+            histogram=snapshot.histogram,
+            breakdown=breakdown_table(summary, _MOST_GROUPS) if len(summary["breakdown"]) > 1 else None,
+            metrics=snapshot.index.metrics(),
             **paging,
             listing=listing,
             rollouts=rollouts,
@@ -77,7 +82,7 @@ class Pages:
     def version(self, _: Request) -> PlainTextResponse:
         """Tell an open page whether to ask for itself again."""
         self._catalog.refresh()
-        return PlainTextResponse(self._version())
+        return PlainTextResponse(self._catalog.version())
 
     def rollout(self, request: Request) -> HTMLResponse:
         view, listing = self._view(request), _listing(request.query_params)
@@ -98,8 +103,8 @@ class Pages:
             searched=searched,
             position=None if at is None else at + 1,
             total=len(chosen),
-            before=snapshot.index.address(chosen[at - 1]) if at else None,
-            after=snapshot.index.address(chosen[at + 1]) if at is not None and at + 1 < len(chosen) else None,
+            before=snapshot.address(chosen[at - 1]) if at else None,
+            after=snapshot.address(chosen[at + 1]) if at is not None and at + 1 < len(chosen) else None,
         )
 
     def task(self, request: Request) -> HTMLResponse:
@@ -136,7 +141,7 @@ class Pages:
             raise HTTPException(400, "Choose exactly two rollouts to compare.")
         rollouts = [_rollout(view, address, listing) for address in addresses]
         shared = _shared_start(rollouts)
-        pairs = side_by_side(*(rollout.conversation.entries[shared:] for rollout in rollouts))
+        pairs = list(side_by_side(*(rollout.conversation.entries[shared:] for rollout in rollouts)))
         return self._render("pair.html", view, listing=listing, rollouts=rollouts, shared=shared, pairs=pairs)
 
     def error(self, request: Request, error: Exception) -> HTMLResponse:
@@ -147,19 +152,8 @@ class Pages:
     def _view(self, request: Request) -> _View:
         catalog = self._catalog
         catalog.refresh()
-        request.state.view = view = _View(self._version(), catalog.indexed.is_set(), catalog.index.snapshot())
-        return view
-
-    def _version(self) -> str:
-        catalog, index = self._catalog, self._catalog.index
-        state = (
-            catalog.reloads,
-            len(index),
-            index.grouping.bad_lines.count,
-            catalog.progress(),
-            catalog.problem,
-        )
-        return str(hash((*state, *catalog.notices())))
+        request.state.view = _View(catalog.version(), catalog.indexed.is_set(), catalog.index.snapshot())
+        return request.state.view
 
     def _select(self, snapshot: Snapshot, listing: Listing) -> tuple[Indices, float | None]:
         """List the chosen rollouts, and the share that a search has covered unless that is all."""
@@ -168,17 +162,6 @@ class Pages:
         search, total = self._search(snapshot.index, listing.search), len(snapshot.task)
         covered, found = search.advance(total)
         return listing.select(snapshot, found), covered / total if covered < total else None
-
-    def _overview(self, snapshot: Snapshot) -> dict[str, Any]:
-        summary, rewards = snapshot.summary, snapshot.reward[np.isfinite(snapshot.reward)]
-        return {
-            "progress": self._catalog.progress(),
-            "problem": self._catalog.problem,
-            "summary": summary | {"rollout_reward": float(rewards.mean()) if len(rewards) else None},
-            "histogram": snapshot.histogram,
-            "breakdown": breakdown_table(summary, _MOST_GROUPS) if len(summary["breakdown"]) > 1 else None,
-            "metrics": snapshot.index.metrics(),
-        }
 
     def _render(self, template: str, view: _View, status: int = 200, **context: object) -> HTMLResponse:
         catalog = self._catalog
@@ -190,7 +173,7 @@ class Pages:
 
 def _rollout(view: _View, address: str, listing: Listing) -> Rollout:
     snapshot, (number, _, fingerprint) = view.snapshot, address.partition("-")
-    if (index := snapshot.index.find(address, len(snapshot.task))) is not None:
+    if (index := snapshot.find(address)) is not None:
         return _rollouts(snapshot, [index], listing)[0]
     is_gone = f"The rollout that was #{number} is gone: the files no longer have its line."
     raise _missing(view, is_gone if fingerprint else f"There is no rollout {number}.")

@@ -1,15 +1,16 @@
-"""A rollout as the templates see it, and what the list shows of it."""
+"""Present a rollout to the templates, with the excerpt that the list shows of it."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from rollscope.core.wording import format_cell
 from rollscope.datasets.formats.conversation import Conversation, Entry, conversation_of
 from rollscope.datasets.formats.prompts import prompt_of, shared_length
+from rollscope.datasets.formats.reader import why_unscored
 from rollscope.datasets.profile.figures import finite
 from rollscope.datasets.profile.verdicts import VERDICTS
+from rollscope.datasets.read.store import full_row
 from rollscope.viewer.index import Snapshot
 from rollscope.viewer.marks import matches, with_matches
 from rollscope.viewer.search import texts_of
@@ -19,54 +20,46 @@ _LEAD_LETTERS = 30
 _LONG_PREAMBLE = 60
 
 
-@dataclass
 class Rollout:
-    """Numbers count from 1. `pattern` is what is being searched for."""
+    """Reads its line only when a page asks. `number` counts from 1, and `pattern` is what is searched for."""
 
-    snapshot: Snapshot
-    index: int
-    pattern: re.Pattern[str] | None = None
-
-    def __post_init__(self) -> None:
-        snapshot = self.snapshot
-        task = snapshot.task[self.index]
-        self.number, self.address = self.index + 1, snapshot.index.address(self.index)
-        self.source = snapshot.index.source(self.index)
-        self.reward = finite(snapshot.reward[self.index])
-        self.outcome = str(snapshot.outcome[self.index])
-        self.cut_off = bool(snapshot.cut_off[self.index])
-        self.task = snapshot.labels[task]
-        self.task_mean = finite(snapshot.task_mean[task])
+    def __init__(self, snapshot: Snapshot, index: int, pattern: re.Pattern[str] | None) -> None:
+        self._snapshot, self.index, self._pattern = snapshot, index, pattern
+        row, task = snapshot.table[index], snapshot.task[index]
+        self.number, self.address, self._trace = index + 1, snapshot.address(index), row["trace"]
+        self.source = f"{snapshot.index.rows.file_name(index)}:{row['line']}"
+        self.reward, self.cut_off = finite(row["reward"]), row["cut_off"] == 1
+        self.outcome = str(snapshot.outcome[index])
+        self.task, self.task_mean = snapshot.labels[task], finite(snapshot.task_mean[task])
         self.verdict = VERDICTS[snapshot.task_verdict[task]]
 
     @property
     def reward_text(self) -> str:
         """Round the reward, unless that would make a failure look like the reward that passes."""
-        if self.reward is None:
-            return "unscored"
-        text = format_cell(self.reward)
-        is_misleading = self.outcome == "fail" and text == format_cell(
-            self.snapshot.summary["pass_threshold"]
-        )
-        return repr(self.reward) if is_misleading else text
+        text, passing = format_cell(self.reward), format_cell(self._snapshot.summary["pass_threshold"])
+        return repr(self.reward) if self.outcome == "fail" and text == passing else text or "unscored"
 
     @property
-    def why_unscored(self) -> str | None:
-        return self.snapshot.index.why_unscored(self.index) if self.reward is None else None
+    def why_unscored(self) -> str:
+        return why_unscored(self._line, self._snapshot.index.grouping.config, self._trace)
+
+    @cached_property
+    def _line(self) -> bytes:
+        return self._snapshot.index.lines([self.index])[0]
 
     @cached_property
     def conversation(self) -> Conversation:
-        return self.snapshot.index.conversation(self.index)
+        return self._snapshot.index.conversation(self.index, self._line)
 
     @cached_property
     def marked_entries(self) -> list[Entry]:
-        return with_matches(self.conversation.entries, self.pattern)
+        return [with_matches(e, self._pattern) if self._pattern else e for e in self.conversation.entries]
 
     @cached_property
     def prompt(self) -> str:
         """Give the user's words, and then the rest of the prompt, in case only that differs."""
-        row = self.snapshot.index.row(self.index)
-        entries = conversation_of({"prompt": prompt_of(row, self.task.partition("@")[0])}).entries
+        prompt = prompt_of(full_row(self._line), self.task.partition("@")[0])
+        entries = conversation_of({"prompt": prompt}).entries
         if not entries:  # the environment spoke first, in the response
             entries = [entry for entry in self.conversation.entries if entry.name == "user"][:1]
         entries.sort(key=lambda entry: entry.name != "user")
@@ -74,10 +67,10 @@ class Rollout:
 
     def excerpt(self, among: Sequence[str]) -> str:
         """Give the first match of the search, or else the prompt from where it differs from its like."""
-        if self.pattern:
+        if self._pattern:
             for text in (text for entry in self.conversation.entries for text in texts_of(entry)):
-                if match := self.pattern.search(text):
-                    return matches(_from(text, match.start(), match.end()), self.pattern)
+                if match := self._pattern.search(text):
+                    return matches(_from(text, match.start(), match.end()), self._pattern)
         shared = max((shared_length(self.prompt, text) for text in among if text != self.prompt), default=0)
         return _from(self.prompt, shared if shared > _LONG_PREAMBLE else 0)
 

@@ -5,12 +5,16 @@ import threading
 import time
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import compress
 
 import msgspec
 import numpy as np
 
+from rollscope.datasets.formats.batch import Indices
 from rollscope.datasets.formats.conversation import Entry
-from rollscope.datasets.profile.tally import Indices
+from rollscope.datasets.formats.reader import decoder_of
+from rollscope.datasets.read.rows import object_in
 from rollscope.viewer.index import Index
 
 SECONDS_PER_REQUEST = 0.6
@@ -20,18 +24,8 @@ _LOWER_CASE = 0x20  # the bit that tells an ASCII letter's cases apart
 _NEVER_ESCAPED = re.compile(r"[\w.-]+(\s+[\w.-]+)*", re.ASCII)
 # White space in folded JSON, where a backslash has become `|`, and a raw tab or return a sign from ) to -.
 _SPACE = rb"(?:[ )-\-\x80-\xff]|\|+[nrtf]|\|+u[0-9a-f]{4})+"
-
-
-class _Offer(msgspec.Struct, frozen=True):
-    tools: msgspec.Raw = msgspec.Raw()
-
-
-class _Offers(_Offer, frozen=True):
-    responses_create_params: _Offer = _Offer()
-    response: _Offer = _Offer()
-
-
-_decode_offers = msgspec.json.Decoder(_Offers).decode
+_OFFERS = ("tools", "responses_create_params.tools", "response.tools")
+_decode_offers = decoder_of(dict.fromkeys(_OFFERS, msgspec.Raw))
 
 
 def pattern_of(text: str) -> re.Pattern[str]:
@@ -51,7 +45,7 @@ def texts_of(entry: Entry) -> Iterator[str]:
 
 
 class Search:
-    """Bytes are sifted first, since parsing a row costs thirty times as much."""
+    """Sifts bytes first, since parsing a row costs thirty times as much."""
 
     def __init__(self, index: Index, text: str) -> None:
         self._covered = 0
@@ -65,34 +59,26 @@ class Search:
         deadline = time.monotonic() + SECONDS_PER_REQUEST
         with self._lock:
             while self._covered < rollouts and time.monotonic() < deadline:
-                numbers, size = range(self._covered, min(self._covered + self._rows_per_block, rollouts)), 1
-                found: list[int] = []
-                for block, starts in self._index.rows.blocks(numbers):
-                    size += len(block)
-                    found += self._matches(block, starts)
-                self._found.extend(found)
+                numbers = range(self._covered, min(self._covered + self._rows_per_block, rollouts))
+                lines = self._index.rows.lines(numbers)
+                self._found.extend(list(compress(numbers, map(self._matches, numbers, lines))))
                 self._covered = numbers.stop
-                self._rows_per_block = min(max(len(numbers) * _BLOCK_BYTES // size, 1), 1000)
+                self._rows_per_block = min(len(lines) * _BLOCK_BYTES // (1 + sum(map(len, lines))) + 1, 1000)
             return self._covered, np.array(self._found, np.intp)
 
-    def _matches(self, block: bytes, starts: dict[int, int]) -> Iterator[int]:
-        folded = _folded(block)
-        for rollout, start in starts.items():
-            end = block.find(b"\n", start) + 1 or len(block)
-            hits = len(self._clue.findall(folded, start, end))
-            if hits and hits > self._hits_in_tools(block[start:end]):
-                entries = self._index.conversation(rollout, block[start:end]).entries
-                if any(self._pattern.search(text) for entry in entries for text in texts_of(entry)):
-                    yield rollout
-
-    def _hits_in_tools(self, line: bytes) -> int:
-        """Count the hits in the tools on offer. Every row has those, so they make none worth parsing."""
-        try:
+    def _matches(self, rollout: int, line: bytes) -> bool:
+        if not (hits := self._hits(line)):
+            return False
+        # Every row has the tools on offer, so hits in those make none worth parsing.
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             row = _decode_offers(line)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return 0
-        offers = [_folded(bytes(part.tools)) for part in (row, row.responses_create_params, row.response)]
-        return sum(len(self._clue.findall(offer)) for offer in offers)
+            offers = (row, object_in(row, "responses_create_params"), object_in(row, "response"))
+            hits -= sum(self._hits(offer["tools"]) for offer in offers if "tools" in offer)
+        entries = self._index.conversation(rollout, line).entries if hits > 0 else []
+        return any(self._pattern.search(text) for entry in entries for text in texts_of(entry))
+
+    def _hits(self, text: bytes | msgspec.Raw) -> int:
+        return len(self._clue.findall(_folded(text)))
 
 
 def _clue(text: str) -> re.Pattern[bytes]:
@@ -108,6 +94,6 @@ def _clue(text: str) -> re.Pattern[bytes]:
     )
 
 
-def _folded(data: bytes) -> bytes:
+def _folded(data: bytes | msgspec.Raw) -> bytes:
     """Fold case several times as fast as `lower`. That some signs merge too only lets more lines through."""
     return (np.frombuffer(data, np.uint8) | _LOWER_CASE).tobytes()

@@ -16,8 +16,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.profile.schema import ProfileConfig
-from rollscope.datasets.read.files import StrPath
+from rollscope.datasets.config import ProfileConfig
 from rollscope.viewer.catalog import Catalog
 from rollscope.viewer.listing import Listing
 from rollscope.viewer.pages import Pages
@@ -39,12 +38,11 @@ _HEADERS = [
 
 
 def serve(
-    paths: Iterable[StrPath], config: ProfileConfig, *, host: str, port: int | None, task: str | None = None
+    paths: Iterable[str], config: ProfileConfig, *, host: str, port: int | None, task: str | None = None
 ) -> None:
     """Print the address, of the task's page if one is given, and serve until interrupted."""
     with _listen(host, port) as listener:
         catalog = Catalog(paths, config)
-        catalog.wait_briefly()
         catalog.check()
         address, port = listener.getsockname()[:2]
         allowed_hosts = ["localhost", "127.0.0.1", "[::1]", _in_url(host), _in_url(address)]

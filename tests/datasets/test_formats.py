@@ -98,6 +98,11 @@ def test_a_verl_rollout_of_several_rows_counts_once(profile_of):
     assert (profile.summary["rollouts"], row.avg_reward) == (3, 2 / 3)
 
 
+def test_the_number_inside_a_verl_score_can_be_named(profile_of):
+    rows = [verl_rollout("q", "4", {"total": total}) for total in (1, 0)]
+    assert profile_of(rows, reward_key="score.total", strict=True).summary["avg_reward"] == 0.5
+
+
 def test_verifiers(profile_of):
     base = {"example_id": 4, "prompt": [{"role": "user", "content": "q"}], "completion": [], "error": None}
     rows = [

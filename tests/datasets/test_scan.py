@@ -10,9 +10,14 @@ from hypothesis import strategies as st
 
 from rollscope.datasets import profile_rewards
 from rollscope.datasets.formats import scan
+from rollscope.datasets.formats.batch import Batch, Rollout
 from rollscope.datasets.profile.tally import RewardCounts, Tally
-from rollscope.datasets.read.lines import chunks_in_span
+from rollscope.datasets.read.lines import lines_in_span
 from tests.datasets.files import jsonl, rollout, write
+
+
+def batch_of(rewards):
+    return Batch.of([Rollout(reward=reward) for reward in rewards])
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -20,8 +25,7 @@ from tests.datasets.files import jsonl, rollout, write
 def test_spans_hold_each_line_once(tmp_path_factory, text, size):
     path = tmp_path_factory.getbasetemp() / "spans"
     path.write_bytes(data := text.encode())
-    chunks = [chunk for at in range(0, len(data), size) for chunk in chunks_in_span(str(path), at, at + size)]
-    lines = [line for chunk in chunks for line in zip(*chunk, strict=True)]
+    lines = [line for at in range(0, len(data), size) for line in lines_in_span(str(path), at, at + size)]
     assert [line for _, _, line in lines] == data.splitlines(keepends=True)
     assert all(data.startswith(line, offset) for _, offset, line in lines)
 
@@ -29,10 +33,10 @@ def test_spans_hold_each_line_once(tmp_path_factory, text, size):
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.lists(st.lists(st.tuples(st.integers(0, 3), st.floats(-100, 100) | st.just(np.nan))), max_size=5))
 def test_any_batching_gives_the_same_moments(batches):
-    tally = Tally(4)
+    tally = Tally.of(batch_of([np.nan] * 4), 1)
     for batch in batches:
-        values = np.array([[reward, 0, 0, 0] for _, reward in batch]).reshape(-1, 4)
-        tally.absorb(np.array([group for group, _ in batch], np.intp), Tally.of_rollouts(values, 1))
+        groups = np.array([group for group, _ in batch], np.intp)
+        tally.absorb(groups, Tally.of(batch_of(reward for _, reward in batch), 1))
     for group in range(4):
         rewards = [x for batch in batches for at, x in batch if at == group and not np.isnan(x)]
         expected = (statistics.fmean(rewards), statistics.pstdev(rewards)) if rewards else (np.nan, np.nan)
@@ -89,7 +93,7 @@ def test_memory_does_not_follow_the_number_of_rollouts(pack, tmp_path, monkeypat
 def test_the_histogram_of_very_many_distinct_rewards_stays_close():
     rewards, counts = np.random.default_rng(0).normal(size=100_000), RewardCounts()
     for batch in np.split(rewards, 10):
-        counts.add(batch)
+        counts.add(batch_of(batch))
     exact, edges = np.histogram(rewards, 32)
     assert counts.histogram().edges == pytest.approx(edges)
     assert sum(counts.histogram().counts) == len(rewards)

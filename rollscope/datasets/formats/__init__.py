@@ -1,1 +1,1 @@
-"""Turn rows into rollouts. Each producer's module knows what that producer writes."""
+"""Turn rows into rollouts. Each producer has a module, and `reader.FORMATS` lists them."""

@@ -1,40 +1,57 @@
-"""Rollouts as columns, which are cheap to pass between processes and to tally."""
+"""Describe a rollout, and many of them as columns, which are cheap to pass between processes and to tally."""
 
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import compress
 from math import nan
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from msgspec import Struct, structs
 from numpy.typing import NDArray
 
+from rollscope.datasets.read.lines import Place
+from rollscope.datasets.read.rows import Json
+
 TaskId = int | str
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+Flags = NDArray[np.bool_]
 
 UNNUMBERED, MOST_ATTEMPTS = -1, 2**32
+MOST_COMPONENTS = 64
+LARGEST_FIGURE = 1e150  # past this the square overflows, and the value stands for infinity anyway
+
 EVALUATION = "eval"
 """The step of an evaluation's rollouts starts with this, which keeps them out of the training curves."""
 
 UNMARKED = -1.0
 """The `cut_off` of a response that would be marked if it were cut off, provided that its writer marks any."""
 
-LARGEST_FIGURE = 1e150  # past this the square overflows, and the value stands for infinity anyway
 
-
-class Context(NamedTuple):
-    """What, besides its task's id, sets a rollout apart. Many rollouts share one.
+class Rollout(Struct, gc=False):
+    """Holds what a profile needs of one rollout. A format sets what its rows tell, and leaves the rest.
 
     Attributes:
-        field: The field that names the task.
-        group: The value in the column of the breakdown.
-        source: Whoever numbered the rollout, such as its agent.
-        env: The environment or data source, where the row names one.
-        truth: The id of verl's ground truth.
-        draw: Tells apart the groups of one step, as the prompt's part of verl's `uid` does.
-        remarks: What had to be assumed to read the row.
+        task: The task's index, or else its `prompt_id`. `field` names the field that it is from.
+        attempt: The rollout's index among those of its task.
+        prompt: The prompt's JSON.
+        stated_reward: The reward as the row has it. The reader makes `reward` of it, by the user's options.
+        failure: Why the reward means nothing, if that is so.
+        is_sum: The reward was added up from several components, so no value of it is known to pass.
+        signal: Where the reward is unknown, 1 if its group's advantages differ, and otherwise 0.
+        answer: What it votes for in maj@k: "" if it gave no answer, None if the row does not say.
+        trace: Which of the rollouts on its line it is.
+        piece: In a verl rollout of several rows, the rollout's name and this row's number.
+        own_id: A field that may name the task better than the prompt does, and its value.
+        turns: If the user speaks after the first answer, a checksum of each message from that answer on.
+            Those of the assistant are odd.
+        scores: In a row of TRL, the numbers that may be the scores of reward functions.
     """
 
-    field: str
+    # `Context` describes these.
+    field: str = ""
     step: TaskId | None = None
     group: str | None = None
     source: str | None = None
@@ -43,102 +60,109 @@ class Context(NamedTuple):
     draw: str | None = None
     remarks: tuple[str, ...] = ()
 
+    task: TaskId | None = None
+    prompt: bytes = b""
+    stated_reward: Json = None
+    failure: str | None = None
+    components: dict[str, float] | None = None
+    answer: Json = None
+    is_evaluation: bool = False
+    place: Place = 0
 
-class Extra(NamedTuple):
-    """Optional fields of a rollout.
-
-    Attributes:
-        answer: What it votes for in maj@k: "" if it gave no answer, None if the row does not say.
-        is_sum: The reward was added up from several components, so no value of it is known to pass.
-        has_signal: Where the reward is unknown, whether its group's advantages differ.
-        piece: In a verl rollout of several rows, the rollout's name and this row's number.
-        trace: Which of a verifiers episode's traces it is.
-        own_id: A field that may name the task better than the prompt does, and its value.
-        turns: If the user speaks after the first answer, a checksum of each message from that answer on.
-            Those of the assistant are odd.
-        columns: In a row of TRL, the numbers that may be the scores of reward functions.
-        completion: The checksum and the length of what the model wrote.
-    """
-
-    components: Mapping[str, float] | None = None
-    answer: TaskId | None = None
-    is_sum: bool = False
-    has_signal: bool | None = None
-    advantage: float = nan
+    # Only the rows around it can tell what these mean.
     piece: tuple[str, int] | None = None
-    trace: int = 0
     own_id: tuple[str, TaskId] | None = None
     turns: tuple[int, ...] = ()
-    columns: Mapping[str, float] | None = None
-    completion: tuple[int, int] | None = None
+    scores: dict[str, float] | None = None
+
+    # All from here on are the `numbers` of a `Batch`.
+    reward: float = nan
+    input_tokens: float = nan
+    output_tokens: float = nan
+    cut_off: float = nan
+    advantage: float = nan
+    signal: float = nan
+    is_sum: bool = False
+    attempt: int = UNNUMBERED
+    trace: int = 0
+    line: int = 0
+    line_checksum: int = 0
+    prompt_checksum: int = 0
+    completion_checksum: float = nan
+    completion_bytes: float = nan
 
 
-class Sample(NamedTuple):
-    """What is kept of one rollout. An unknown figure is NaN, and an unknown checksum 0.
-
-    `attempt` is its index among its task's rollouts. `place` is its offset in a plain file, or else its line.
-    """
-
-    context: Context
-    task: TaskId | None
-    reward: float
-    input_tokens: float
-    output_tokens: float
-    cut_off: float
-    attempt: int
-    prompt_checksum: int
-    line_checksum: int
-    line: int
-    extra: Extra | None
-    place: int | bytes
-
-
-@dataclass
-class Batch:
-    """Consecutive rollouts of one file, with a column for each field of `Sample`.
+class Context(Struct, frozen=True, cache_hash=True, gc=False):
+    """Sets a rollout apart, besides its task's id. Many rollouts share one.
 
     Attributes:
-        values: A row for each rollout: reward, input tokens, output tokens, cut off.
-        extras: Empty unless some rollout has one.
-        bad: The number of each bad line, and the reason.
+        group: The agent, or the value in the column of the breakdown.
+        source: Whoever numbered the rollout, such as its agent.
+        env: The environment or data source, where the row names one.
+        truth: The id of verl's ground truth.
+        draw: Tells apart the groups of one step, as the prompt's part of verl's `uid` does.
+        remarks: What had to be assumed to read the row, to follow "3 rollouts with" in a note.
     """
 
-    contexts: Sequence[Context]
-    tasks: Sequence[TaskId | None]
-    values: NDArray[np.float64]
-    attempts: NDArray[np.int64]
-    prompt_checksums: NDArray[np.int64]
-    line_checksums: NDArray[np.int64]
-    lines: NDArray[np.int64]
-    extras: Sequence[Extra | None]
-    places: Sequence[int | bytes]
-    bad: list[tuple[int, str]] = field(default_factory=list)
-    last_line: int = 0
+    field: str
+    step: TaskId | None
+    group: str | None
+    source: str | None
+    env: str | None
+    truth: TaskId | None
+    draw: str | None
+    remarks: tuple[str, ...]
+
+
+_NUMBERS = slice(Rollout.__struct_fields__.index("reward"), None)
+_CODES = {field.name: "d" if field.type is float else "q" for field in structs.fields(Rollout)[_NUMBERS]}
+_pack = struct.Struct("".join(_CODES.values())).pack  # takes half the time that NumPy does
+_context = lru_cache(2**10)(Context)
+
+
+class Batch(NamedTuple):
+    """Holds rollouts by the column. `numbers` has each numeric field of `Rollout`, under its name."""
+
+    numbers: NDArray[np.void]
+    contexts: list[Context]
+    tasks: list[TaskId | None]
+    places: list[Place]
+    answers: list[Json]
+    components: list[dict[str, float] | None]
 
     @classmethod
-    def of(cls, columns: Sequence[Sequence[Any]]) -> Self:
-        """Take a column for each field of `Sample`."""
-        contexts, tasks, *numbers, extras, places = columns
-        values = np.array([_as_array(column, "d") for column in numbers[:4]]).T
-        values[np.abs(values) > LARGEST_FIGURE] = np.nan
-        attempts, of_prompts, of_lines, lines = (_as_array(column, "q") for column in numbers[4:])
-        extras = extras if any(extras) else []
-        return cls(contexts, tasks, values, attempts, of_prompts, of_lines, lines, extras, places)
+    def of(cls, rollouts: Sequence[Rollout]) -> Self:
+        packed = [_pack(*row[_NUMBERS]) for row in map(structs.astuple, rollouts)]
+        numbers = np.frombuffer(bytearray().join(packed), list(_CODES.items()))
+        for name in "reward", "input_tokens", "output_tokens":
+            numbers[name][np.abs(numbers[name]) > LARGEST_FIGURE] = nan
+        return cls(
+            numbers,
+            [
+                _context(r.field, r.step, r.group, r.source, r.env, r.truth, r.draw, r.remarks)
+                for r in rollouts
+            ],
+            [rollout.task for rollout in rollouts],
+            [rollout.place for rollout in rollouts],
+            [rollout.answer for rollout in rollouts],
+            [rollout.components for rollout in rollouts],
+        )
 
-    @classmethod
-    def of_samples(cls, samples: Iterable[Sample]) -> Self:
-        return cls.of(list(zip(*samples, strict=True)) or [()] * len(Sample._fields))
+    def where(self, kept: Flags) -> "Batch":
+        lists = (list(compress(column, kept)) for column in self[1:])
+        return self if kept.all() else Batch._make((self.numbers[kept], *lists))
 
-    def samples(self) -> Iterator[Sample]:
-        numbers = (*self.values.T, self.attempts, self.prompt_checksums, self.line_checksums, self.lines)
-        extras = self.extras or [None] * len(self.places)
-        return map(Sample, self.contexts, self.tasks, *(n.tolist() for n in numbers), extras, self.places)
+
+def component_columns(
+    components: Sequence[Mapping[str, float] | None], known: Iterable[str] = ()
+) -> dict[str, Floats]:
+    """Make a column of each component, the `known` ones first. One past the limit shows that it was met."""
+    names = dict.fromkeys([*known, *(name for scores in filter(None, components) for name in scores)])
+    return {
+        name: np.array([scores.get(name, nan) if scores else nan for scores in components])
+        for name in list(names)[: MOST_COMPONENTS + 1]
+    }
 
 
 def evaluation_step(step: TaskId | None) -> str:
     return EVALUATION if step is None else f"{EVALUATION}-{step}"
-
-
-def _as_array(numbers: Sequence[Any], code: str) -> NDArray[Any]:
-    """Convert a list in less than half the time that NumPy takes."""
-    return np.frombuffer(bytearray(struct.pack(f"{len(numbers)}{code}", *numbers)), code)

@@ -1,4 +1,4 @@
-"""A rollout of any producer as one list of entries, numbered by turn and step."""
+"""Present a rollout of any producer as one list of entries, numbered by turn and step."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Literal
 from rollscope.datasets.formats.payloads import Part, content_parts, decoded, json_parts, payload_parts
 from rollscope.datasets.formats.prompts import role_of
 from rollscope.datasets.formats.verifiers import as_chat_row, is_episode
-from rollscope.datasets.read.rows import Json, Row, dig
+from rollscope.datasets.read.rows import Json, Row, dig, object_in
 
 _SAMPLING = (
     "model", "temperature", "top_p", "max_output_tokens", "reasoning.effort", "tool_choice",
@@ -23,7 +23,7 @@ _ROLES = ("user", "assistant", "system", "developer")
 
 @dataclass
 class Entry:
-    """A message, a piece of reasoning, a tool call with its output, or an item of an unknown kind.
+    """Holds a message, a piece of reasoning, a tool call with its output, or an item of an unknown kind.
 
     A user message starts a turn, and a tool call adds a step. `written` has the strings that the parts were
     taken out of, such as an answer with its `</think>`.
@@ -45,7 +45,7 @@ class Entry:
 
 @dataclass
 class Conversation:
-    """`tools` are names with definitions. `other` has every field of the row that is not shown elsewhere."""
+    """Holds the entries, the `tools` by name, and in `other` every field that is not shown elsewhere."""
 
     entries: list[Entry]
     sampling: dict[str, Json] = field(default_factory=dict)
@@ -182,13 +182,10 @@ def _message(role: str, item: Row) -> Iterator[Entry]:
 
 
 def _call(call: Row) -> Entry:
-    function = call["function"] if isinstance(call.get("function"), dict) else call
+    function = object_in(call, "function") or call
     arguments = function.get("arguments", function.get("input"))
-    name = _text(function.get("name")) or "tool call"
-    call_id, written = (
-        _text(call.get("call_id") or call.get("id")),
-        [arguments] if isinstance(arguments, str) else [],
-    )
+    name, call_id = _text(function.get("name")) or "tool call", _text(call.get("call_id") or call.get("id"))
+    written = [arguments] if isinstance(arguments, str) else []
     return Entry("call", name, payload_parts(arguments), call_id, written=written)
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from google_crc32c import value as checksum
 
-from rollscope.datasets.formats.batch import Batch, Extra, Sample, TaskId
+from rollscope.datasets.formats.batch import Rollout, TaskId
 from rollscope.datasets.formats.prompts import prompt_id
-from rollscope.datasets.read.store import full_row, line_at
+from rollscope.datasets.read.store import row_at
 
 _LATER_QUESTIONS = (
     "user messages after the first answer: grouped by what comes before it. "
@@ -23,41 +23,40 @@ class Identities:
         self._given_turns: dict[TaskId | None, int] = {}
         self._few_shot_ids: dict[tuple[TaskId | None, tuple[int, ...]], TaskId | None] = {}
 
-    def settle(self, path: str, batch: Batch) -> Batch:
-        if not any(extra and (extra.own_id or extra.turns) for extra in batch.extras):
-            return batch
+    def settle(self, path: str, rollouts: list[Rollout]) -> None:
         with_id, chats = defaultdict(list), defaultdict(list)
-        for sample in (samples := list(batch.samples())):
-            if sample.extra and sample.extra.own_id:
-                field, value = sample.extra.own_id
-                with_id[field].append((sample.context.step, value, sample.task))
-            if sample.extra and sample.extra.turns:
-                chats[sample.task].append(sample.extra.turns)
+        for rollout in rollouts:
+            if rollout.own_id:
+                with_id[rollout.own_id[0]].append((rollout.step, rollout.own_id[1], rollout.task))
+            if rollout.turns:
+                chats[rollout.task].append(rollout.turns)
         for field in with_id.keys() - self._names_tasks.keys():
             if (verdict := _names_tasks(with_id[field])) is not None:
                 self._names_tasks[field] = verdict
         for start, turns in chats.items():
             self._given_turns[start] = self._given_turns.get(start) or _given_turns(turns)
-        return Batch.of_samples(self._renamed(path, sample, sample.extra or Extra()) for sample in samples)
+        for rollout in rollouts:
+            if rollout.own_id and self._names_tasks.get(rollout.own_id[0], rollout.own_id[0] != "uid"):
+                _name_by_id(rollout, *rollout.own_id)
+            elif rollout.turns:
+                self._name_by_question(path, rollout)
 
-    def _renamed(self, path: str, sample: Sample, extra: Extra) -> Sample:
-        context = sample.context
-        if extra.own_id and self._names_tasks.get(extra.own_id[0], extra.own_id[0] != "uid"):
-            field, value = extra.own_id
-            if field == "uid":  # it is new at each step, so the prompt stays the task's lasting name
-                return sample._replace(context=context._replace(draw=str(value)))
-            context = context._replace(field=field, truth=None, draw=None)
-            asked = checksum(str(sample.task).encode())
-            return sample._replace(context=context, task=value, prompt_checksum=asked)
-        if not extra.turns:
-            return sample
-        if not (given := self._given_turns[sample.task]):
-            return sample._replace(context=context._replace(remarks=(*context.remarks, _LATER_QUESTIONS)))
-        if (key := (sample.task, extra.turns[:given])) not in self._few_shot_ids:
-            row = full_row(line_at(path, sample.place))
-            start = len(row["messages"]) - len(extra.turns)
-            self._few_shot_ids[key] = prompt_id(row["messages"][: start + given])
-        return sample._replace(task=self._few_shot_ids[key])
+    def _name_by_question(self, path: str, rollout: Rollout) -> None:
+        if not (given := self._given_turns[rollout.task]):
+            rollout.remarks += (_LATER_QUESTIONS,)
+            return
+        if (key := (rollout.task, rollout.turns[:given])) not in self._few_shot_ids:
+            messages = row_at(path, rollout.place)["messages"]
+            self._few_shot_ids[key] = prompt_id(messages[: len(messages) - len(rollout.turns) + given])
+        rollout.task = self._few_shot_ids[key]
+
+
+def _name_by_id(rollout: Rollout, field: str, value: TaskId) -> None:
+    if field == "uid":  # it is new at each step, so the prompt stays the task's lasting name
+        rollout.draw = str(value)
+    else:
+        rollout.prompt_checksum = checksum(str(rollout.task).encode())
+        rollout.field, rollout.task, rollout.truth, rollout.draw = field, value, None, None
 
 
 def _names_tasks(rows: Sequence[tuple[TaskId | None, TaskId, TaskId | None]]) -> bool | None:

@@ -15,9 +15,10 @@ _MOST_LAYERS = 4  # of JSON inside strings of JSON
 
 
 class Part(NamedTuple):
-    """An `image` is a `data:` URL of a bitmap. Anything that would have to be fetched stays `json`.
+    """Holds a piece of an entry. An `image` is a `data:` URL of a bitmap.
 
-    `code` is a string from within JSON, and the `label` before it is its key.
+    Anything that would have to be fetched stays `json`. `code` is a string from within JSON, and the
+    `label` before it is its key.
     """
 
     kind: Literal["text", "json", "image", "label", "code"]
@@ -25,7 +26,7 @@ class Part(NamedTuple):
 
 
 class Spelled(float):
-    """A number that remembers its digits, so that 19.90 is not shown as 19.9."""
+    """Remembers a number's digits, so that 19.90 is not shown as 19.9."""
 
     def __init__(self, digits: str) -> None:
         self.digits = digits

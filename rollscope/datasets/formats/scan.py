@@ -14,15 +14,14 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
-from typing import NamedTuple
 
 from rollscope.datasets.formats import trl, verl
-from rollscope.datasets.formats.batch import Batch
+from rollscope.datasets.formats.batch import Batch, Rollout
 from rollscope.datasets.formats.identity import Identities
 from rollscope.datasets.formats.prompts import prompt_of
-from rollscope.datasets.formats.reader import Keys, RolloutReader
+from rollscope.datasets.formats.reader import Reading, RolloutReader
 from rollscope.datasets.read.files import FileChangedError, is_regular, total_bytes
-from rollscope.datasets.read.lines import Chunk, Line, Progress, chunks_in_span, is_plain, lines_in
+from rollscope.datasets.read.lines import Progress, is_plain, lines_in, lines_in_span
 from rollscope.datasets.read.rows import BadLines, read_rows
 
 SPAN_BYTES = 16 * 2**20
@@ -33,16 +32,13 @@ _ROWS_OF_TASKS = 200
 _OUTCOMES = {"reward", "score", "response", "output", "completion", "choices", "traces", "_ng_failure_class"}
 _MOST_WORKERS = 8
 
-
-class _Span(NamedTuple):
-    path: str
-    start: int
-    end: int
+_Span = tuple[str, int, int]
+"""A plain file, and the bytes between which its lines begin."""
 
 
 @dataclass
 class Cursor:
-    """The bytes of a plain file to read, and the lines before them. A scan moves it on.
+    """Marks the bytes of a plain file to read, and counts the lines before them. A scan moves it on.
 
     `joined` names the verl rollouts that have been put together from its rows.
     """
@@ -57,94 +53,102 @@ class Scanner:
     """Reads files, and remembers what their rows showed about each other for the rows that follow.
 
     Args:
-        by_offset: Whether rollouts may point into their file. If not, each carries its line.
+        workers: The processes for large files. None takes all cores where forking is safe, and otherwise one.
     """
 
-    def __init__(self, keys: Keys, bad_lines: BadLines, *, by_offset: bool = True) -> None:
-        self._keys, self._bad_lines, self._by_offset = keys, bad_lines, by_offset
-        self._reader, self._identities = RolloutReader(keys), Identities()
-        self._runs: dict[Path, trl.Run] = defaultdict(
-            lambda: trl.Run(with_totals=not (keys.reward or keys.weights))
-        )
+    def __init__(self, reader: RolloutReader, bad_lines: BadLines, workers: int | None = 1) -> None:
+        self._reader, self._bad_lines, self._identities = reader, bad_lines, Identities()
+        # A spawned process runs the caller's script again, so that is done only when asked for.
+        self._workers = (available_workers() if _can_fork() else 1) if workers is None else workers
+        self._runs: dict[Path, trl.Run] = defaultdict(trl.Run)
 
     def scan(
         self,
         paths: Sequence[str],
-        cursors: Mapping[str, Cursor] | None = None,
-        *,
-        workers: int | None = None,
         progress: Progress | None = None,
+        cursors: Mapping[str, Cursor] | None = None,
     ) -> Iterator[tuple[str, Batch]]:
-        """Yield each file's rollouts, with true line numbers.
-
-        Raises `FileChangedError` if new rows change the meaning of rows that an earlier scan gave.
-        """
-        of_tasks = set(filter(_holds_tasks, paths)) if len(paths) > 1 and not self._keys.reward else set()
-        if 0 < len(of_tasks) < len(paths):
-            for path in sorted(of_tasks):
-                self._bad_lines.add(path, 1, "the whole file, as it holds tasks and no rollouts")
-            paths = [path for path in paths if path not in of_tasks]
-        held, folders = 0, set[Path]()
+        """Yield each file's rollouts. Raises `FileChangedError` if they change what an earlier scan gave."""
+        config, held = self._reader.config, list[str]()
+        paths = paths if config.reward_key else self._without_task_files(paths)
+        cursors = cursors or {path: Cursor(end=total_bytes([path]) or 0) for path in paths}
         with tempfile.TemporaryFile() as spool:
-            for path, batch in self._batches(paths, cursors or {}, workers, progress):
-                batch = self._identities.settle(path, batch)
-                if any(extra and extra.columns is not None for extra in batch.extras):
-                    self._runs[Path(path).parent].add(path, batch)
-                    pickle.dump((path, batch), spool)  # until all files have shown what they can
-                    held, folders = held + 1, folders | {Path(path).parent}
-                else:
-                    yield path, batch
-            for folder in folders:
+            for path, rollouts in self._rollouts(paths, cursors, progress):
+                if isinstance(rollouts, Batch):
+                    yield path, rollouts
+                    continue
+                self._identities.settle(path, rollouts)
+                if all(rollout.scores is None for rollout in rollouts):
+                    yield path, Batch.of(rollouts)
+                else:  # TRL's rows wait until all files have shown what they can
+                    self._runs[Path(path).parent].add(path, rollouts)
+                    pickle.dump(rollouts, spool)
+                    held.append(path)
+            for folder in {Path(path).parent for path in held}:
                 if self._runs[folder].infer():
                     raise FileChangedError(f"What {folder} shows of its rewards")
             spool.seek(0)
-            for path, batch in (pickle.load(spool) for _ in range(held)):
-                yield path, self._runs[Path(path).parent].settle(path, batch)
+            for path in held:
+                rollouts, run = pickle.load(spool), self._runs[Path(path).parent]
+                run.settle(path, rollouts, with_totals=not (config.reward_key or config.reward_weights))
+                yield path, Batch.of(rollouts)
 
-    def _batches(
-        self,
-        paths: Sequence[str],
-        given: Mapping[str, Cursor],
-        workers: int | None,
-        progress: Progress | None,
-    ) -> Iterator[tuple[str, Batch]]:
-        cursors = {path: given.get(path) or Cursor(end=total_bytes([path]) or 0) for path in paths}
+    def _without_task_files(self, paths: Sequence[str]) -> Sequence[str]:
+        of_tasks = set(filter(_holds_tasks, paths)) if len(paths) > 1 else set()
+        if len(of_tasks) == len(paths):
+            return paths
+        for path in sorted(of_tasks):
+            self._bad_lines.add(path, 1, "the whole file, as it holds tasks and no rollouts")
+        return [path for path in paths if path not in of_tasks]
+
+    def _rollouts(
+        self, paths: Sequence[str], cursors: Mapping[str, Cursor], progress: Progress | None
+    ) -> Iterator[tuple[str, Batch | list[Rollout]]]:
+        """Give lines their true numbers, and hold back verl's rollouts in pieces until their file ends."""
         for plain, run in groupby(paths, is_plain):
             if plain:
                 spans = [span for path in run for span in _spans_of(path, cursors[path])]
-                batches = self._read_spans(spans, workers, progress)
+                readings = self._read_spans(spans, progress)
             else:
-                batches = (item for path in run for item in _read_stream(path, self._reader, progress))
-            for path, of_file in groupby(batches, lambda item: item[0]):
-                pieces, cursor = verl.Pieces(), cursors.pop(path)
-                for _, batch in of_file:
-                    for number, reason in batch.bad:
+                readings = (reading for path in run for reading in self._read_stream(path, progress))
+            for path, of_file in groupby(readings, lambda item: item[0]):
+                cursor, pieces = cursors[path], dict[str, list[Rollout]]()
+                for _, (rollouts, bad_lines, last_line) in of_file:
+                    for number, reason in bad_lines:
                         self._bad_lines.add(path, cursor.lines + number, reason)
-                    batch.lines += cursor.lines
-                    cursor.lines += batch.last_line if plain else 0
-                    yield path, pieces.take_from(batch)
+                    if isinstance(rollouts, Batch):
+                        rollouts.numbers["line"] += cursor.lines
+                    else:
+                        for rollout in rollouts:
+                            rollout.line += cursor.lines
+                        rollouts = verl.without_pieces(rollouts, pieces)
+                    cursor.lines += last_line if plain else 0
+                    yield path, rollouts
+                if not cursor.joined.isdisjoint(pieces):
+                    raise FileChangedError(path)
                 cursor.start = cursor.end
-                if rollouts := pieces.rollouts:
-                    if rollouts & cursor.joined:
-                        raise FileChangedError(path)
-                    cursor.joined |= rollouts
-                    yield path, pieces.joined()
+                cursor.joined.update(pieces)
+                if pieces:
+                    yield path, list(map(verl.joined, pieces.values()))
 
-    def _read_spans(
-        self, spans: list[_Span], workers: int | None, progress: Progress | None
-    ) -> Iterator[tuple[str, Batch]]:
-        if workers is None:
-            # A spawned process runs the caller's script again, so that is done only when asked for.
-            workers = available_workers() if _can_fork() else 1
-        size = sum(span.end - span.start for span in spans)
-        if (workers := min(workers, size // SPAN_BYTES)) > 1 and self._by_offset:
-            batches = _in_processes(spans, self._keys, workers)
+    def _read_stream(self, path: str, progress: Progress | None) -> Iterator[tuple[str, Reading]]:
+        lines, size = [], 0
+        for line in lines_in(path, progress):
+            lines.append(line)
+            if (size := size + len(line[2])) >= SPAN_BYTES or len(lines) == _SPAN_ROWS:
+                yield path, self._reader.read(lines)
+                lines, size = [], 0
+        yield path, self._reader.read(lines)
+
+    def _read_spans(self, spans: list[_Span], progress: Progress | None) -> Iterator[tuple[str, Reading]]:
+        if (workers := min(self._workers, sum(end - start for _, start, end in spans) // SPAN_BYTES)) > 1:
+            readings = _in_processes(spans, self._reader, workers)
         else:
-            batches = (self._reader.read(chunks_in_span(*span), by_offset=self._by_offset) for span in spans)
-        for span, batch in zip(spans, batches, strict=True):
+            readings = (self._reader.read(lines_in_span(*span)) for span in spans)
+        for (path, start, end), reading in zip(spans, readings, strict=True):
             if progress:
-                progress(span.end - span.start)
-            yield span.path, batch
+                progress(end - start)
+            yield path, reading
 
 
 def _holds_tasks(path: str) -> bool:
@@ -159,26 +163,12 @@ def available_workers() -> int:
     return min(cores or 1, _MOST_WORKERS)
 
 
-def _read_stream(path: str, reader: RolloutReader, progress: Progress | None) -> Iterator[tuple[str, Batch]]:
-    lines = lines_in(path, progress)
-
-    def one_span() -> Iterator[Line]:
-        size = 0
-        for line in islice(lines, _SPAN_ROWS):
-            yield line
-            size += len(line[2]) if isinstance(line[2], bytes) else 0
-            if size >= SPAN_BYTES:
-                return
-
-    while span := list(one_span()):
-        yield path, reader.read([Chunk(*zip(*span, strict=True))], by_offset=False)
-
-
 def _spans_of(path: str, cursor: Cursor) -> list[_Span]:
-    size, sample = cursor.end, SPAN_BYTES // 64
-    rows = sum(len(chunk.lines) for chunk in chunks_in_span(path, 0, sample))
+    sample = SPAN_BYTES // 64
+    rows = sum(1 for _ in lines_in_span(path, 0, sample))
     length = min(SPAN_BYTES, _SPAN_ROWS * sample // max(rows, 1))
-    return [_Span(path, start, min(start + length, size)) for start in range(cursor.start, size, length)]
+    starts = range(cursor.start, cursor.end, length)
+    return [(path, start, min(start + length, cursor.end)) for start in starts]
 
 
 def _can_fork() -> bool:
@@ -186,10 +176,10 @@ def _can_fork() -> bool:
     return sys.platform == "linux" and threading.active_count() == 1 and "jax" not in sys.modules
 
 
-def _in_processes(spans: list[_Span], keys: Keys, workers: int) -> Iterator[Batch]:
+def _in_processes(spans: list[_Span], reader: RolloutReader, workers: int) -> Iterator[Reading]:
     context = multiprocessing.get_context("fork" if _can_fork() else "spawn")
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (keys,))
-    pending: deque[Future[Batch]] = deque()
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (reader,))
+    pending: deque[Future[Reading]] = deque()
     try:
         for span in spans:
             pending.append(pool.submit(_read_in_worker, span))
@@ -204,9 +194,9 @@ def _in_processes(spans: list[_Span], keys: Keys, workers: int) -> Iterator[Batc
 _worker_reader: RolloutReader
 
 
-def _start_worker(keys: Keys) -> None:
+def _start_worker(reader: RolloutReader) -> None:
     global _worker_reader
-    _worker_reader = RolloutReader(keys)
+    _worker_reader = reader
     gc.freeze()  # collecting would walk, and so copy, everything inherited from the parent
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -218,5 +208,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _read_in_worker(span: _Span) -> Batch:
-    return _worker_reader.read(chunks_in_span(*span), by_offset=True)
+def _read_in_worker(span: _Span) -> Reading:
+    return _worker_reader.read(lines_in_span(*span))

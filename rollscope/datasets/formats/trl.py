@@ -1,10 +1,10 @@
-"""TRL's `completions_<step>.parquet`: each reward function's score and the advantage, but no total.
+"""Read TRL's `completions_<step>.parquet`: each reward function's score and the advantage, but no total.
 
 A group's rows are consecutive, and the advantages show how many they are and how the scores were weighted.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count, groupby, pairwise
 from math import fsum, gcd, nan
@@ -12,10 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollscope.datasets.formats.batch import Batch, Extra, Sample, TaskId, evaluation_step
-from rollscope.datasets.formats.fields import Fields, Reading
-from rollscope.datasets.formats.values import numbers_in, short_columns
+from rollscope.datasets.formats.batch import Rollout, TaskId, evaluation_step
+from rollscope.datasets.formats.values import as_count, numbers_in, short_columns
 from rollscope.datasets.formats.weights import fit_weights
+from rollscope.datasets.read.rows import Row
+
+FIELDS = ("advantage",)
+RAW_FIELDS = ("completion",)
 
 _UNKNOWN = (
     "no total reward, as TRL logs none and the advantages do not show the weights of {}: rewards are left "
@@ -23,20 +26,26 @@ _UNKNOWN = (
 )
 _SUMMED = "no total reward, as TRL logs none: by the advantages, it is {}."
 
+_Scores = Mapping[str, float]
+_Runs = list[tuple[TaskId | None, int]]
+"""Each stretch of rows that have one prompt, as that prompt and their number."""
 
-def read(row: Fields, line: bytes, reading: Reading) -> None:
-    if row.advantage is None or not row.completion or reading.task is not None or reading.failure:
+
+def read(row: Row, line: bytes, rollout: Rollout) -> None:
+    if row.get("advantage") is None:
+        return
+    rollout.advantage = as_count(row["advantage"])
+    if "completion" not in row or rollout.task is not None or rollout.failure:
         return
     columns = short_columns(line, ("prompt", "completion"))
-    reading.components = numbers_in(columns)
+    rollout.components = numbers_in(columns)
     # TRL writes scores as floats, so whole numbers beside them were logged with `log_extra`.
-    floats = {name: score for name, score in reading.components.items() if type(columns[name]) is float}
-    has_floats = floats or None in columns.values()
-    reading.columns = floats if has_floats else dict(reading.components)
+    floats = {name: score for name, score in rollout.components.items() if type(columns[name]) is float}
+    rollout.scores = floats if floats or None in columns.values() else dict(rollout.components)
 
 
 class Layout(NamedTuple):
-    """What the files of a run show.
+    """Holds what the files of a run show.
 
     Attributes:
         size: The rollouts in a group, or None if a task's rollouts at a step are one group.
@@ -53,10 +62,10 @@ class Layout(NamedTuple):
 class _Step:
     tasks: list[TaskId | None] = field(default_factory=list)
     advantages: list[float] = field(default_factory=list)
-    scores: list[Mapping[str, float]] = field(default_factory=list)
+    scores: list[_Scores] = field(default_factory=list)
     settled: int = field(default=0, compare=False)
 
-    def runs(self) -> list[tuple[TaskId | None, int]]:
+    def runs(self) -> _Runs:
         return [(task, len(list(rows))) for task, rows in groupby(self.tasks)]
 
     def groups(self, size: int | None) -> list[tuple[TaskId | None, int]]:
@@ -66,20 +75,20 @@ class _Step:
 
 
 class Run:
-    """The files of one folder. All rows are added before any is settled, as each file shows only a part."""
+    """Collects the files of one folder. All are added before any is settled, as each shows only a part."""
 
-    def __init__(self, *, with_totals: bool) -> None:
-        self.layout, self._with_totals = Layout(), with_totals
+    def __init__(self) -> None:
+        self._layout = Layout()
         self._steps: dict[Hashable, _Step] = defaultdict(_Step)
         self._columns: dict[str, bool] = {}  # whether each has been other than 0
         self._inferred_from: tuple[int, dict[str, bool]] = 0, {}
 
-    def add(self, path: str, batch: Batch) -> None:
-        for sample in batch.samples():
-            if sample.extra and (scores := sample.extra.columns) is not None:
-                step = self._step_of(path, sample)
-                step.tasks.append(sample.task)
-                step.advantages.append(sample.extra.advantage)
+    def add(self, path: str, rollouts: list[Rollout]) -> None:
+        for rollout in rollouts:
+            if (scores := rollout.scores) is not None:
+                step = self._steps[path, rollout.step, rollout.source]
+                step.tasks.append(rollout.task)
+                step.advantages.append(rollout.advantage)
                 step.scores.append(scores)
                 self._columns |= {name: bool(x) for name, x in scores.items() if not self._columns.get(name)}
 
@@ -88,59 +97,48 @@ class Run:
         steps, columns = self._inferred_from
         if len(self._steps) < 1.25 * steps and self._columns == columns:
             return False  # a run that is followed is looked at less and less often
-        self._inferred_from, before = (len(self._steps), dict(self._columns)), self.layout
-        self.layout = _layout(list(self._steps.values()), list(self._columns))
-        return self.layout != before and any(step.settled for step in self._steps.values())
+        self._inferred_from, before = (len(self._steps), dict(self._columns)), self._layout
+        self._layout = _layout(list(self._steps.values()), list(self._columns))
+        return self._layout != before and any(step.settled for step in self._steps.values())
 
-    def settle(self, path: str, batch: Batch) -> Batch:
-        """Give each row its total and its group, and keep an evaluation's rows apart."""
-        size, weights, evaluation = self.layout
-        remark, samples = self._remark(), list(batch.samples())
-        groups: dict[int, tuple[list[tuple[TaskId | None, int]], set[Hashable]]] = {}
-        for at, sample in enumerate(samples):
-            if not (extra := sample.extra) or extra.columns is None:
-                continue
-            step = self._step_of(path, sample)
-            if id(step) not in groups:
-                groups[id(step)] = (named := step.groups(size)), _with_signal(named, step.advantages)
-            named, with_signal = groups[id(step)]
-            group, context, reward = named[step.settled], sample.context, sample.reward
-            step.settled += 1
-            if sample.task in evaluation:
-                context = context._replace(step=evaluation_step(context.step))
-            elif size and not sample.prompt_checksum:  # the prompt alone names the task
-                context = context._replace(draw=str(group))
-            if self._with_totals and extra.columns:
-                reward, extra = _total(extra, weights, group in with_signal)
-                context = context._replace(remarks=(*context.remarks, *remark))
-            samples[at] = sample._replace(context=context, reward=reward, extra=extra)
-        return Batch.of_samples(samples)
+    def settle(self, path: str, rollouts: list[Rollout], *, with_totals: bool) -> None:
+        """Give each row its group and its total, and keep an evaluation's rows apart."""
+        (size, weights, evaluation), remarks = self._layout, self._remarks()
+        of_step = defaultdict(list)
+        for rollout in rollouts:
+            if rollout.scores is not None:
+                of_step[path, rollout.step, rollout.source].append(rollout)
+        for key, members in of_step.items():
+            step = self._steps[key]
+            groups, first = step.groups(size), dict[Hashable, float]()
+            pairs = zip(groups, step.advantages, strict=True)
+            with_signal = {group for group, x in pairs if abs(first.setdefault(group, x) - x) > 1e-6}
+            for rollout, group in zip(members, groups[step.settled :], strict=False):
+                if rollout.task in evaluation:
+                    rollout.step = evaluation_step(rollout.step)
+                elif size and not rollout.prompt_checksum:  # the prompt alone names the task
+                    rollout.draw = str(group)
+                if with_totals and rollout.scores:
+                    _set_total(rollout, rollout.scores, weights, group in with_signal)
+                    rollout.remarks += remarks
+            step.settled += len(members)
 
-    def _step_of(self, path: str, sample: Sample) -> _Step:
-        return self._steps[path, sample.context.step, sample.context.source]
-
-    def _remark(self) -> tuple[str, ...]:
-        if (weights := self.layout.weights) is None:
+    def _remarks(self) -> tuple[str, ...]:
+        if (weights := self._layout.weights) is None:
             return (_UNKNOWN.format(", ".join(self._columns)),)
         terms = [name if weight == 1 else f"{weight:g} × {name}" for name, weight in weights.items()]
         return (_SUMMED.format(" + ".join(terms)),) if len(self._columns) > 1 and terms != ["reward"] else ()
 
 
-def _total(extra: Extra, weights: dict[str, float] | None, has_signal: bool) -> tuple[float, Extra]:
+def _set_total(rollout: Rollout, scores: _Scores, weights: _Scores | None, has_signal: bool) -> None:
     if weights is None:
-        return nan, extra._replace(has_signal=has_signal, is_sum=True)
-    scores = extra.columns or {}
-    if list(weights) == ["reward"]:
-        parts = {name: score for name, score in (extra.components or {}).items() if name != "reward"}
-        return scores.get("reward", nan) * weights["reward"], extra._replace(components=parts)
-    total = fsum(weight * scores.get(name, 0) for name, weight in weights.items())
-    return total, extra._replace(is_sum=len(weights) > 1 or len(scores) > 1)
-
-
-def _with_signal(groups: Iterable[Hashable], advantages: Iterable[float]) -> set[Hashable]:
-    first: dict[Hashable, float] = {}
-    pairs = zip(groups, advantages, strict=True)
-    return {group for group, value in pairs if abs(first.setdefault(group, value) - value) > 1e-6}
+        rollout.reward, rollout.signal, rollout.is_sum = nan, has_signal, True
+    elif list(weights) == ["reward"]:
+        rollout.reward = scores.get("reward", nan) * weights["reward"]
+        (rollout.components or {}).pop("reward", None)
+    else:
+        rollout.reward = fsum(weight * scores.get(name, 0) for name, weight in weights.items())
+        rollout.is_sum = len(weights) > 1 or len(scores) > 1
 
 
 def _layout(steps: list[_Step], names: list[str]) -> Layout:
@@ -166,7 +164,7 @@ def _layout(steps: list[_Step], names: list[str]) -> Layout:
     return Layout(size, weights, evaluation)
 
 
-def _recurring_tail(steps: list[list[tuple[TaskId | None, int]]]) -> frozenset[TaskId | None]:
+def _recurring_tail(steps: list[_Runs]) -> frozenset[TaskId | None]:
     """Find the prompts that end the file at regular steps, and are nowhere else.
 
     An evaluation pushes its rows into the buffer of the training step, and that step's file is written again.
@@ -197,7 +195,7 @@ def _is_regular(numbers: tuple[int, ...], steps: int) -> bool:
     return first in (period, 1 if len(numbers) > 2 else 0) and max(gaps) == period and set(evens) <= {period}
 
 
-def _tail_of_other_size(steps: list[list[tuple[TaskId | None, int]]]) -> frozenset[TaskId | None]:
+def _tail_of_other_size(steps: list[_Runs]) -> frozenset[TaskId | None]:
     """Find the prompts that end a file with groups of another size, as `num_generations_eval` makes them."""
     sizes = Counter(length for runs in steps for _, length in runs)
     usual = max(sizes, key=lambda size: size * sizes[size])

@@ -1,20 +1,19 @@
-"""Ids, rewards, flags and counts, however a file spells them."""
+"""Read ids, rewards, flags and counts, however a file spells them."""
 
 import json
 import math
 import re
 from collections.abc import Container
-from typing import Any
 
 import msgspec
-from msgspec import UNSET, Raw
+from msgspec import Raw
 
 from rollscope.datasets.formats.batch import LARGEST_FIGURE, TaskId
 from rollscope.datasets.formats.prompts import prompt_id
 from rollscope.datasets.read.lines import RowError
 from rollscope.datasets.read.rows import Json, Row
 
-NG_INDEX, OLD_INDEX, EXAMPLE_ID = "_ng_task_index", "_task_index", "example_id"
+INDEXES = NG_INDEX, OLD_INDEX, EXAMPLE_ID = "_ng_task_index", "_task_index", "example_id"
 PROMPT = "prompt"
 SPARE_IDS = ("task_idx", "task_id", "problem_id")
 """Fields that may name the task of a row without an index."""
@@ -23,7 +22,7 @@ _NOTHING = frozenset({"", "null", "none", "nan", "n/a", "na"})
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _INTEGER = re.compile(r"(0|-?[1-9]\d{0,30})(\.0+)?", re.ASCII)
 _TOKEN_LIMITS = ("length", "max_tokens", "max_output_tokens")
-_BOOKKEEPING = frozenset({"step", "advantage", "is_truncated", NG_INDEX, OLD_INDEX, EXAMPLE_ID, *SPARE_IDS})
+_BOOKKEEPING = frozenset({"step", "advantage", "is_truncated", *INDEXES, *SPARE_IDS})
 _LONGEST_NUMBER = 40
 _decode_columns = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -32,7 +31,7 @@ def as_id(value: Json, name: str) -> TaskId | None:
     """Give 12, 12.0 and "12" one spelling, since tools that rewrite a file change between them."""
     if value is None or type(value) is int:
         return value
-    if isinstance(value, bool | list | dict) and name in (NG_INDEX, OLD_INDEX, EXAMPLE_ID):
+    if isinstance(value, bool | list | dict) and name in INDEXES:
         raise RowError(f"{name} is {as_label(value)[:40]}, which is not an index")
     if isinstance(value, list | dict):
         return prompt_id(value) or None
@@ -44,20 +43,22 @@ def as_id(value: Json, name: str) -> TaskId | None:
     return None if text in ("", "NaN") else text
 
 
+def as_step(value: Json) -> TaskId | None:
+    return None if isinstance(value, (list, dict)) else as_id(value, "step")
+
+
 def as_label(value: Json) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
-def as_reward(value: Any) -> float:
+def as_reward(value: Json) -> float:
     if type(value) is float:
         return value
-    if value is None or value is UNSET:
-        return math.nan
     text = value.strip().lower() if isinstance(value, str) else None
-    if text in _NOTHING:
+    if value is None or text in _NOTHING:
         return math.nan
     try:
-        return _BOOLEANS[text] if text in _BOOLEANS else float(value)
+        return _BOOLEANS[text] if text in _BOOLEANS else float(value)  # type: ignore[arg-type]
     except OverflowError:
         return math.nan
     except (TypeError, ValueError):
@@ -71,9 +72,9 @@ def is_set(flag: Json) -> bool:
     return bool(flag)
 
 
-def as_count(count: Any, by_older_name: Any = None) -> float:
+def as_count(count: Json, by_older_name: Json = None) -> float:
     try:
-        return float(by_older_name if count is None else count)
+        return float(by_older_name if count is None else count)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
         return math.nan
 

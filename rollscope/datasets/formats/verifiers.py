@@ -1,11 +1,11 @@
-"""verifiers' `results.jsonl`, and its `traces.jsonl`, where a line is an episode with a trace an agent."""
+"""Read verifiers' `results.jsonl`, and its `traces.jsonl`, where a line has a trace for each agent."""
 
 from collections.abc import Iterator
 from math import nan
 
 import msgspec
 
-from rollscope.datasets.formats.fields import Fields, Info, Reading
+from rollscope.datasets.formats.batch import Rollout
 from rollscope.datasets.formats.prompts import prompt_of
 from rollscope.datasets.formats.values import (
     EXAMPLE_ID,
@@ -14,29 +14,33 @@ from rollscope.datasets.formats.values import (
     as_id,
     as_label,
     as_reward,
+    as_step,
     is_set,
     numbers_in,
 )
-from rollscope.datasets.read.rows import Json, Row, dig
+from rollscope.datasets.read.rows import Json, Row, dig, object_in
+
+FIELDS = (EXAMPLE_ID, "error", "is_truncated", "info.env_id")
+RAW_FIELDS = ("completion", "metrics", "task", "traces")
 
 _LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "context_length")
 _SEVERAL_AGENTS = "several agents in one episode: all count towards its task. The breakdown parts them."
 
 
-def read(row: Fields, reading: Reading) -> None:
+def read(row: Row, line: bytes, rollout: Rollout) -> None:
     """Read a row of `results.jsonl`."""
-    if row.is_truncated is not None:
-        reading.cut_off = float(is_set(row.is_truncated))
-    if row.example_id is None and not row.completion:
+    if row.get("is_truncated") is not None:
+        rollout.cut_off = float(is_set(row["is_truncated"]))
+    if row.get(EXAMPLE_ID) is None and "completion" not in row:
         return
-    if (task := as_id(row.example_id, EXAMPLE_ID)) is not None:
+    if (task := as_id(row.get(EXAMPLE_ID), EXAMPLE_ID)) is not None:
         # Each env of a group numbers its examples from 0.
-        env = (type(row.info) is Info and row.info.env_id) or (row.task and msgspec.json.decode(row.task))
-        reading.field, reading.task, reading.env = EXAMPLE_ID, task, env if isinstance(env, str) else None
-    if row.metrics and row.completion:
-        reading.components = numbers_in(msgspec.json.decode(row.metrics))
-    if is_set(row.error):  # the reward beside an error reads 0
-        reading.failure = f"error is {as_label(row.error)[:300]}"
+        env = object_in(row, "info").get("env_id") or msgspec.json.decode(row.get("task", b"null"))
+        rollout.field, rollout.task, rollout.env = EXAMPLE_ID, task, _text(env)
+    if "metrics" in row and "completion" in row:
+        rollout.components = numbers_in(msgspec.json.decode(row["metrics"]))
+    if is_set(row.get("error")):  # the reward beside an error reads 0
+        rollout.failure = f"error is {as_label(row['error'])[:300]}"
 
 
 def is_episode(row: Row) -> bool:
@@ -46,7 +50,7 @@ def is_episode(row: Row) -> bool:
     return "ok" in row or any(isinstance(dig(trace, "rewards"), dict) for trace in traces)
 
 
-def read_episode(episode: Row) -> Iterator[Reading]:
+def read_episode(episode: Row) -> Iterator[Rollout]:
     """Yield a rollout for each trace that trains the policy, or for each if none does, and at least one."""
     traces = dict(enumerate(_objects(episode["traces"]) or [{}]))
     traces = {at: t for at, t in traces.items() if dig(t, "agent.trainable") is not False} or traces
@@ -55,28 +59,26 @@ def read_episode(episode: Row) -> Iterator[Reading]:
     names = (as_id(dig(task, path), f"task.{path}") for path in ("data.idx", "key", "hash"))
     name = next((name for name in names if name is not None), None)
     for at, trace in traces.items():
-        rewards = trace["rewards"] if isinstance(trace.get("rewards"), dict) else {}
-        weights = {key: _weight(reward) for key, reward in rewards.items() if reward is not None}
-        scores = {key: as_reward(_score(rewards[key])) for key in weights}
+        rewards = {key: _scored(r) for key, r in object_in(trace, "rewards").items() if r is not None}
         calls = [call for call in _objects(trace.get("calls")) if not call.get("error")]
         is_at_limit, failure = trace.get("stop_condition") in _LIMITS, _failure(episode, at)
         input_tokens, output_tokens = _tokens(calls)
-        yield Reading(
-            reward=sum(scores[key] * weights[key] for key in weights) if weights else None,
-            step=dig(episode, "run.work.step"),
+        yield Rollout(
+            stated_reward=sum(score * weight for score, weight in rewards.values()) if rewards else None,
+            step=as_step(dig(episode, "run.work.step")),
             failure=as_label(failure) if failure else None,
             prompt=msgspec.json.encode(prompt) if prompt else b"",
             field="" if name is None else EXAMPLE_ID,
             task=name,
-            agent=agents[at],
+            group=agents[at],
             env=_text(dig(episode, "env.id")),
             is_evaluation=dig(episode, "run.work.type") == "eval",
             remarks=(_SEVERAL_AGENTS,) if len(set(agents.values())) > 1 else (),
             input_tokens=input_tokens,
             output_tokens=output_tokens,
             cut_off=1.0 if is_at_limit else as_cut_off(dig([*calls], "-1.finish_reason")),
-            components=numbers_in({**scores}),
-            is_sum=sum(map(bool, weights.values())) > 1,
+            components=numbers_in({key: score for key, (score, _) in rewards.items()}),
+            is_sum=sum(bool(weight) for _, weight in rewards.values()) > 1,
             trace=at,
         )
 
@@ -114,13 +116,10 @@ def _text(value: Json) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _score(reward: Json) -> Json:
-    return reward.get("score") if isinstance(reward, dict) else reward
-
-
-def _weight(reward: Json) -> float:
-    weight = dig(reward, "weight")
-    return 1.0 if weight is None else as_reward(weight)
+def _scored(reward: Json) -> tuple[float, float]:
+    """Give a reward's score and its weight. A bare number weighs 1."""
+    parts = reward if isinstance(reward, dict) else {"score": reward}
+    return as_reward(parts.get("score")), 1.0 if parts.get("weight") is None else as_reward(parts["weight"])
 
 
 def _tokens(calls: list[Row]) -> tuple[float, float]:

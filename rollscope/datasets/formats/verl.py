@@ -1,92 +1,79 @@
-"""verl's `<step>.jsonl`: `input`, `output`, `gts`, `score`, and whatever the reward function returned."""
+"""Read verl's `<step>.jsonl`: `input`, `output`, `gts`, `score`, and what the reward function returned."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from math import isclose
+from operator import attrgetter
 
 import msgspec
-from msgspec import UNSET
 
-from rollscope.datasets.formats.batch import Batch, Sample, TaskId
-from rollscope.datasets.formats.fields import Fields, Reading
+from rollscope.datasets.formats.batch import Context, Rollout, TaskId
 from rollscope.datasets.formats.values import as_id, as_label, as_reward, numbers_in, short_columns
-from rollscope.datasets.read.rows import Row
+from rollscope.datasets.read.rows import Json, Row
+
+FIELDS = ("score", "pred", "uid", "data_source")
+RAW_FIELDS = ("input", "output", "gts")
 
 _UID = re.compile(r"(?P<rollout>(?P<draw>.+)_\d+)_(?P<part>\d{1,9})", re.ASCII)
-_NOT_COMPONENTS = ("input", "output", "gts", "pred", "score", "reward", "uid", "request_id", "data_source")
-_NO_ANSWER = "[INVALID]"
+_NOT_COMPONENTS = {*FIELDS, *RAW_FIELDS, "reward", "request_id"}
 
 
-def read(row: Fields, line: bytes, reading: Reading) -> None:
-    reading.answer = None if row.pred == _NO_ANSWER else row.pred
+def read(row: Row, line: bytes, rollout: Rollout) -> None:
+    if "pred" in row:
+        rollout.answer = "" if row["pred"] in (None, "[INVALID]") else row["pred"]
     # In other rows, `score`, `gts` and `uid` belong to the environment and may mean anything.
-    if row.response or row.responses_create_params is not None or not row.input:
+    if (
+        "input" not in row
+        or row.get("response") is not None
+        or row.get("responses_create_params") is not None
+    ):
         return
-    reading.truth = _truth(bytes(row.gts))
-    reading.env = None if row.data_source is None else as_label(row.data_source)
-    columns = short_columns(line, _NOT_COMPONENTS) if row.gts or row.output else {}
+    rollout.truth = _truth(bytes(row.get("gts", b"null")))
+    rollout.env = None if row.get("data_source") is None else as_label(row["data_source"])
+    columns = short_columns(line, _NOT_COMPONENTS) if "gts" in row or "output" in row else {}
     for name, value in columns.items():
         if isinstance(value, str):  # verl writes NumPy's scalars with `str`
             with suppress(ValueError):
                 columns[name] = float(value)
-    reading.components = numbers_in(columns)
-    if row.reward is UNSET:
-        reading.reward = _reward(row, columns)
-    if uid := row.uid is not None and _UID.fullmatch(str(row.uid)):
-        reading.piece = f"{as_id(row.step, 'step')}/{uid['rollout']}", int(uid["part"])
-        reading.draw = uid["draw"]
+    rollout.components = numbers_in(columns)
+    if "reward" not in row:
+        rollout.stated_reward = _reward(row, columns)
+    if "uid" in row and (uid := _UID.fullmatch(str(row["uid"]))):
+        rollout.piece, rollout.draw = (f"{rollout.step}/{uid['rollout']}", int(uid["part"])), uid["draw"]
 
 
-def _reward(row: Fields, columns: Row) -> float:
+def _reward(row: Row, columns: Row) -> Json:
     """Add DAPO's length penalty to the score, unless it is in there already.
 
     A reward function that returns a dict replaces the total in `score` by its own, which lacks the penalty.
     One that returns a number leaves the total alone, and that number goes to `acc`.
     """
-    score, penalty, acc = as_reward(row.score), columns.get("overlong_reward"), columns.get("acc", "")
-    if penalty is None or isinstance(penalty, str | list | dict):
-        return score
-    has_it = row.pred is UNSET and type(acc) in (int, float) and isclose(score, acc + penalty, abs_tol=1e-6)
+    if not isinstance(penalty := columns.get("overlong_reward"), int | float):
+        return row.get("score")
+    score, acc = as_reward(row.get("score")), columns.get("acc", "")
+    has_it = "pred" not in row and type(acc) in (int, float) and isclose(score, acc + penalty, abs_tol=1e-6)
     return score if has_it else score + penalty
 
 
 @lru_cache(maxsize=256)
 def _truth(text: bytes) -> TaskId | None:
-    return as_id(msgspec.json.decode(text), "gts") if text else None
+    return as_id(msgspec.json.decode(text), "gts")
 
 
-class Pieces:
-    """Joins the rows of each rollout that has several: the first has its prompt, and the last its outcome."""
+def without_pieces(rollouts: list[Rollout], pieces: dict[str, list[Rollout]]) -> list[Rollout]:
+    """Move the rows that are part of a rollout to `pieces`, which keeps the first and the last of each."""
+    for rollout in rollouts:
+        if rollout.piece:
+            name, _ = rollout.piece
+            ordered = sorted([*pieces.get(name, ()), rollout], key=attrgetter("piece"))
+            pieces[name] = [ordered[0], ordered[-1]]
+    return [rollout for rollout in rollouts if not rollout.piece]
 
-    def __init__(self) -> None:
-        self._first: dict[str, tuple[int, Sample]] = {}
-        self._last: dict[str, tuple[int, Sample]] = {}
 
-    @property
-    def rollouts(self) -> set[str]:
-        return set(self._first)
-
-    def take_from(self, batch: Batch) -> Batch:
-        """Hold back the rows that are part of a rollout, and return the rest."""
-        if not any(extra and extra.piece for extra in batch.extras):
-            return batch
-        return Batch.of_samples(self._whole(batch))
-
-    def joined(self) -> Batch:
-        return Batch.of_samples(
-            self._last[rollout][1]._replace(context=first.context, task=first.task)
-            for rollout, (_, first) in self._first.items()
-        )
-
-    def _whole(self, batch: Batch) -> Iterator[Sample]:
-        for sample in batch.samples():
-            if not (sample.extra and sample.extra.piece):
-                yield sample
-                continue
-            rollout, part = sample.extra.piece
-            if rollout not in self._first or part < self._first[rollout][0]:
-                self._first[rollout] = (part, sample)
-            if rollout not in self._last or part >= self._last[rollout][0]:
-                self._last[rollout] = (part, sample)
+def joined(ends: list[Rollout]) -> Rollout:
+    """Make one rollout of the task in its first row and the outcome in its last."""
+    first, last = ends
+    for name in ("task", *Context.__struct_fields__) if first is not last else ():
+        setattr(last, name, getattr(first, name))
+    return last

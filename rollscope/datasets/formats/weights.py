@@ -28,9 +28,7 @@ def fit_weights(
         fits, weights = _fit(scores[:, varies], gaps[:, varies], advantages, groups, batches)
     if len(names) == 1 or not scores.any():
         return fits, dict.fromkeys(names, 1.0 if weights is None else float(weights[0]))
-    if (
-        "reward" in names
-    ):  # it is the total in a loop of one's own, and may be one function among others in TRL
+    if "reward" in names:  # the total in a loop of one's own, but maybe one function among others in TRL
         at = names.index("reward")
         siblings = np.array([name != "reward" and "reward" in name for name in names])
         alone = fit_weights(["reward"], scores[:, [at]], advantages, groups, batches)[0]

@@ -1,1 +1,1 @@
-"""Profiles of a run in progress, from its loop or from its growing files."""
+"""Profile a run in progress, from its loop or from its growing files."""

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.formats.batch import LARGEST_FIGURE
-from rollscope.datasets.profile.tally import Floats, Indices
+from rollscope.datasets.formats.batch import LARGEST_FIGURE, Flags, Floats, Indices
 from rollscope.diagnosis.grpo.step import Tokens
 
 MOST_TOKENS = 2**20
@@ -21,12 +20,13 @@ Tensor = Any
 """An array of NumPy, JAX or PyTorch, none of which but the first is imported here."""
 
 
-def plain(values: Any) -> Any:
+def plain(values: object) -> object:
     """Make nested lists. `tolist` also serves a tensor that is on a GPU, has a gradient, or is bfloat16."""
     if hasattr(values, "tolist"):
         return values.tolist()
-    is_nested = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping)
-    return [plain(value) for value in values] if is_nested else values
+    if isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping):
+        return list(map(plain, values))
+    return values
 
 
 def numbers(name: str, values: ArrayLike, shape: tuple[int, ...] | None = None) -> Floats:
@@ -81,7 +81,7 @@ def _by_rollout(name: str, values: Tensor, shape: tuple[int, ...]) -> Tensor:
     return values.reshape(math.prod(shape), values.shape[-1])
 
 
-def _padded(name: str, rows: Any, shape: tuple[int, ...]) -> Floats:
+def _padded(name: str, rows: Tensor, shape: tuple[int, ...]) -> Floats:
     try:
         if len(shape) == 2 and len(rows) == shape[0] and isinstance(rows[0][0], list):
             rows = [row for group in rows for row in group]
@@ -95,7 +95,7 @@ def _padded(name: str, rows: Any, shape: tuple[int, ...]) -> Floats:
     return padded
 
 
-def _as_flags(values: Tensor) -> NDArray[np.bool_]:
+def _as_flags(values: Tensor) -> Flags:
     return np.asarray(values.bool().cpu()) if hasattr(values, "detach") else values > 0
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rollscope.core.errors import InputError
 from rollscope.datasets.formats.batch import Batch, TaskId
+from rollscope.datasets.formats.reader import RolloutReader
 from rollscope.datasets.formats.scan import Cursor, Scanner
 from rollscope.datasets.profile.grouping import Grouping
 from rollscope.datasets.read import parquet
@@ -19,7 +20,7 @@ _FILES_A_TURN = 100
 
 @dataclass
 class _File:
-    """How far a file has been read. `tasks` are those of its rollouts that have no step."""
+    """Says how far a file has been read. `tasks` are those of its rollouts that have no step."""
 
     stamp: Stamp | None = None  # a pipe has none
     cursor: Cursor = field(default_factory=Cursor)
@@ -38,7 +39,7 @@ class _File:
 
 
 class Feed:
-    """Each `read` gives what is new. Plain files may grow, and folders may gain files.
+    """Gives what is new at each `read`. Plain files may grow, and folders may gain files.
 
     Args:
         keeps_rows: Whether rollouts stay when their file is rotated or deleted.
@@ -49,7 +50,8 @@ class Feed:
 
     def __init__(self, paths: Iterable[str], grouping: Grouping, *, keeps_rows: bool = False) -> None:
         self._paths, self._grouping, self._keeps_rows = list(paths), grouping, keeps_rows
-        self._scanner = Scanner(grouping.keys, grouping.bad_lines, by_offset=not keeps_rows)
+        reader = RolloutReader(grouping.config, with_checksums=True, with_lines=keeps_rows)
+        self._scanner = Scanner(reader, grouping.bad_lines)
         self._files: dict[str, _File] = {}
         self._turn = 0
         self._unread: set[str] = set()
@@ -69,7 +71,7 @@ class Feed:
             self._unread |= {path for path in due if self._find_end(path, to_the_end)}
             paths = sorted(self._unread, key=self._order)
             cursors = {path: self._files[path].cursor for path in paths}
-            for path, batch in self._scanner.scan(paths, cursors, workers=1, progress=progress):
+            for path, batch in self._scanner.scan(paths, progress, cursors):
                 self._files[path].note(batch)
                 yield path, batch
             self._unread.clear()
@@ -114,19 +116,15 @@ class Feed:
                 due.remove(path)
             elif path not in self._files:
                 self._files[path] = _File()
-                self._grouping.next_file()
+                self._grouping.origins.next_file()
         return due
 
     def _new_name(self, path: str, file: _File) -> str | None:
         assert file.stamp
         for other in Path(path).parent.glob("*"):
             is_alike = other.name.startswith(Path(path).stem) or other.lstat().st_ino == file.stamp.inode
-            if (
-                is_alike
-                and other != Path(path)
-                and str(other) not in self._files
-                and file.stamp.starts(other)
-            ):
+            is_unknown = other != Path(path) and str(other) not in self._files
+            if is_alike and is_unknown and file.stamp.starts(other):
                 return str(other)
         return None
 
@@ -134,8 +132,8 @@ class Feed:
         """Say whether a file in the place of another has begun. Raise unless it goes on where that ended."""
         if not (end := _whole_rows(path, Path(path).stat().st_size)[0]):
             return False
-        start, scanner = _File(), Scanner(self._grouping.keys, BadLines())
-        for _, batch in scanner.scan([path], {path: Cursor(end=min(end, _LOOK_BACK_BYTES))}):
+        start, scanner = _File(), Scanner(RolloutReader(self._grouping.config), BadLines())
+        for _, batch in scanner.scan([path], None, {path: Cursor(end=min(end, _LOOK_BACK_BYTES))}):
             start.note(batch)
         if not before.is_continued_by(start):
             raise FileChangedError(path)

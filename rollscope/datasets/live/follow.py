@@ -1,25 +1,24 @@
-"""A profile of files that are still being written, with a point of its curves for each step that ends."""
+"""Profile files that are still being written, with a point of the curves for each step that ends."""
 
 import math
 import re
 import time
 from collections.abc import Iterator, Sequence
 
-from rollscope.core.errors import InputError
+from rollscope.datasets.config import ProfileConfig
 from rollscope.datasets.live.feed import Feed
 from rollscope.datasets.profile.curves import Curves
 from rollscope.datasets.profile.grouping import REPEAT, Grouping
-from rollscope.datasets.profile.notes import notes_on
+from rollscope.datasets.profile.notes import check_usable, notes_on, why_unusable
 from rollscope.datasets.profile.report import Report, prefixed
 from rollscope.datasets.profile.rewards import RewardProfile
-from rollscope.datasets.profile.schema import ProfileConfig
 from rollscope.datasets.read.files import FileChangedError, as_paths, files_among
 
 QUIET_SECONDS = 3.0
 
 
 class Follower:
-    """A step has ended once a later one is there, or nothing has been written for `QUIET_SECONDS`.
+    """Gives a step once a later one is there, or nothing has been written for `QUIET_SECONDS`.
 
     If it gains rollouts after all, it is given again, and so is every step after it. Rollouts without steps
     give the figures of all so far, with their number for a step.
@@ -54,7 +53,8 @@ class Follower:
         self._remarks += [f"Skipped {bad}" for bad in self._grouping.bad_lines.examples]
         if self._rollouts > 1.25 * self._rollouts_noted:  # notes take a look at every task
             self._rollouts_noted = self._rollouts
-            self._remarks += self._notes()
+            problem = why_unusable(self._grouping, self._paths)
+            self._remarks += problem.splitlines()[:1] if problem else notes_on(self._grouping)
 
     def remarks(self) -> list[str]:
         """List what the user should know now. Each is given once, though the counts in it go on to rise."""
@@ -65,13 +65,11 @@ class Follower:
         return new
 
     def profile(self) -> RewardProfile:
-        self._grouping.check_usable(self._paths)
-        return RewardProfile(
-            self._grouping, files_among(self._paths) + ([self._tasks] if self._tasks else [])
-        )
+        check_usable(self._grouping, self._paths)
+        return RewardProfile(self._grouping, [*files_among(self._paths), *filter(None, [self._tasks])])
 
     def _begin(self) -> None:
-        self._grouping = Grouping(self._config, self._tasks, with_checksums=True)
+        self._grouping = Grouping(self._config, self._tasks)
         self._feed, self._curves = Feed(self._paths, self._grouping, keeps_rows=True), Curves()
         self._changed: set[object] = set()
         self._rollouts = self._rollouts_noted = 0
@@ -82,20 +80,13 @@ class Follower:
             self._changed |= {context.step for context in batch.contexts}
             self._news_at = time.monotonic()
 
-    def _notes(self) -> list[str]:
-        try:
-            self._grouping.check_usable(self._paths)
-        except InputError as error:
-            return [str(error).partition("\n")[0]]
-        return notes_on(self._grouping)
-
     def _points(self, is_quiet: bool) -> Iterator[tuple[int, Report]]:
         grouping, changed = self._grouping, self._changed
         if not (steps := grouping.steps()):
             self._changed = set()
             if grouping.by_origin["graded"].any():
-                outcomes = grouping.outcomes(range(len(grouping.origins)))
-                yield int(outcomes.tally["rollouts"].sum()), Curves().point(0, outcomes, grouping.rules)
+                outcomes = grouping.outcomes()
+                yield int(outcomes.tally["rollouts"].sum()), Curves().point(0, outcomes)
             return
         ended = steps if is_quiet else steps[:-1]
         self._changed = changed.intersection(steps[len(ended) :])
@@ -104,4 +95,4 @@ class Follower:
         if first < self._curves.step:
             self._curves, first = Curves(), steps[0]
         for step in ended[ended.index(first) :]:
-            yield step, self._curves.point(step, grouping.outcomes(grouping.of_step[step]), grouping.rules)
+            yield step, self._curves.point(step, grouping.outcomes(step))

@@ -1,8 +1,8 @@
-"""A reward profile at every step of a training loop, from rollouts in memory."""
+"""Profile every step of a training loop, from rollouts in memory."""
 
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,14 +11,13 @@ from rollscope.core.errors import InputError, checked_count, warn_user
 from rollscope.core.host.delivery import Delivery
 from rollscope.core.logger import Logger, RunInfo
 from rollscope.core.records import Record
-from rollscope.datasets.formats.batch import Extra, TaskId
+from rollscope.datasets.config import ProfileConfig
+from rollscope.datasets.formats.batch import MOST_COMPONENTS, Batch, Floats, Indices, Rollout, TaskId
 from rollscope.datasets.formats.values import as_answer, as_id
 from rollscope.datasets.live.arrays import numbers, plain, tokens_of
 from rollscope.datasets.profile.curves import Curves, Outcomes
 from rollscope.datasets.profile.report import Report, prefixed
-from rollscope.datasets.profile.schema import ProfileConfig
-from rollscope.datasets.profile.tally import MOST_COMPONENTS, Floats, Indices, RewardCounts, Tally
-from rollscope.datasets.profile.verdicts import ASSUMED_THRESHOLD
+from rollscope.datasets.profile.tally import RewardCounts, Tally
 from rollscope.diagnosis.grpo.step import Step
 from rollscope.diagnosis.grpo.watch import Watch
 
@@ -56,31 +55,31 @@ class LiveProfile:
 
     @property
     def solved(self) -> dict[TaskId, int]:
-        """The tasks that once had a failure and now always pass, each with the step since which it has."""
+        """Give the tasks that once had a failure and now always pass, each with the step of the change."""
         return dict(self._curves.solved)
 
     @property
     def unsolved(self) -> dict[TaskId, int]:
-        """The tasks that have come up more than once and have never passed, each with how often it has."""
+        """Give the tasks that have come up more than once and have never passed, each with how often."""
         return dict(self._curves.unsolved)
 
     def log(
         self,
         step: int,
-        ids: Iterable[Any],
+        ids: Iterable[object],
         rewards: ArrayLike,
         *,
         lengths: ArrayLike | None = None,
         cut_offs: ArrayLike | None = None,
         components: Mapping[str, ArrayLike] | None = None,
-        answers: Iterable[Any] | None = None,
+        answers: Iterable[object] | None = None,
         metrics: Mapping[str, object] | None = None,
         advantages: ArrayLike | None = None,
         log_probs: ArrayLike | None = None,
         sampler_log_probs: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         entropy: ArrayLike | None = None,
-        sources: Iterable[Any] | None = None,
+        sources: Iterable[object] | None = None,
     ) -> dict[str, float]:
         """Profile and check one step's rollouts, and log the result. Lists, arrays and tensors all serve.
 
@@ -120,7 +119,9 @@ class LiveProfile:
         parts = {
             str(name): column(f"components[{name!r}]", part) for name, part in (components or {}).items()
         }
-        extras = _extras(parts, answers, scores.shape)
+        if len(parts) > MOST_COMPONENTS:
+            raise InputError(f"There are {len(parts)} components, and the limit is {MOST_COMPONENTS}.")
+        votes = _votes(answers, scores.shape)
         evidence = Step(
             step,
             [f"{task}@{step}" for task in tasks],
@@ -130,13 +131,13 @@ class LiveProfile:
             flags,
             parts,
             None if advantages is None else column("advantages", advantages),
-            None if np.isnan(sizes).any() else _fingerprints(sizes, extras),
+            None if np.isnan(sizes).any() else _fingerprints(sizes, votes),
             tokens,
         )
         record = Record(step).add(metrics or {})
 
         self._step = step
-        record.add(prefixed(self._prefix, self._point(evidence, tasks, labels, extras)))
+        record.add(prefixed(self._prefix, self._point(evidence, tasks, labels, votes)))
         self._watch.observe(evidence, record)
         if time.monotonic() >= self._table_due:
             record.add(prefixed(self._prefix, self._tables()))
@@ -155,21 +156,29 @@ class LiveProfile:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _point(self, step: Step, tasks: list[TaskId], labels: list[str], extras: list[Extra]) -> Report:
-        was_judged = self._rewards.is_pass_or_fail
-        self._rewards.add(step.rewards, extras)
+    def _point(
+        self, step: Step, tasks: list[TaskId], labels: list[str], votes: list[TaskId | None]
+    ) -> Report:
+        rollouts = [
+            Rollout(reward=reward, output_tokens=length, cut_off=cut_off, answer=vote)
+            for reward, length, cut_off, vote in zip(
+                step.rewards, step.lengths, step.cut_offs, votes, strict=True
+            )
+        ]
+        for at, rollout in enumerate(rollouts):
+            rollout.components = {name: part[at] for name, part in step.components.items()}
+        batch, was_judged = Batch.of(rollouts), self._rewards.is_pass_or_fail
+        self._rewards.add(batch)
         rules = self._config.rules(self._rewards.is_pass_or_fail)
         if was_judged and rules.threshold is None:
             warn_user(
                 "Nothing says which reward passes: give ProfileConfig a pass_threshold for pass figures."
             )
-        values = np.stack([step.rewards, np.full(len(extras), np.nan), step.lengths, step.cut_offs], axis=1)
-        threshold = ASSUMED_THRESHOLD if rules.threshold is None else rules.threshold
-        tally = Tally.of_rollouts(values, threshold, extras).merged(step.groups, len(tasks))
+        tally = Tally.of(batch, rules.threshold).merged(step.groups, len(tasks))
         sources = {
             name: tally.take(np.flatnonzero(np.array(labels) == name)) for name in dict.fromkeys(labels)
         }
-        return self._curves.point(step.number, Outcomes(tasks, tally, sources), rules)
+        return self._curves.point(step.number, Outcomes(tasks, tally, sources, rules))
 
     def _tables(self) -> Report:
         tables = {**self._curves.tables(), **self._watch.examples()}
@@ -180,7 +189,7 @@ class LiveProfile:
 
 
 def _groups(
-    ids: Iterable[Any], sources: Iterable[Any] | None, shape: tuple[int, ...]
+    ids: Iterable[object], sources: Iterable[object] | None, shape: tuple[int, ...]
 ) -> tuple[list[TaskId], list[str], Indices]:
     """List each group's task and source, and each rollout's group. A row of rewards is a group of its own."""
     given, labels = plain(ids), plain(sources)
@@ -203,20 +212,15 @@ def _groups(
     return [task for task, _, _ in numbered], [source for _, source, _ in numbered if labels], repeated
 
 
-def _fingerprints(lengths: Floats, extras: list[Extra]) -> Floats:
+def _fingerprints(lengths: Floats, votes: list[TaskId | None]) -> Floats:
     """Number the rollouts by their length and answer, which is all that is known here of what they wrote."""
     seen: dict[object, int] = {}
-    pairs = zip(lengths.tolist(), (extra.answer for extra in extras), strict=True)
-    return np.array([seen.setdefault(pair, len(seen)) for pair in pairs], float)
+    return np.array([seen.setdefault(pair, len(seen)) for pair in zip(lengths, votes, strict=True)], float)
 
 
-def _extras(parts: dict[str, Floats], answers: Iterable[Any] | None, shape: tuple[int, ...]) -> list[Extra]:
-    if len(parts) > MOST_COMPONENTS:
-        raise InputError(f"There are {len(parts)} components, and the limit is {MOST_COMPONENTS}.")
-    votes: list[TaskId | None] = [None] * int(np.prod(shape))
-    if answers is not None:
-        given = np.array(plain(answers), object)
-        if given.shape != shape:
-            raise InputError(f"`answers` has the shape {given.shape}, and `rewards` has {shape}.")
-        votes = list(map(as_answer, given.ravel()))
-    return [Extra({name: part[at] for name, part in parts.items()}, vote) for at, vote in enumerate(votes)]
+def _votes(answers: Iterable[object] | None, shape: tuple[int, ...]) -> list[TaskId | None]:
+    if answers is None:
+        return [None] * int(np.prod(shape))
+    if (given := np.array(plain(answers), object)).shape != shape:
+        raise InputError(f"`answers` has the shape {given.shape}, and `rewards` has {shape}.")
+    return list(map(as_answer, given.ravel()))

@@ -1,1 +1,1 @@
-"""The reward profile: group rollouts into tasks, tally them, and judge each task."""
+"""Group rollouts into tasks, tally them, and judge each task."""

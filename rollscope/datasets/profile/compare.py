@@ -1,59 +1,36 @@
-"""Read stored profiles back, and compare two profiles task by task."""
+"""Compare two profiles task by task."""
 
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import ValidationError
 
 from rollscope.core.errors import InputError
 from rollscope.core.records import Histogram, Table
 from rollscope.core.wording import counted
+from rollscope.datasets.config import ProfileConfig
 from rollscope.datasets.formats.conversation import question_in
 from rollscope.datasets.formats.prompts import prompt_id, prompt_of
 from rollscope.datasets.formats.values import NG_INDEX, as_id
 from rollscope.datasets.profile.estimates import interval_of_mean
+from rollscope.datasets.profile.figures import Figures
 from rollscope.datasets.profile.report import MAX_TABLE_ROWS, Report, spread_evenly
 from rollscope.datasets.profile.rewards import RewardProfile, profile_rewards
-from rollscope.datasets.profile.schema import FORMAT, ProfileConfig, TaskProfile, is_profile_row
+from rollscope.datasets.profile.schema import TaskProfile, is_profile_row, read_profile
 from rollscope.datasets.profile.verdicts import Verdict
 from rollscope.datasets.read.files import StrPath, is_regular
-from rollscope.datasets.read.rows import BadLines, key_paths, read_rows
+from rollscope.datasets.read.rows import BadLines, read_rows
 
 _MOST_LETTERS = 2000
 _SAME = 1e-12  # the order of a sum may move a mean this much
 
 
-def read_profile(path: StrPath, bad_lines: BadLines | None = None) -> Iterator[TaskProfile]:
-    """Yield the rows that `rollscope profile --output` stored, in this or any earlier release.
-
-    Bad lines are skipped and added to `bad_lines`. Without it, the first one raises `InputError`.
-    """
-    bad_lines, found = bad_lines or BadLines(strict=True), False
-    for number, row in read_rows(path, bad_lines):
-        if not found and not is_profile_row(row):
-            raise InputError(
-                f"{path} is not a profile, as it lacks avg_reward or total_samples. "
-                f"Make one with `rollscope profile --output`.\nKeys found: {key_paths(row)}"
-            )
-        found = True
-        if str(version := row.get("profile_format") or FORMAT) not in (f"{FORMAT}", f"{FORMAT}.0"):
-            raise InputError(f"{path}:{number}: profile format {version!r} needs a newer rollscope.")
-        try:
-            yield TaskProfile.from_row(row)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            bad_lines.add(str(path), number, f"{problem['loc'][0]}: {problem['msg']}")
-    if not found:
-        raise InputError(f"No profile rows in {path}. {bad_lines.describe()}".strip())
-
-
 class TaskChange(NamedTuple):
-    """A task's mean reward and verdict in both profiles. `task` is its name in the first."""
+    """Holds a task's mean reward and verdict in both profiles. `task` is its name in the first."""
 
     task: str
     before: float
@@ -66,10 +43,10 @@ class TaskChange(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    """`tasks` are those scored in both profiles. `summary` is what `rollscope compare --json` prints."""
+    """Holds the `tasks` scored in both profiles, and the `summary` that `rollscope compare --json` prints."""
 
     tasks: list[TaskChange]
-    summary: dict[str, Any]
+    summary: Figures
 
     def report(self, *, prefix: str = "compare", max_rows: int = MAX_TABLE_ROWS) -> Report:
         """Give scalars, a histogram of the changes and a table without prompts, for `Record.add`."""
@@ -151,12 +128,10 @@ def _rows(
 ) -> Iterator[TaskProfile]:
     if isinstance(given, RewardProfile):
         return given.rows()
-    if not Path(given).is_dir():
-        rows = (
-            read_rows(given, BadLines()) if is_regular(os.fspath(given)) else iter(())
-        )  # a pipe is read once
-        if (first := next(rows, None)) is None or is_profile_row(first[1]):
-            return read_profile(given, bad_lines)
+    # Standard input can be read only once, and is taken for a profile.
+    first = next(read_rows(given, BadLines()), None) if is_regular(os.fspath(given)) else None
+    if not Path(given).is_dir() and (first is None or is_profile_row(first[1])):
+        return read_profile(given, bad_lines)
     strict = bad_lines is None or bad_lines.strict
     profile = profile_rewards(given, config=(config or ProfileConfig()).model_copy(update={"strict": strict}))
     notes += profile.summary["notes"]
@@ -171,11 +146,12 @@ def _task(row: TaskProfile) -> _Task:
     figures |= {f"maj@{k}": value for k, value in row.maj_at_k.items()}
     figures |= {f"component/{name}": value for name, value in row.avg_components.items()}
     known = {name: value for name, value in figures.items() if value is not None and np.isfinite(value)}
-    task = row.fields.get(NG_INDEX) if row.profile_task is None else row.profile_task
-    prompt, truth = prompt_of(row.fields), as_id(row.fields.get("gts"), "gts")
-    task, text = task if isinstance(task, int | str) else None, question_in(prompt)[-_MOST_LETTERS:]
+    index = row.fields.get(NG_INDEX) if row.profile_task is None else row.profile_task
+    name, truth = index if isinstance(index, int | str) else None, as_id(row.fields.get("gts"), "gts")
+    prompt = prompt_of(row.fields)
+    text = question_in(prompt)[-_MOST_LETTERS:]
     return _Task(
-        task, row.profile_step, prompt_id(prompt), truth, row.verdict, row.pass_threshold, known, text
+        name, row.profile_step, prompt_id(prompt), truth, row.verdict, row.pass_threshold, known, text
     )
 
 
@@ -211,7 +187,7 @@ def _change(old: _Task, new: _Task) -> TaskChange:
     return TaskChange(name, before, after, after - before, old.verdict, new.verdict, old.text or new.text)
 
 
-def _paired(pairs: list[tuple[_Task, _Task]], name: str) -> dict[str, Any]:
+def _paired(pairs: list[tuple[_Task, _Task]], name: str) -> Figures:
     known = [(old, new) for old, new in pairs if name in old.figures and name in new.figures]
     before, after = np.array([(old.figures[name], new.figures[name]) for old, new in known]).T
     return {

@@ -1,18 +1,16 @@
-"""Figures step by step, and which tasks the steps have solved. Files and live training share this."""
+"""Give figures step by step, and track which tasks are solved. Files and live training share this."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
-import numpy as np
-
 from rollscope.core.records import Histogram, Table
+from rollscope.datasets.config import Rules
 from rollscope.datasets.formats.batch import TaskId
 from rollscope.datasets.profile.figures import figures_of, figures_report
 from rollscope.datasets.profile.report import MAX_TABLE_ROWS, Report, pass_rate_report
 from rollscope.datasets.profile.tally import Tally
-from rollscope.datasets.profile.verdicts import Rules
 
 MOST_SOURCES = 32
 
@@ -20,11 +18,12 @@ _OF_EACH_SOURCE = ("rollouts", "reward/", "component/", "no_signal_rate", "cut_o
 
 
 class Outcomes(NamedTuple):
-    """The groups of one step: each one's task, their tally, and the tally of each env or data source."""
+    """Holds the groups of one step: each one's task, their tally, and that of each env or data source."""
 
     ids: Sequence[TaskId]
     tally: Tally
     sources: Mapping[str, Tally]
+    rules: Rules
 
 
 class _History(NamedTuple):
@@ -51,11 +50,11 @@ class Curves:
         self._histories: dict[TaskId, _History] = {}
         self._before_step: dict[TaskId, _History] = {}
 
-    def point(self, step: int, outcomes: Outcomes, rules: Rules) -> Report:
+    def point(self, step: int, outcomes: Outcomes) -> Report:
         """Give the step's figures, without a prefix."""
-        tasks = outcomes.tally
+        ids, tasks, sources, rules = outcomes
         report = figures_report(figures_of(tasks, rules))
-        for source, tally in islice(outcomes.sources.items(), MOST_SOURCES):
+        for source, tally in islice(sources.items(), MOST_SOURCES):
             for key, value in figures_report(figures_of(tally, rules)).items():
                 if key.startswith(_OF_EACH_SOURCE) or key.removeprefix("pass@").isdecimal():
                     report[f"source/{source}/{key}"] = value
@@ -66,18 +65,13 @@ class Curves:
         if rules.threshold is None:
             self.solved, self.unsolved, self._histories = {}, {}, {}
             return report
-        rates = tasks.ratio("passes", "scored")
-        return (
-            report | pass_rate_report(rates[~np.isnan(rates)].tolist()) | self._progress(outcomes.ids, rates)
-        )
-
-    def _progress(self, ids: Sequence[TaskId], pass_rates: Iterable[float]) -> Report:
-        rates = defaultdict(list)  # a task may have several groups
-        for task, rate in zip(ids, pass_rates, strict=True):
+        rates, of_task = tasks.pass_rate(), defaultdict(list)  # a task may have several groups
+        for task, rate in zip(ids, rates.tolist(), strict=True):
             if rate >= 0:
-                rates[task].append(float(rate))
-        changes = [self._visit(task, max(own) > 0, min(own) == 1) for task, own in rates.items()]
-        return {
+                of_task[task].append(rate)
+        changes = [self._visit(task, max(own) > 0, min(own) == 1) for task, own in of_task.items()]
+        report |= pass_rate_report(rates[rates >= 0].tolist())
+        return report | {
             "progress/newly_solved": float(changes.count(1)),
             "progress/no_longer_solved": float(changes.count(-1)),
             "progress/solved": float(len(self.solved)),
@@ -86,20 +80,17 @@ class Curves:
 
     def tables(self, max_rows: int = MAX_TABLE_ROWS) -> Report:
         """List the tasks most lately solved, and those that have failed most often, if there are any."""
-        histories = self._histories
-        solved = sorted(self.solved, key=lambda task: -histories[task].since)
-        unsolved = sorted(self.unsolved, key=lambda task: -histories[task].visits)
-        in_turn: Iterable[TaskId | None] = (task for pair in zip_longest(solved, unsolved) for task in pair)
-        listed = [task for task in in_turn if task is not None]
-        rows = tuple(
-            (str(task), "solved" if task in self.solved else "unsolved", past.since, past.visits)
-            for task in sorted(listed[:max_rows], key=lambda task: task in self.unsolved)
-            for past in [histories[task]]
+        past = self._histories
+        solved = [(str(task), "solved", past[task].since, past[task].visits) for task in self.solved]
+        unsolved = [(str(task), "unsolved", past[task].since, past[task].visits) for task in self.unsolved]
+        in_turn = zip_longest(
+            sorted(solved, key=lambda row: -row[2]), sorted(unsolved, key=lambda row: -row[3])
         )
+        listed = [row for pair in in_turn for row in pair if row]
+        rows = tuple(sorted(listed[:max_rows], key=lambda row: row[1]))
         note = f"{len(rows):,} of {len(listed):,} tasks." if len(rows) < len(listed) else ""
-        return (
-            {"progress/tasks": Table(("task", "state", "since_step", "visits"), rows, note)} if rows else {}
-        )
+        table = Table(("task", "state", "since_step", "visits"), rows, note)
+        return {"progress/tasks": table} if rows else {}
 
     def _visit(self, task: TaskId, any_passed: bool, solved: bool) -> int:
         """Return 1 if the task has just become solved, and -1 if it has just ceased to be."""

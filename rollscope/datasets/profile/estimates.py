@@ -1,4 +1,4 @@
-"""pass@k, pass^k, maj@k, and intervals for their means over tasks."""
+"""Estimate pass@k, pass^k, maj@k, and intervals for their means over tasks."""
 
 from collections import Counter
 from functools import lru_cache
@@ -8,7 +8,8 @@ from statistics import NormalDist
 import numpy as np
 from numpy.random import default_rng
 
-from rollscope.datasets.profile.tally import Floats, Votes
+from rollscope.datasets.formats.batch import Floats
+from rollscope.datasets.profile.tally import Votes
 
 CONFIDENCE = 0.95
 
@@ -18,7 +19,7 @@ _MOST_DISTINCT_VALUES = 1000
 
 @lru_cache(maxsize=2**14)
 def pass_chances(scored: int, passes: int, k: int) -> tuple[float, float]:
-    """The chances that any (pass@k), and that all (pass^k), of k rollouts pass. NaN when k is too large."""
+    """Give the chances that any (pass@k) and all (pass^k) of k rollouts pass, or NaN if there are fewer."""
     if k > scored:
         return np.nan, np.nan
     draws = comb(scored, k)  # whole numbers, so nothing overflows or cancels
@@ -26,17 +27,16 @@ def pass_chances(scored: int, passes: int, k: int) -> tuple[float, float]:
 
 
 def pass_chances_by_task(scored: Floats, passes: Floats, k: int) -> tuple[Floats, Floats]:
-    """`pass_chances` of the tasks that have at least k scored rollouts."""
     # A complex number is the pair (scored, passes) in a form that `unique` is quick with.
-    pairs, which = np.unique((scored + 1j * passes)[scored >= k], return_inverse=True)
+    pairs, which = np.unique(scored + 1j * passes, return_inverse=True)
     chances = np.array([pass_chances(int(pair.real), int(pair.imag), k) for pair in pairs]).reshape(-1, 2)
     return chances[which, 0], chances[which, 1]
 
 
 def majority_chance(votes: Votes, scored: int, k: int) -> float:
-    """maj@k: the chance that the commonest answer among k rollouts passes, with ties broken at random.
+    """Give maj@k, the chance that the commonest of k answers passes, with ties broken at random.
 
-    A rollout without an answer is drawn like any other, and does not vote. NaN when it is undefined.
+    A rollout without an answer is drawn like any other, and does not vote. It is NaN where undefined.
     """
     if k > scored or not votes:
         return np.nan
@@ -69,7 +69,7 @@ def _chance_to_win(count: int, rivals: tuple[int, ...], scored: int, k: int) -> 
 
 
 def interval_of_mean(values: Floats) -> list[float] | None:
-    """A seeded bootstrap interval for the mean of one value a task, or None under two tasks."""
+    """Give a seeded bootstrap interval for the mean of one value a task, or None under two tasks."""
     if len(values) < 2:
         return None
     tail = (1 - CONFIDENCE) / 2

@@ -1,13 +1,11 @@
 """Tell apart the tasks that rollouts call by one id."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 
-from rollscope.core.wording import counted
 from rollscope.datasets.formats.batch import Context, TaskId
-
-Origin = tuple[Context, TaskId | None, int]
-"""Rollouts that are surely of one task: their context, the task's id, and the first prompt's checksum."""
+from rollscope.datasets.formats.prompts import prompt_id
+from rollscope.datasets.profile.origins import Origins
 
 _SHARED_ID = (
     "the same id stands for different prompts or envs in different files, agents or steps: kept apart, "
@@ -17,33 +15,33 @@ _SHARED_PROMPT = "the same prompt has several gts, uids or groups: kept apart as
 
 
 class Names:
-    """The first task of an id keeps it as its name, and later ones become `<id>#2` and so on.
+    """Lets the first task of an id keep it as its name, and calls later ones `<id>#2` and so on.
 
     Attributes:
-        prompts_vary: The rollouts of one task have different prompts, so a prompt tells no tasks apart.
+        doubts: What the user should know, and of which ids.
     """
 
-    def __init__(self, origins: Sequence[Origin], prompt_of: Callable[[int], str | None]) -> None:
-        self.prompts_vary = False
-        self._origins, self._prompt_of = origins, prompt_of
+    def __init__(self, origins: Origins) -> None:
+        self.doubts: dict[str, set[TaskId]] = defaultdict(set)
+        self._origins = origins
         self._first_origin: dict[TaskId, int] = {}
         self._name_of_draw: dict[Hashable, TaskId] = {}
         self._kinds: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)
-        self._splits: dict[str, set[TaskId]] = defaultdict(set)
 
     def by_content(self, name: TaskId, origin: int) -> TaskId:
         """Set a task apart from those with another env, prompt or ground truth."""
-        first = self._first_origin.setdefault(name, origin)
-        if first == origin:
+        if (first := self._first_origin.setdefault(name, origin)) == origin:
             return name
-        (context, _, checksum), (earlier, _, its_checksum) = self._origins[origin], self._origins[first]
-        if (context.env, context.truth, checksum) == (earlier.env, earlier.truth, its_checksum):
-            return name
-        if self.prompts_vary and checksum and context.env == earlier.env:
+        new, old = self._origins[origin], self._origins[first]
+        is_alike = new.context.truth == old.context.truth and new.checksum == old.checksum
+        may_vary = new.checksum and self._origins.reworded is not None
+        if new.context.env == old.context.env and (is_alike or may_vary):
             return name
         if name not in self._kinds:
             self._numbered(name, name, self._content(first), "")
-        return self._numbered(name, name, self._content(origin), _SHARED_ID if checksum else _SHARED_PROMPT)
+        return self._numbered(
+            name, name, self._content(origin), _SHARED_ID if new.checksum else _SHARED_PROMPT
+        )
 
     def by_draw(self, name: TaskId, context: Context) -> TaskId:
         """Name a group after its first prompt, apart from groups that look the same, as with two images."""
@@ -53,15 +51,10 @@ class Names:
             self._name_of_draw[draw] = self._numbered(name, among, context.draw, _SHARED_PROMPT, mark="~")
         return self._name_of_draw[draw]
 
-    def notes(self) -> list[str]:
-        return [
-            f"For {counted(len(names), 'task')} (such as {min(names, key=str)}), {why}"
-            for why, names in self._splits.items()
-        ]
-
     def _content(self, origin: int) -> Hashable:
-        context, _, checksum = self._origins[origin]
-        content = self._prompt_of(origin) if checksum and not self.prompts_vary else context.truth
+        context, checksum = self._origins[origin].context, self._origins[origin].checksum
+        by_prompt = checksum and self._origins.reworded is None  # prompts that vary tell no tasks apart
+        content = prompt_id(self._origins.prompt(origin)) if by_prompt else context.truth
         return content if context.env is None else (context.env, content)
 
     def _numbered(self, name: TaskId, among: Hashable, kind: Hashable, why: str, mark: str = "#") -> TaskId:
@@ -70,5 +63,5 @@ class Names:
         kinds = self._kinds[among]
         if (number := kinds.setdefault(kind, len(kinds) + 1)) == 1:
             return name
-        self._splits[why].add(name)
+        self.doubts[why].add(name)
         return f"{name}{mark}{number}"

@@ -1,4 +1,4 @@
-"""Per-task summaries as scalars, histograms and a table, for rollout files and live training alike."""
+"""Show tasks as scalars, histograms and a table, for rollout files and live training alike."""
 
 import math
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ Report = dict[str, float | Histogram | Table | str]
 
 
 class TaskSummary(NamedTuple):
-    """One task's rewards or returns: `count` of them, with their population `std`.
+    """Sums up one task's `count` rewards or returns, with their population `std`.
 
     `passes` is how many reached the threshold. With a count of 0 the other figures are ignored.
     """

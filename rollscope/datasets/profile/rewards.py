@@ -1,23 +1,30 @@
-"""The reward profile of each task in rollout files."""
+"""Profile the rewards of each task in rollout files, and give the result to files and trackers."""
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from rollscope.core.errors import InputError
+from rollscope.core.host.delivery import Delivery
+from rollscope.core.logger import Logger, RunInfo
+from rollscope.core.records import Record, Table
+from rollscope.datasets.config import ProfileConfig
+from rollscope.datasets.formats.batch import Floats, Indices
 from rollscope.datasets.formats.conversation import conversation_of
 from rollscope.datasets.formats.prompts import prompt_of
+from rollscope.datasets.formats.reader import RolloutReader
 from rollscope.datasets.formats.scan import Scanner
-from rollscope.datasets.formats.values import EXAMPLE_ID, NG_INDEX, OLD_INDEX, SPARE_IDS
+from rollscope.datasets.formats.values import INDEXES, SPARE_IDS
 from rollscope.datasets.profile.curves import Curves
-from rollscope.datasets.profile.estimates import majority_chance, pass_chances
-from rollscope.datasets.profile.figures import figures_report, finite, telling_cut_offs
-from rollscope.datasets.profile.grouping import Grouping, in_task_order
+from rollscope.datasets.profile.figures import Figures, chances_of, components_of, figures_report, finite
+from rollscope.datasets.profile.grouping import Grouping
+from rollscope.datasets.profile.notes import check_usable
 from rollscope.datasets.profile.report import (
     MAX_TABLE_ROWS,
     Report,
@@ -26,9 +33,9 @@ from rollscope.datasets.profile.report import (
     report_tasks,
     spread_evenly,
 )
-from rollscope.datasets.profile.schema import ProfileConfig, TaskFilter, TaskProfile, without_profile
+from rollscope.datasets.profile.schema import BY_K, TaskFilter, TaskProfile, without_profile
 from rollscope.datasets.profile.summary import breakdown_table, summarise
-from rollscope.datasets.profile.tally import MOST_COMPONENTS
+from rollscope.datasets.profile.tally import ratio
 from rollscope.datasets.profile.verdicts import VERDICTS
 from rollscope.datasets.read.files import StrPath, as_paths
 from rollscope.datasets.read.lines import Progress
@@ -37,10 +44,11 @@ from rollscope.datasets.read.rows import Row
 
 # What describes the task in a rollout. Its other fields may be the outcome of that one rollout.
 _TASK_FIELDS = (
-    NG_INDEX, OLD_INDEX, EXAMPLE_ID, *SPARE_IDS, "responses_create_params", "agent_ref",
+    *INDEXES, *SPARE_IDS, "responses_create_params", "agent_ref",
     "prompt", "answer", "info", "task", "input", "gts", "step",
 )  # fmt: skip
 _LOSSES = ("orphans", "tasks_without_rollouts", "duplicates", "bad_lines")
+_Key = TypeVar("_Key")
 
 
 def profile_rewards(
@@ -70,16 +78,16 @@ def profile_rewards(
     if tasks_path == "-" and "-" in paths:
         raise InputError("Standard input can carry the rollouts or the tasks, not both.")
     paths = [path for path in paths if not tasks_path or Path(path) != Path(tasks_path)] or paths
-    grouping = Grouping(config or ProfileConfig(), tasks_path, progress, with_checksums=len(paths) > 1)
-    scanner = Scanner(grouping.keys, grouping.bad_lines)
-    for path, batch in scanner.scan(paths, workers=workers, progress=progress):
+    grouping = Grouping(config or ProfileConfig(), tasks_path, progress)
+    reader = RolloutReader(grouping.config, with_checksums=len(paths) > 1)
+    for path, batch in Scanner(reader, grouping.bad_lines, workers).scan(paths, progress):
         grouping.add(path, batch)
-    grouping.check_usable(paths)
+    check_usable(grouping, paths)
     return RewardProfile(grouping, paths + ([tasks_path] if tasks_path else []))
 
 
 class RewardProfile:
-    """The result of `profile_rewards`. Tasks' own fields stay in their files until rows are asked for.
+    """Holds the result of `profile_rewards`. Tasks' own fields stay in their files until rows are asked for.
 
     Attributes:
         summary: The overall figures, as `rollscope profile --json` prints them.
@@ -91,16 +99,13 @@ class RewardProfile:
         self.config, self.bad_lines = grouping.config, grouping.bad_lines
         self._grouping, self._tasks = grouping, grouping.tasks
         self._inputs = [path if path == "-" else os.path.realpath(path) for path in inputs]
-        self._tally = tally = grouping.by_task()
-        self._mean, self._std = tally.mean(), tally.std()
-        self._rules, self._telling_cut_offs = grouping.rules, telling_cut_offs(tally)
-        self._components = {name: tally.component(name) for name in tally.components[:MOST_COMPONENTS]}
-        self._verdicts, self._has_answers = tally.verdicts(self._rules), tally.has_answers
-        self.summary: dict[str, Any] = summarise(grouping, tally)
+        self._tally, self._rules = grouping.by_task(), grouping.rules
+        self._verdicts = self._tally.verdicts(self._rules)
+        self.summary: Figures = summarise(grouping, self._tally)
 
     def rows(self, keep: TaskFilter | None = None) -> Iterator[TaskProfile]:
         """Yield a row for each task that has rollouts and passes the filter, in the task file's order."""
-        return map(self._row, self._select(keep))
+        return self._rows(self._select(keep))
 
     def write(self, path: StrPath, keep: TaskFilter | None = None) -> int:
         """Store the rows as JSONL, or as Parquet if the name says so, and return how many there are."""
@@ -128,98 +133,75 @@ class RewardProfile:
             extra["rollout_reward"] = histogram
         if len(summary["breakdown"]) > 1:
             extra["breakdown"] = breakdown_table(summary, max_rows)
-        ranked = np.argsort(self._mean, kind="stable")
-        for number, rank in enumerate(spread_evenly(len(ranked), transcripts)):
-            extra[f"transcript/{number}"] = self._transcript(ranked[rank])
-        verdicts = self._verdicts[self._order]
-        shared = report_tasks(self._summaries(), prefix=prefix, max_rows=max_rows, verdicts=verdicts)
+        tally, order = self._tally, self._order
+        means = tally.mean()
+        ranked = np.argsort(means, kind="stable")
+        for number, task in enumerate(ranked[spread_evenly(len(ranked), transcripts)]):
+            label, verdict = self._tasks[task].label, VERDICTS[self._verdicts[task]]
+            heading = f"Task {label} ({verdict}, mean reward {means[task]:.3g}), first rollout"
+            text = conversation_of(self._first_rollout(task)).as_text()
+            extra[f"transcript/{number}"] = f"{heading}\n\n{text}"
+        columns = [tally["scored"], means, tally.std(), tally["min"], tally["max"]]
+        columns += [] if self._rules.threshold is None else [tally["passes"]]
+        labels = (self._tasks[task].label for task in order)
+        summaries = map(TaskSummary, labels, *(column[order] for column in columns))
+        shared = report_tasks(summaries, prefix=prefix, max_rows=max_rows, verdicts=self._verdicts[order])
         return shared | prefixed(prefix, extra)
 
     def curves(self, *, prefix: str = "profile", max_rows: int = MAX_TABLE_ROWS) -> list[tuple[int, Report]]:
         """List each training step with its figures, for `Record.add`, or none if rollouts have no steps."""
         curves, grouping = Curves(), self._grouping
-        points = [
-            (
-                step,
-                prefixed(prefix, curves.point(step, grouping.outcomes(grouping.of_step[step]), self._rules)),
-            )
-            for step in grouping.steps()
-        ]
+        points = [(step, curves.point(step, grouping.outcomes(step))) for step in grouping.steps()]
         if points:
-            points[-1][1].update(prefixed(prefix, curves.tables(max_rows)))
-        return points
+            points[-1][1].update(curves.tables(max_rows))
+        return [(step, prefixed(prefix, report)) for step, report in points]
 
     @cached_property
-    def _order(self) -> list[int]:
-        return in_task_order(self._tasks)
+    def _order(self) -> Indices:
+        return self._grouping.order()
 
     def _select(self, keep: TaskFilter | None) -> list[int]:
-        kept = np.ones(len(self._tally), bool)
-        if keep and keep.only:
-            by_passing = {"always_passes", "always_fails"} & set(keep.only)
-            if self._rules.threshold is None and by_passing:
-                raise InputError("Nothing says which reward passes, so these verdicts need --pass-threshold.")
+        keep, kept = keep or TaskFilter(), np.ones(len(self._tally), bool)
+        if self._rules.threshold is None and (
+            keep.has_band or {"always_passes", "always_fails"} & {*keep.only}
+        ):
+            asked = "a pass-rate band needs" if keep.has_band else "these verdicts need"
+            raise InputError(f"Nothing says which reward passes, so {asked} --pass-threshold.")
+        if keep.only:
             kept &= np.isin(self._verdicts, [VERDICTS.index(verdict) for verdict in keep.only])
-        if keep and keep.has_band:
-            if self._rules.threshold is None:
-                raise InputError(
-                    "Nothing says which reward passes, so a pass-rate band needs --pass-threshold."
-                )
-            rates = self._tally.ratio("passes", "scored")
-            kept &= (keep.band[0] <= rates) & (rates <= keep.band[1])
-        return [task for task in self._order if kept[task]]
+        if keep.has_band:
+            kept &= (keep.band[0] <= self._tally.pass_rate()) & (self._tally.pass_rate() <= keep.band[1])
+        return self._order[kept[self._order]].tolist()
 
-    def _summaries(self) -> Iterator[TaskSummary]:
-        tally, judged = self._tally, self._rules.threshold is not None
-        for task in self._order:
-            yield TaskSummary(
-                self._tasks[task].label,
-                int(tally["scored"][task]),
-                self._mean[task],
-                self._std[task],
-                tally["min"][task],
-                tally["max"][task],
-                int(tally["passes"][task]) if judged else None,
-            )
-
-    def _row(self, number: int) -> TaskProfile:
-        task, tally = self._tasks[number], self._tally.entry(number)
-        rollouts, scored, passes = int(tally["rollouts"]), int(tally["scored"]), int(tally["passes"])
-        row: Row = {
-            "fields": self._own_fields(number),
-            "profile_task": task.id,
-            "verdict": VERDICTS[self._verdicts[number]],
-            "avg_reward": finite(self._mean[number]),
-            "std_reward": finite(self._std[number]),
-            "min_reward": finite(tally["min"]),
-            "max_reward": finite(tally["max"]),
-            "total_samples": scored,
-            "unscored_samples": rollouts - int(tally["graded"]),
-            "cut_off_samples": None,
-            "cut_off_rate": None,
-            "avg_components": {
-                name: means[number] for name, means in self._components.items() if not np.isnan(means[number])
-            },
+    def _rows(self, numbers: list[int]) -> Iterator[TaskProfile]:
+        tally, endings = self._tally, self._tally.with_ending()
+        figures = {
+            "avg_reward": tally.mean(),
+            "std_reward": tally.std(),
+            "min_reward": tally["min"],
+            "max_reward": tally["max"],
+            "total_samples": tally["scored"],
+            "unscored_samples": tally["rollouts"] - tally["graded"],
+            "cut_off_samples": np.where(endings, tally["cut_off"], np.nan),
+            "cut_off_rate": ratio(tally["cut_off"], endings),
         }
-        if telling := self._telling_cut_offs[number]:
-            row |= {"cut_off_samples": int(tally["cut_off"]), "cut_off_rate": tally["cut_off"] / telling}
-        if task.step is not None:
-            row["profile_step"] = task.step
         if (threshold := self.config.pass_threshold) is not None:
-            row["pass_rate"] = passes / scored if scored else None
-            row |= {"pass_rate_total": scored, "pass_rate_passed": passes, "pass_threshold": threshold}
-        ks = [] if self._rules.threshold is None else self._rules.ks
-        chances = {k: pass_chances(scored, passes, k) for k in ks if k <= scored}
-        row["pass_at_k"] = {k: any_pass for k, (any_pass, _) in chances.items()}
-        row["pass_all_k"] = {k: all_pass for k, (_, all_pass) in chances.items()}
-        if self._has_answers and (votes := tally["votes"]):
-            row["maj_at_k"] = {k: majority_chance(votes, scored, k) for k in chances if k > 1}
-        if tally["with_input_tokens"]:
-            row["avg_input_tokens"] = tally["input_tokens"] / tally["with_input_tokens"]
-        if tally["with_output_tokens"]:
-            row["avg_output_tokens"] = tally["output_tokens"] / tally["with_output_tokens"]
-            row["longest_output_tokens"] = math.ceil(tally["longest"])
-        return TaskProfile.model_validate(row)
+            figures |= {"pass_rate": tally.pass_rate(), "pass_threshold": np.full(len(tally), threshold)}
+            figures |= {"pass_rate_total": tally["scored"], "pass_rate_passed": tally["passes"]}
+        tokens = {f"avg_{name}": tally.average(name) for name in ("input_tokens", "output_tokens")}
+        tokens["longest_output_tokens"] = np.where(tally["longest"] >= 0, np.ceil(tally["longest"]), np.nan)
+        chances = chances_of(tally, self._rules)
+        nested = {name: {k: c for (kind, k), c in chances.items() if kind == of} for of, name in BY_K.items()}
+        components = components_of(tally)
+        for number in numbers:
+            task = self._tasks[number]
+            yield TaskProfile.model_validate(
+                {"fields": self._own_fields(number), "verdict": VERDICTS[self._verdicts[number]]}
+                | {"profile_task": task.id, **({} if task.step is None else {"profile_step": task.step})}
+                | {name: finite(column.item(number)) for name, column in figures.items()}
+                | {name: _known(columns, number) for name, columns in nested.items()}
+                | {"avg_components": _known(components, number), **_known(tokens, number)}
+            )
 
     def _own_fields(self, number: int) -> Row:
         task_file, row = self._grouping.task_file, self._tasks[number].row
@@ -234,9 +216,42 @@ class RewardProfile:
         return own
 
     def _first_rollout(self, task: int) -> Row:
-        return self._grouping.first_rollouts.row(self._grouping.first_origin_of_task[task])
+        return self._grouping.origins.first_rollouts.row(self._grouping.first_origins[task])
 
-    def _transcript(self, task: int) -> str:
-        verdict, label = VERDICTS[self._verdicts[task]], self._tasks[task].label
-        heading = f"Task {label} ({verdict}, mean reward {self._mean[task]:.3g}), first rollout"
-        return f"{heading}\n\n{conversation_of(self._first_rollout(task)).as_text()}"
+
+def log_profile(
+    profile: RewardProfile,
+    loggers: Iterable[Logger],
+    *,
+    step: int = 0,
+    max_rows: int = MAX_TABLE_ROWS,
+    transcripts: int = 0,
+) -> None:
+    """Start the loggers, write `profile.report(...)` to them as a run of its own, and close them.
+
+    To put a profile in a training run, use `DatasetProfileCallback` instead.
+    """
+    report = profile.report(max_rows=max_rows, transcripts=transcripts)
+    with Delivery(loggers, RunInfo(config=profile.config.model_dump(mode="json"))) as delivery:
+        delivery.send(Record(step).add(report))
+
+
+def send_curves(profile: RewardProfile, delivery: Delivery, *, after: int = -1, transcripts: int = 0) -> None:
+    """Send the steps past `after`. What only the whole profile has, such as its tables, goes with the last.
+
+    A profile without steps is one point.
+    """
+    whole, points = profile.report(transcripts=transcripts), profile.curves()
+    for step, report in points[:-1]:
+        if step > after:
+            delivery.send(Record(step).add(report))
+    step, last = points[-1] if points else (max(after, 0), whole)
+    on_curves = {key for _, report in points for key in report}
+    # The interval of a pooled figure is not that of its last step.
+    rest = {key: value for key, value in whole.items() if re.sub("_(low|high)$", "", key) not in on_curves}
+    values = last | rest if step > after else rest | {k: v for k, v in last.items() if isinstance(v, Table)}
+    delivery.send(Record(step).add(values))
+
+
+def _known(columns: Mapping[_Key, Floats], task: int) -> dict[_Key, float]:
+    return {key: value for key, column in columns.items() if not math.isnan(value := column.item(task))}

@@ -1,67 +1,26 @@
-"""The settings of a reward profile, and its rows as they are stored."""
+"""Define the rows of a profile, choose among them, and read stored ones."""
 
 import re
-from typing import Annotated, Any, Self
+from collections.abc import Iterator
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from rollscope.datasets.profile.verdicts import ASSUMED_THRESHOLD, MIN_ROLLOUTS, Rules, Verdict
-from rollscope.datasets.read.rows import Json, Row
+from rollscope.core.errors import InputError
+from rollscope.datasets.profile.verdicts import Verdict
+from rollscope.datasets.read.files import StrPath
+from rollscope.datasets.read.rows import BadLines, Json, Row, key_paths, read_rows
 
 FORMAT = 1
 """Fields may be added to the stored format. This rises only if one changes its meaning."""
 
-_Path = Annotated[str, Field(min_length=1)]
 _Rate = Annotated[float, Field(ge=0, le=1)]
 _AT_K = re.compile(r"(pass@|pass\^|maj@)(\d{1,9})", re.ASCII)
 _COMPONENTS, _ADDED = "avg_components", "profile_added"
 
 
-class ProfileConfig(BaseModel):
-    """How to read and judge rollouts.
-
-    Attributes:
-        pass_threshold: A reward of at least this passes. Without it, 1 passes where rewards are pass or fail.
-        k: The k of pass@k, pass^k and maj@k; 1 by default.
-        task_key: The dotted path of the field that names a rollout's task.
-        reward_key: The dotted path of the reward.
-        by: The dotted path, in rollouts or tasks, of the column to break the summary down by.
-        min_rollouts: A task with fewer scored rollouts is `too_few`.
-        strict: Fail at the first bad line instead of skipping it.
-        step_key: The dotted path of the training step, if not `step`. "none" pools all steps.
-        answer_key: The dotted path of the answer that votes in maj@k, if not `extracted_answer` or `pred`.
-        reward_weights: The reward is the sum of these components, each times its weight.
-    """
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    pass_threshold: float | None = None
-    k: tuple[PositiveInt, ...] = ()
-    task_key: _Path | None = None
-    reward_key: _Path | None = None
-    by: _Path | None = None
-    min_rollouts: PositiveInt = MIN_ROLLOUTS
-    strict: bool = False
-    step_key: _Path | None = None
-    answer_key: _Path | None = None
-    reward_weights: Annotated[dict[str, float], Field(min_length=1)] | None = None
-
-    def rules(self, is_pass_or_fail: bool) -> Rules:
-        """Say how to judge rewards, given whether each of them is plainly a pass or a failure."""
-        threshold = (
-            ASSUMED_THRESHOLD if self.pass_threshold is None and is_pass_or_fail else self.pass_threshold
-        )
-        return Rules(threshold, sorted(set(self.k or ([] if threshold is None else [1]))), self.min_rollouts)
-
-    @model_validator(mode="after")
-    def _has_one_reward(self) -> Self:
-        if self.reward_key and self.reward_weights:
-            raise ValueError("give the reward's key or its weights, not both")
-        return self
-
-
 class TaskFilter(BaseModel):
-    """Which tasks to keep: those with one of the verdicts in `only`, and a pass rate within the band."""
+    """Keeps the tasks with one of the verdicts in `only`, and a pass rate within the band."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -85,11 +44,11 @@ class TaskFilter(BaseModel):
 
 
 class TaskProfile(BaseModel):
-    """One task's row of a profile. `fields` are the task's own; docs/formats.md defines the others."""
+    """Holds one task's row of a profile. `fields` are the task's own; docs/formats.md defines the others."""
 
     model_config = ConfigDict(frozen=True)
 
-    fields: dict[str, Any] = Field(default_factory=dict, repr=False)
+    fields: Row = Field(default_factory=dict, repr=False)
     profile_task: int | str | None = None
     profile_step: int | str | None = None
     verdict: Verdict | None = None
@@ -131,21 +90,21 @@ class TaskProfile(BaseModel):
     @classmethod
     def from_row(cls, row: Row) -> Self:
         """Read the stored form. A field that a later release added stays among `fields`."""
-        added, figures = _added(row), {name: dict[str, Json]() for name in (*_BY_K.values(), _COMPONENTS)}
+        added, figures = _added(row), {name: dict[str, Json]() for name in (*BY_K.values(), _COMPONENTS)}
         for name, value in row.items():
             if value is None:  # Parquet has a null where a row lacks a column
                 continue
             if (match := _AT_K.fullmatch(name)) and (_is_reserved(name) or name in added):
-                figures[_BY_K[match[1]]][match[2]] = value
+                figures[BY_K[match[1]]][match[2]] = value
             elif name == _COMPONENTS and name in added and isinstance(value, dict):
                 figures[name] = {part: mean for part, mean in value.items() if mean is not None}
         profile = {name: row[name] for name in _STORED if name in row}
         return cls.model_validate(profile | figures | {"fields": without_profile(row)})
 
 
-_BY_K = {"pass@": "pass_at_k", "pass^": "pass_all_k", "maj@": "maj_at_k"}
+BY_K = {"pass@": "pass_at_k", "pass^": "pass_all_k", "maj@": "maj_at_k"}
 _STORED = tuple(
-    name for name in TaskProfile.model_fields if name not in ("fields", _COMPONENTS, *_BY_K.values())
+    name for name in TaskProfile.model_fields if name not in ("fields", _COMPONENTS, *BY_K.values())
 )
 _RESERVED = frozenset((*_STORED, _ADDED, "profile_shadowed", "profile_format"))
 
@@ -171,3 +130,27 @@ def without_profile(row: Row) -> Row:
     shadowed, added = row.get("profile_shadowed"), _added(row)
     own = {name: value for name, value in row.items() if not _is_reserved(name) and name not in added}
     return own | (shadowed if isinstance(shadowed, dict) else {})
+
+
+def read_profile(path: StrPath, bad_lines: BadLines | None = None) -> Iterator[TaskProfile]:
+    """Yield the rows that `rollscope profile --output` stored, in this or any earlier release.
+
+    Bad lines are skipped and added to `bad_lines`. Without it, the first one raises `InputError`.
+    """
+    bad_lines, found = bad_lines or BadLines(strict=True), False
+    for number, row in read_rows(path, bad_lines):
+        if not found and not is_profile_row(row):
+            raise InputError(
+                f"{path} is not a profile, as it lacks avg_reward or total_samples. "
+                f"Make one with `rollscope profile --output`.\nKeys found: {key_paths(row)}"
+            )
+        found = True
+        if str(version := row.get("profile_format") or FORMAT) not in (f"{FORMAT}", f"{FORMAT}.0"):
+            raise InputError(f"{path}:{number}: profile format {version!r} needs a newer rollscope.")
+        try:
+            yield TaskProfile.from_row(row)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            bad_lines.add(str(path), number, f"{problem['loc'][0]}: {problem['msg']}")
+    if not found:
+        raise InputError(f"No profile rows in {path}. {bad_lines.describe()}".strip())

@@ -16,7 +16,7 @@ _LONGEST_OPENING = 40
 
 
 class TemplatedPrompts:
-    """The texts of the tasks' prompts. Each task is filed under its rarest word, so a search tries few."""
+    """Files each task under the rarest word of its prompt, so that a search tries few."""
 
     def __init__(self, prompts: Iterable[Json]) -> None:
         self._pieces = [list(_pieces(prompt)) for prompt in prompts]
@@ -27,7 +27,7 @@ class TemplatedPrompts:
                 self._by_word[min(_words(pieces), key=counts.__getitem__, default="")].append(task)
 
     def tasks_in(self, text: str) -> list[int]:
-        """The tasks that fit best, in order. A worked example may be a task too, so the last one wins."""
+        """List the tasks that fit best. A worked example may be a task too, so the last one wins."""
         text = _normal(text)
         candidates = (task for word in {"", *_words([text])} for task in self._by_word.get(word, ()))
         fits = {task: fit for task in candidates if (fit := _fit(self._pieces[task], text))}
@@ -36,7 +36,7 @@ class TemplatedPrompts:
 
 
 def _fit(pieces: list[str], text: str) -> tuple[int, int] | None:
-    """Where the last piece ends and how much all cover, if they are turns of the text, in order."""
+    """Say where the last piece ends and how much all cover, if they are turns of the text, in order."""
     *earlier, last = pieces
     start = len(text)
     while (start := text.rfind(last, 0, start + len(last) - 1)) >= 0:

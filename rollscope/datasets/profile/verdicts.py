@@ -1,24 +1,14 @@
-"""What a task's rewards say about training on it."""
+"""Judge what a task's rewards say about training on it."""
 
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rollscope.datasets.config import MIN_ROLLOUTS
+
 Verdict = Literal["mixed", "always_passes", "always_fails", "constant", "too_few"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-
-ASSUMED_THRESHOLD = 1.0
-MIN_ROLLOUTS = 2
-"""One rollout cannot show whether rewards vary."""
-
-
-class Rules(NamedTuple):
-    """How rewards are judged. `threshold` is the reward that passes, if that is known."""
-
-    threshold: float | None
-    ks: list[int]
-    min_rollouts: int
 
 
 def passes(rewards: ArrayLike, threshold: float) -> NDArray[np.bool_]:

@@ -1,1 +1,1 @@
-"""Files in and out: any saved form becomes lines of UTF-8 JSON."""
+"""Read files in any saved form as lines of UTF-8 JSON, and write results."""

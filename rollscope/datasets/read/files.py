@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -76,14 +76,13 @@ def is_regular(path: str) -> bool:
     return path != STDIN and Path(path).is_file()
 
 
-def total_bytes(paths: Iterable[str]) -> int | None:
+def total_bytes(paths: Sequence[str]) -> int | None:
     """Add up the sizes of the files, or return None when one of them is a pipe."""
-    sizes = [Path(path).stat().st_size if is_regular(path) else None for path in paths]
-    return None if None in sizes else sum(filter(None, sizes))
+    return sum(Path(path).stat().st_size for path in paths) if all(map(is_regular, paths)) else None
 
 
 class Stamp(NamedTuple):
-    """A file as it was. `digest` covers all of a small one, and evenly spread pieces of a large one."""
+    """Remembers a file as it was. `digest` covers all of a small one, and samples of a large one."""
 
     size: int
     modified: int
@@ -96,6 +95,7 @@ class Stamp(NamedTuple):
         return cls(status.st_size, status.st_mtime_ns, status.st_ino, _digest(Path(path), status.st_size))
 
     def change(self, path: StrPath) -> Change:
+        """Say what has happened to the file since."""
         try:
             status = os.stat(path)  # noqa: PTH116
             if (status.st_size, status.st_mtime_ns) == (self.size, self.modified):

@@ -6,16 +6,17 @@ import json
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from rollscope.core.errors import InputError
 from rollscope.datasets.read import parquet
 from rollscope.datasets.read.files import STDIN, display_name, is_regular
 
 MAX_LINE_BYTES = 32 * 2**20
+TOO_LONG = f"longer than the limit of {MAX_LINE_BYTES // 2**20} MiB"
 
 Progress = Callable[[int], object]
 """Called with the number of bytes read since its last call."""
@@ -25,19 +26,12 @@ class RowError(ValueError):
     """A line cannot be used; the message says why."""
 
 
-Line = tuple[int, int, bytes | RowError]
-"""The line's number, its byte offset (meaningful in a plain file), and its text or the reason it has none."""
+Place = int | bytes
+"""Where to find a line again: its offset in a plain file, or else the line itself."""
 
+Line = tuple[int, Place, bytes]
+"""A line's number, place and text. One that is too long is cut short, just past the limit."""
 
-class Chunk(NamedTuple):
-    """Some lines as columns, so that a reader need not take them one by one."""
-
-    numbers: Sequence[int]
-    offsets: Sequence[int]
-    lines: Sequence[bytes | RowError]
-
-
-_TOO_LONG = f"longer than the limit of {MAX_LINE_BYTES // 2**20} MiB"
 _BUFFER_BYTES = 2**18  # stays in the processor's cache between reading and parsing
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
@@ -55,61 +49,44 @@ _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")
 
 def is_plain(path: str) -> bool:
     """Say whether this is UTF-8 JSONL on disk, which can be split into spans and read again by offset."""
-    if not is_regular(path):
-        return False
-    with _open(path) as file:
-        head = file.peek()
-    encoding, spans_lines = _layout(head)
+    head = _head(path)
     ends_lines_with_cr = b"\r" in head[:-1] and b"\n" not in head
     is_binary = head.startswith((_GZIP, *_OTHER_FORMATS))
-    return encoding == "utf-8" and not (is_binary or spans_lines or ends_lines_with_cr)
+    return is_regular(path) and _layout(head) == ("utf-8", False) and not (is_binary or ends_lines_with_cr)
 
 
 def is_parquet(path: str) -> bool:
-    if not is_regular(path):
-        return False
-    with _open(path) as file:
-        return file.read(len(parquet.MAGIC)) == parquet.MAGIC
+    return _head(path).startswith(parquet.MAGIC)
 
 
-def chunks_in_span(path: str, start: int, end: int) -> Iterator[Chunk]:
+def lines_in_span(path: str, start: int = 0, end: int = sys.maxsize) -> Iterator[tuple[int, int, bytes]]:
     """Yield the lines of a plain file that begin in `[start, end)`, numbered from 1."""
     with _open(path) as file:
         if offset := start:  # a line that began earlier belongs to the span before
             file.seek(offset - 1)
             offset += len(file.readline(end - offset + 1)) - 1
-        number, readline, limit = 1, file.readline, MAX_LINE_BYTES + 1
-        while True:
-            offsets, lines, stop = [], list[bytes | RowError](), min(offset + _BUFFER_BYTES, end)
-            while offset < stop and (line := readline(limit)):
-                offsets.append(offset)
-                lines.append(line)
-                offset += len(line)
-            if not lines:
+        for number in count(1):
+            if offset >= end or not (line := file.readline(MAX_LINE_BYTES + 1)):
                 return
-            if len(line) == limit:
-                lines[-1] = RowError(_TOO_LONG)
-                while line and not line.endswith(b"\n"):
-                    offset += len(line := readline(_BUFFER_BYTES))
-            yield Chunk(range(number, number := number + len(lines)), offsets, lines)
+            yield number, offset, line
+            offset += len(line)
+            while len(line) > MAX_LINE_BYTES and not line.endswith(b"\n"):
+                offset += len(line := file.readline(MAX_LINE_BYTES + 1))
 
 
 def lines_in(path: str, progress: Progress | None = None) -> Iterator[Line]:
     """Yield every line of a file, object of a JSON array or row of a Parquet file, as UTF-8."""
-    done, plain = (
-        0,
-        (line for chunk in chunks_in_span(path, 0, sys.maxsize) for line in zip(*chunk, strict=True)),
-    )
-    for number, position, line in plain if is_plain(path) else _converted(path):
+    plain, done = is_plain(path), 0
+    for number, position, line in lines_in_span(path) if plain else _converted(path):
         if progress and position > done:
             progress(position - done)
             done = position
-        yield number, position, RowError(_TOO_LONG) if _is_too_long(line) else line
+        yield number, position if plain else line, line
     if progress and is_regular(path):
         progress(Path(path).stat().st_size - done)
 
 
-def _converted(path: str) -> Iterator[Line]:
+def _converted(path: str) -> Iterator[tuple[int, int, bytes]]:
     """Yield the lines of a file that is not plain, with the bytes read so far in place of an offset."""
     if is_parquet(path):
         yield from parquet.lines_in(path)
@@ -123,7 +100,7 @@ def _converted(path: str) -> Iterator[Line]:
                 piped += len(line)
                 yield number, file.tell() if on_disk else piped, line
         except EOFError:
-            yield number + 1, 0, RowError("the file ends early: it is cut off")
+            yield number + 1, 0, b"{"  # stands for the lost row, which then counts as cut off
         except (OSError, zlib.error) as error:
             raise InputError(f"Cannot read {name} past line {number}: {error}") from None
 
@@ -172,7 +149,7 @@ def _objects(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
                 raise InputError(f"{name}:{number}: not valid JSON ({error.msg}).") from None
             buffer, at = buffer[start:], 0
             if len(buffer) > MAX_LINE_BYTES:
-                raise InputError(f"{name}:{number}: an object is {_TOO_LONG}.") from None
+                raise InputError(f"{name}:{number}: an object is {TOO_LONG}.") from None
             if more := text.read(max(_BUFFER_BYTES, len(buffer))):
                 buffer += more
                 continue
@@ -183,8 +160,12 @@ def _objects(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
         number += buffer.count("\n", start, at)
 
 
-def _is_too_long(line: bytes | RowError) -> bool:
-    return isinstance(line, bytes) and len(line) > MAX_LINE_BYTES
+def _head(path: str) -> bytes:
+    """Read the start of a file on disk. A pipe gives nothing, as it can be read only once."""
+    if not is_regular(path):
+        return b""
+    with _open(path) as file:
+        return file.peek()
 
 
 def _open(path: str) -> io.BufferedReader:

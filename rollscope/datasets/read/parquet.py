@@ -1,11 +1,12 @@
-"""Parquet in and out, through pyarrow, which is imported only for such a file."""
+"""Read and write Parquet through pyarrow, which is imported only for such a file, and has no types."""
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import blake2b
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ def copy_rows(source: str, rows: Sequence[int], target: Path) -> None:
                 size, gathered = 0, []
 
 
-def write_rows(rows: Iterable[dict[str, Any]], target: Path, name: str) -> int:
+def write_rows(rows: Iterable[Mapping[str, object]], target: Path, name: str) -> int:
     """Write rows of JSON, with a column for every key that any of them has, and count them."""
     arrow, listed, columns = require("pyarrow", extra="parquet"), list(rows), {}
     for key in dict.fromkeys(key for row in listed for key in row):
@@ -76,7 +77,7 @@ def write_rows(rows: Iterable[dict[str, Any]], target: Path, name: str) -> int:
     return len(listed)
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     return require("pyarrow.parquet", extra="parquet")
 
 

@@ -4,7 +4,7 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,17 +13,17 @@ import msgspec
 from rollscope.core.errors import InputError
 from rollscope.core.wording import counted, printable
 from rollscope.datasets.read.files import StrPath, display_name
-from rollscope.datasets.read.lines import Progress, RowError, lines_in
+from rollscope.datasets.read.lines import MAX_LINE_BYTES, TOO_LONG, Progress, RowError, lines_in
 
 MAX_DEPTH = 200
 MAX_CONTAINERS = 500_000
 """Once parsed, an empty message takes thirty times its size, so a line of few bytes can fill the memory."""
 
 Json: TypeAlias = bool | int | float | str | list["Json"] | dict[str, "Json"] | None
-Row = dict[str, Any]
+Row = dict[str, Any]  # `Json` would need a cast at every look-up
 ParseFloat = Callable[[str], float] | None
 
-_EXAMPLES_KEPT = 20
+_EXAMPLES_KEPT, _KEYS_LISTED = 20, 40
 _PADDING = b" \t\r\n\x0c\x1a\x1e"  # with DOS's end-of-file mark and the record separator of `jq --seq`
 _CSV_ROW = re.compile(r'("[^"]*"|[\w.-]*)([,;\t]("[^"]*"|[\w .-]*))+')
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
@@ -74,12 +74,10 @@ def read_rows(
     path, bad_lines = os.fspath(path), bad_lines or BadLines(strict=True)
     for number, _, line in lines_in(path, progress):
         try:
-            row = parse_row(line)
+            if (row := parse_row(line)) is not None:
+                yield number, row
         except RowError as error:
             bad_lines.add(path, number, str(error))
-        else:
-            if row is not None:
-                yield number, row
 
 
 def strip_line(line: bytes) -> bytes:
@@ -87,10 +85,10 @@ def strip_line(line: bytes) -> bytes:
     return line.removeprefix(codecs.BOM_UTF8).strip(_PADDING)
 
 
-def parse_row(line: bytes | RowError, parse_float: ParseFloat = None) -> Row | None:
+def parse_row(line: bytes, parse_float: ParseFloat = None) -> Row | None:
     """Return the object on a line, or None for a blank line. Raises `RowError`."""
-    if isinstance(line, RowError):
-        raise line
+    if len(line) > MAX_LINE_BYTES:
+        raise RowError(TOO_LONG)
     if not (line := strip_line(line).removesuffix(b",")):
         return None
     row = parse_json(line, parse_float)
@@ -158,10 +156,10 @@ def _explain(error: json.JSONDecodeError) -> str:
 
 def dig(value: Json, path: str) -> Json:
     """Return the value at a dotted path such as `info.scores.0`, or None. A key that itself has dots wins."""
+    if isinstance(value, dict) and path in value:
+        return value[path]
     head, _, rest = path.partition(".")
-    if isinstance(value, Mapping):
-        if path in value:
-            return value[path]
+    if isinstance(value, dict):
         child = value.get(head)
     elif isinstance(value, list) and head.removeprefix("-").isdecimal():
         child = value[int(head)] if -len(value) <= int(head) < len(value) else None
@@ -170,16 +168,14 @@ def dig(value: Json, path: str) -> Json:
     return dig(child, rest) if rest else child
 
 
-def key_paths(row: Row, most: int = 40) -> str:
+def object_in(row: Row, name: str) -> Row:
+    """Give the object in a field, or an empty one if the field holds anything else."""
+    return value if isinstance(value := row.get(name), dict) else {}
+
+
+def key_paths(row: Row) -> str:
     """List a row's keys, and those of its small nested objects, for an error message."""
-    nested = [
-        f"{key}.{child}"
-        for key, value in row.items()
-        if isinstance(value, dict) and len(value) <= 8
-        for child in value
-    ]
-    paths = [*row, *nested]
-    return (
-        ", ".join(printable(path[:80]) for path in paths[:most]) + (", ..." if len(paths) > most else "")
-        or "none"
-    )
+    small = {key: value for key, value in row.items() if isinstance(value, dict) and len(value) <= 8}
+    paths = [*row, *(f"{key}.{child}" for key, value in small.items() for child in value)]
+    listed = ", ".join(printable(path[:80]) for path in paths[:_KEYS_LISTED]) or "none"
+    return f"{listed}, ..." if len(paths) > _KEYS_LISTED else listed

@@ -4,101 +4,86 @@ import tempfile
 import threading
 import weakref
 from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import IO
 
 from rollscope.core.errors import InputError
-from rollscope.datasets.read.files import FileChangedError, Stamp
-from rollscope.datasets.read.lines import MAX_LINE_BYTES, RowError
+from rollscope.datasets.read.files import FileChangedError, Stamp, display_name
+from rollscope.datasets.read.lines import MAX_LINE_BYTES, Place, RowError
 from rollscope.datasets.read.rows import ParseFloat, Row, parse_row, strip_line
-
-_SPOOLED = -1
 
 
 class RowStore:
-    """Numbered rows: an offset for those of a plain file, a copy in a temporary file for the others."""
+    """Numbers rows, and keeps an offset for those of a plain file and a temporary copy of the others."""
 
     def __init__(self) -> None:
-        self._files: dict[str, int] = {}
-        self._stamps: list[tuple[str, Path, Stamp]] = []
-        self._file_of, self._offset_of = array("i"), array("q")
-        self._spool: IO[bytes] | None = None
-        self._spool_lock = threading.Lock()
+        self._files: dict[str, tuple[Path, Stamp]] = {}
+        self._file_of: list[str] = []
+        self._offset_of = array("q")
+        self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return len(self._offset_of)
 
-    def keep(self, path: str, place: int | bytes) -> int:
-        """Remember the row at an offset of `path`, or the given line, and return its number."""
+    def keep(self, path: str, place: Place) -> None:
         if isinstance(place, bytes):
-            file, offset = _SPOOLED, self._copy(place)
-        else:
-            if path not in self._files:
-                self._files[path] = len(self._stamps)
-                self._stamps.append((path, Path(path).absolute(), Stamp.of(Path(path))))
-            file, offset = self._files[path], place
-        self._file_of.append(file)
-        self._offset_of.append(offset)
-        return len(self._offset_of) - 1
+            with self._lock:
+                offset = self._copies.seek(0, 2)
+                self._copies.write(place.rstrip(b"\n") + b"\n")
+        elif path not in self._files:
+            self._files[path] = Path(path).absolute(), Stamp.of(path)
+        self._file_of.append(path)
+        self._offset_of.append(offset if isinstance(place, bytes) else place)
 
-    def line(self, number: int) -> bytes:
-        with self._opened(self._file_of[number]) as stream:
-            stream.seek(self._offset_of[number])
-            return strip_line(stream.readline(MAX_LINE_BYTES))
+    def file_name(self, number: int) -> str:
+        return display_name(self._file_of[number])
 
     def row(self, number: int) -> Row:
         return full_row(self.line(number))
 
-    def blocks(self, numbers: range) -> Iterator[tuple[bytes, dict[int, int]]]:
-        """Yield rows in few reads: a stretch of each of their files, and where in it each row starts."""
-        for file, run in groupby(numbers, self._file_of.__getitem__):
-            offsets = {number: self._offset_of[number] for number in run}
-            first, last = min(offsets.values()), max(offsets.values())
-            with self._opened(file) as stream:
-                stream.seek(last)
-                end = last + len(stream.readline(MAX_LINE_BYTES))
-                stream.seek(first)
-                block = stream.read(end - first)
-            yield block, {number: offset - first for number, offset in offsets.items()}
+    def line(self, number: int) -> bytes:
+        return strip_line(self.lines([number])[0])
 
-    @contextmanager
-    def _opened(self, file: int) -> Iterator[IO[bytes]]:
-        if file == _SPOOLED:
-            assert self._spool
-            with self._spool_lock:
-                yield self._spool
-            return
-        name, path, stamp = self._stamps[file]
+    def lines(self, numbers: Iterable[int]) -> list[bytes]:
+        """Read these rows' lines. Raises `FileChangedError` if their file has done more than grow."""
+        lines = []
+        for name, run in groupby(numbers, self._file_of.__getitem__):
+            offsets = [self._offset_of[number] for number in run]
+            if name in self._files:
+                lines += self._lines_of(name, offsets)
+            else:
+                with self._lock:
+                    lines += [_line_at(self._copies, offset) for offset in offsets]
+        return lines
+
+    def _lines_of(self, name: str, offsets: list[int]) -> list[bytes]:
+        path, stamp = self._files[name]
         try:
             if (change := stamp.change(path)) in ("rewritten", "gone"):
                 raise FileChangedError(name)
             if change == "grown":  # a collector is still appending, which leaves the offsets true
-                self._stamps[file] = name, path, Stamp.of(path)
-            with path.open("rb") as stream:
-                yield stream
+                self._files[name] = path, Stamp.of(path)
+            with path.open("rb", buffering=2**13 if len(offsets) == 1 else 2**18) as file:
+                return [_line_at(file, offset) for offset in offsets]
         except OSError as error:
             raise InputError(f"Cannot read {name} again: {error.strerror}.") from None
 
-    def _copy(self, line: bytes) -> int:
-        with self._spool_lock:
-            if self._spool is None:
-                self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-                weakref.finalize(self, self._spool.close)
-            offset = self._spool.seek(0, 2)
-            self._spool.write(line.rstrip(b"\n") + b"\n")
-            return offset
+    @cached_property
+    def _copies(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
 
 
-def line_at(path: str, place: int | bytes) -> bytes:
-    """Read the line of a rollout that has just been scanned."""
+def row_at(path: str, place: Place) -> Row:
+    """Parse the row of a rollout that has just been scanned."""
     if isinstance(place, bytes):
-        return place
-    with Path(path).open("rb") as stream:
-        stream.seek(place)
-        return stream.readline(MAX_LINE_BYTES)
+        return full_row(place)
+    with Path(path).open("rb") as file:
+        return full_row(_line_at(file, place))
 
 
 def full_row(line: bytes, parse_float: ParseFloat = None) -> Row:
@@ -107,3 +92,8 @@ def full_row(line: bytes, parse_float: ParseFloat = None) -> Row:
         return parse_row(line.decode(errors="replace").encode(), parse_float) or {}
     except RowError as error:
         return {"unreadable": str(error)}
+
+
+def _line_at(file: IO[bytes], offset: int) -> bytes:
+    file.seek(offset)
+    return file.readline(MAX_LINE_BYTES)
