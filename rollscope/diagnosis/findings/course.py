@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollscope.core.host.scores import final_score
 from rollscope.diagnosis.findings import keys
 from rollscope.diagnosis.findings.group_keys import REWARD
 from rollscope.diagnosis.findings.history import Curve, Seed
@@ -30,6 +31,7 @@ class Trend:
 
     Attributes:
         smooth: The mean of each `width` reports in a row.
+        end: The final score, as results give it.
         noise: The standard deviation of one report's mean.
         spread: That of one episode's return.
     """
@@ -41,7 +43,7 @@ class Trend:
         self.reports = len(values)
         self.width = min(max(self.reports // 10, 1), 5)
         self.smooth = np.convolve(values, np.full(self.width, 1 / self.width), "valid")
-        self.start, self.end = float(self.smooth[0]), float(self.curve.part(0.9, 1).mean())
+        self.start, self.end = float(self.smooth[0]), final_score(*self.curve, self.curve.steps[-1])
         self.noise = float(np.diff(values).std()) / math.sqrt(2) if self.reports > 1 else 0.0
         within, highs, lows = (seed.curve(f"{name}/{each}").values for each in ("std", "max", "min"))
         self.spread = math.hypot(self.noise, np.sqrt(np.mean(within**2)) if within.size else 0)
