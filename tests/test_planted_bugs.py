@@ -9,9 +9,6 @@ with patch.dict(os.environ):  # the benchmarks silence wandb and turn the compil
     from benchmarks.diagnosis.cases import BUGS
     from benchmarks.diagnosis.runs import alarms_in, departures_in, names, records_of
 
-MISSED = {("puck", "total_loss_sign")}
-"""The policy may leap so far at once that `kl_spike` fires first."""
-
 
 def unnamed(env, bugs):
     found = {name: alarms_in(records_of(env, name)) for name in bugs}
@@ -45,7 +42,7 @@ def test_each_bug_is_named_first_with_discrete_actions_and_healthy_runs_are_sile
 
 @pytest.mark.slow
 def test_the_same_with_continuous_actions():
-    bugs = [name for name, bug in BUGS.items() if "puck" in bug.envs and ("puck", name) not in MISSED]
+    bugs = [name for name, bug in BUGS.items() if "puck" in bug.envs]
     assert unnamed("puck", bugs) == {}
     assert not loud(
         "puck",

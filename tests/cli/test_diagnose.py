@@ -53,7 +53,7 @@ def test_it_imports_no_jax():
         ({"metrics.jsonl": '{"format":1,"step":'}, ".", "holds no whole record"),
         ({"metrics.jsonl": "step,return\n1,2\n"}, ".", "line 1: not one record of JSON"),
         ({"other.jsonl": '{"loss":1}\n'}, "other.jsonl", "not a rollscope record"),
-        ({"metrics.jsonl": '{"format":1,"step":1}\n'}, ".", "'run' is missing"),
+        ({"metrics.jsonl": '{"format":1,"step":1}\n'}, ".", "missing required field `run`"),
         ({"metrics.jsonl": '{"format":9}\n'}, ".", "needs a newer rollscope"),
     ],
 )
