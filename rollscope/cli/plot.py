@@ -37,10 +37,10 @@ def plot(
             repeated. The default is curves.pdf, or none with --json.
         by: The settings that make a group, or "folder". By default, all that vary but the seed and the env.
         at: The step at which to rank. By default, the last that every run has reached.
-        lower_is_better: As for a loss.
+        lower_is_better: Rank the lowest score first, as for a loss.
         reference: A YAML or JSON file with the scores that count as 0 and 1 in each env.
         wall_time: Draw the curves against the seconds of training.
-        width: The figure's, in inches. The default fits one column of a paper's two.
+        width: The figure's width, in inches. The default fits one column of a paper's two.
         json: Print the ranking as one JSON object.
     """
     from rollscope.core.wording import printable

@@ -68,7 +68,7 @@ class Claim:
 
 
 class AppendFile:
-    """Takes each piece whole or not at all. It has no buffer, so a killed process loses nothing."""
+    """Appends each piece of data whole or not at all, and unbuffered, so a killed process loses nothing."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("ab+", buffering=0)

@@ -23,7 +23,7 @@ FINAL_SCORE = (
 
 @dataclass(frozen=True)
 class Entry:
-    """`key` may have a `<placeholder>`, and ends with … if it has statistics."""
+    """One key with its meaning. It may have a `<placeholder>`, and ends with … if it has statistics."""
 
     key: str
     meaning: str

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypedDict, TypeVar
+from typing import Any, Generic, Self, TypedDict, TypeVar
 
 import msgspec
 
@@ -23,7 +23,6 @@ FORMAT = 1
 _LINE_OPENING = '{"format":'
 
 Opener = Callable[[Path], io.BufferedReader]
-_Spelling = Literal["NaN", "Infinity", "-Infinity"]
 
 
 class Start(msgspec.Struct):
@@ -51,15 +50,9 @@ class ScalarLine(msgspec.Struct, omit_defaults=True):
     start: Start | None = None
 
 
-class _NonFinite(TypedDict):
-    """A cell such as `{"float": "NaN"}`. A bare "NaN" would read back as text."""
-
-    float: _Spelling
-
-
 class _StoredTable(msgspec.Struct):
-    columns: tuple[str, ...]
-    rows: list[list[Cell | _NonFinite]]
+    columns: tuple[Any, ...]  # the writer does not check a user's table, so the reader takes anything
+    rows: list[list[Any]]
     note: str
 
 
@@ -97,16 +90,20 @@ def _fields_of(source: Record | Line) -> dict[str, Any]:
     return {name: getattr(source, name) for name in Record.__dataclass_fields__}
 
 
-def _spelled(number: float) -> _Spelling:
-    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+def _spelled(nonfinite: float) -> str:
+    return json.dumps(float(nonfinite))  # NaN, Infinity or -Infinity
 
 
-def _stored_cell(cell: Cell) -> Cell | _NonFinite:
+def _stored_cell(cell: Cell) -> Cell | dict[str, str]:
+    # A bare "NaN" would read back as text.
     return {"float": _spelled(cell)} if isinstance(cell, float) and not math.isfinite(cell) else cell
 
 
-def _loaded_cell(cell: Cell | _NonFinite) -> Cell:
-    return float(cell["float"]) if isinstance(cell, dict) else cell
+def _loaded_cell(cell: Cell) -> Cell:
+    match cell:
+        case {"float": "NaN" | "Infinity" | "-Infinity" as text}:
+            return float(text)
+    return cell
 
 
 class JsonlLogger(Logger):

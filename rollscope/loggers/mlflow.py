@@ -26,10 +26,10 @@ class MlflowLogger(TrackerLogger["MlflowRun"]):
     Inside `mlflow.start_run()`, or where a launcher has set `MLFLOW_RUN_ID`, they are children of that run.
 
     Args:
-        experiment: Its name. It is made if it does not exist. By default that of the parent run, then the
-            one that `mlflow.set_experiment` or MLflow's variables name, then `"rollscope"`.
+        experiment: The experiment, which is made if it does not exist. By default the parent run's, then
+            the one that `mlflow.set_experiment` or MLflow's variables name, then `"rollscope"`.
         tracking_uri: By default MLflow's own, as in `MLFLOW_TRACKING_URI`.
-        name: Of the run. Seeds and groups add theirs to it.
+        name: The run's name, to which each seed and group adds its own.
     """
 
     patience = 90.0  # MLflow retries a failed call for minutes
@@ -43,16 +43,15 @@ class MlflowLogger(TrackerLogger["MlflowRun"]):
 
     def start(self, info: RunInfo) -> None:
         try:
-            with _alone_in(self._uri or self._mlflow.get_tracking_uri()):
+            with _store_lock(self._uri or self._mlflow.get_tracking_uri()):
                 self._client = self._mlflow.MlflowClient(self._uri)
                 parent = self._parent()
                 experiment = self._chosen_experiment(parent)
         except Exception as error:  # each kind of store has errors of its own
             raise InputError(f"MlflowLogger cannot start: {masked(str(error))}") from None
         if experiment.lifecycle_stage != "active":
-            raise InputError(
-                f"The MLflow experiment {experiment.name!r} is deleted. Restore it, or name another."
-            )
+            advice = "Restore it, or name another."
+            raise InputError(f"The MLflow experiment {experiment.name!r} is deleted. {advice}")
         self._experiment_id: str = experiment.experiment_id
         self._tags = {"mlflow.parentRunId": parent.info.run_id} if parent else {}
         super().start(info)
@@ -60,15 +59,11 @@ class MlflowLogger(TrackerLogger["MlflowRun"]):
     def _open(self, name: RunName, info: RunInfo, settings: Mapping[str, object]) -> "MlflowRun":
         from rollscope.loggers.mlflow_run import IDENTITY, MlflowRun
 
-        tags = {
-            IDENTITY: digest(repr((info.id, *name))),
-            "mlflow.runName": "-".join(filter(None, (encodable(self._name or info.id), name.joined("-"))))[
-                :250
-            ],
-            "rollscope.group": encodable(name.group),
-        }
+        title = "-".join(filter(None, (encodable(self._name or info.id), name.joined("-"))))
+        tags = {"mlflow.runName": title[:250], "rollscope.group": encodable(name.group), **self._tags}
+        tags[IDENTITY] = digest(repr((info.id, *name)))
         config = {**info.config, **settings}
-        run = MlflowRun(self, self._client, self._experiment_id, tags | self._tags, config, info.resume_step)
+        run = MlflowRun(self, self._client, self._experiment_id, tags, config, info.resume_step)
         self._opened.callback(lambda: run.close(self._ending))
         return run
 
@@ -110,7 +105,7 @@ class MlflowLogger(TrackerLogger["MlflowRun"]):
 
 
 @contextmanager
-def _alone_in(uri: str) -> Iterator[None]:
+def _store_lock(uri: str) -> Iterator[None]:
     """Keep other jobs waiting, since each would set up a new local store, or an experiment in it, anew."""
     import filelock  # it is slow to import
 

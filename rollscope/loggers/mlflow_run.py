@@ -83,7 +83,7 @@ class MlflowRun:
             self.write(Record(outcome.step, {SCORE_KEY: outcome.score}))
 
     def flush(self) -> None:
-        """Send what has gathered. After an outage it is tried again, and what is refused is given up."""
+        """Send the buffered values. They are kept through an outage, and dropped if MLflow refuses them."""
         try:
             if self._params:
                 params = [Param(*param) for param in self._params.items()]
@@ -125,7 +125,7 @@ class MlflowRun:
         return run.info.run_id
 
     def _replace(self, run: Run, step: int) -> str:
-        """Copy a run up to a step and move it to the bin, as MLflow cannot take back a point or a parameter.
+        """Copy a run up to a step and delete the original, as MLflow cannot take back a point or a parameter.
 
         The copy gets the run's identity only when it is whole, so a kill at any moment loses nothing.
         """
@@ -182,7 +182,7 @@ class _Names(dict[str, str]):
         """Return a name that no earlier key was given."""
         name = mlflow_key(key)
         if self.on_files:
-            name = _beside(name, self.stored)
+            name = _without_path_clash(name, self.stored)
         while name in self._given:
             name = f"{name[:200]}-{digest(name)}"
         self._given.add(name)
@@ -190,18 +190,18 @@ class _Names(dict[str, str]):
         return name
 
 
-def _beside(name: str, files: Collection[str]) -> str:
+def _without_path_clash(name: str, files: Collection[str]) -> str:
     """Respell a name that would use one of these files as a folder, or one of their folders as a file."""
     for file in files:
         if name.startswith(f"{file}/"):
-            return _beside(f"{file}.{name.removeprefix(f'{file}/')}", files)
+            return _without_path_clash(f"{file}.{name.removeprefix(f'{file}/')}", files)
         if file.startswith(f"{name}/"):
-            return _beside(f"{name}.value", files)
+            return _without_path_clash(f"{name}.value", files)
     return name
 
 
 def mlflow_key(key: str) -> str:
-    """Return the key if MLflow takes it. Any other ends in its digest, as does one that seems to."""
+    """Return the key if MLflow takes it and it does not end like a digest. Otherwise respell it with one."""
     if _TAKEN_AS_IT_IS.fullmatch(key) and len(encodable(key).encode()) <= 240:
         return key
     parts = (re.sub(r"[^\w-]", "_", part, flags=re.ASCII) for part in key.split("/") if part)

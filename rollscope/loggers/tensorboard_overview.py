@@ -35,7 +35,7 @@ def copies(keys: Collection[str], member: str) -> Iterator[tuple[str, str]]:
 
 
 def layout(keys: Collection[str], member: str) -> Mapping[str, Mapping[str, object]]:
-    """Lay out the Custom Scalars tab, which alone can draw a band. That takes the bounds as keys."""
+    """Lay out the Custom Scalars tab, with a band for each key whose bounds are among the keys."""
     charts: dict[str, dict[str, object]] = {}
     for tag, key in copies(keys, member):
         bounds = [key + bound for bound in BOUNDS]

@@ -8,7 +8,7 @@ import json
 import re
 import time
 from collections.abc import Mapping, Sequence
-from itertools import compress
+from itertools import compress, count
 from pathlib import Path
 
 from google.protobuf.message import Message
@@ -54,14 +54,13 @@ class TensorBoardRun:
 
     def write(self, record: Record) -> None:
         tags, scalars, new = self._tags, record.scalars, record.scalars.keys() - self._seen
-        originals = (
-            () if self._member in trackers.BOUND_NAMES else ((tags["scalar", key], key) for key in scalars)
-        )
-        values: list[_Value] = []
-        for tag, key in (*originals, *overview.copies(scalars, self._member)):
-            values.append({"tag": tag, "simple_value": scalars[key]})
+        is_bound = self._member in trackers.BOUND_NAMES
+        series = [] if is_bound else [(tags["scalar", key], key) for key in scalars]
+        series += overview.copies(scalars, self._member)
+        values: list[_Value] = [{"tag": tag, "simple_value": scalars[key]} for tag, key in series]
+        for value, (_, key) in zip(values, series, strict=True) if new else ():
             if key in new and (description := description_of(key)):
-                values[-1]["metadata"] = _described(description)
+                value["metadata"] = _described(description)
         for key, histogram in record.histograms.items():
             values.append(_histogram(tags["histogram", key], histogram))
         for key, table in record.tables.items():
@@ -118,7 +117,7 @@ def _next_file(folder: Path) -> Path:
 
 
 def _replace_hyperparameters(folder: Path, config: Mapping[str, object]) -> None:
-    """Rewrite them in a file that sorts first, since TensorBoard keeps the first that it reads of a run."""
+    """Write the config to a file that sorts first, since TensorBoard keeps a run's first hyperparameters."""
     hparams = {}
     for key, value in flattened(plain(config), "/"):  # TensorBoard takes only floats, booleans and text
         fits = isinstance(value, str | float) or (isinstance(value, int) and abs(value) <= 2**53)
@@ -138,8 +137,8 @@ def _described(description: str) -> Message:
 def _histogram(tag: str, histogram: Histogram) -> _Value:
     edges, counts = histogram.edges, histogram.counts
     # The Python loader drops empty outer bins and stretches the next ones to `min` and `max`.
-    filled = list(compress(range(len(counts)), counts)) or [len(counts) - 1]
-    first, end = filled[0], filled[-1] + 1
+    first = next(compress(count(), counts), len(counts) - 1)
+    end = len(counts) - next(compress(count(), reversed(counts)), 0)
     bins = {"bucket_limit": edges[first + 1 : end + 1], "bucket": counts[first:end]}
     return {"tag": tag, "histo": {"min": edges[first], "max": edges[end], "num": sum(counts), **bins}}
 

@@ -32,7 +32,7 @@ SCORE_KEY = "final_score"
 
 
 class RunName(NamedTuple):
-    """`member` is `seed_<i>` or `summary` among several seeds. Both parts are empty for a lone run."""
+    """A group and a `member`, such as `seed_<i>` or `summary`. Both are empty for a lone run."""
 
     group: str = ""
     member: str = ""

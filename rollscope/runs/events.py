@@ -54,11 +54,11 @@ class _Folder:
                     if path.suffix == OWN_EVENTS and event.session_log.msg:
                         self.starts.append(msgspec.json.decode(event.session_log.msg, type=_OwnStart))
                 for value in values:
-                    if (scalar := value.simple_value) or (scalar := self._take(value, step)) is not None:
+                    if (scalar := value.simple_value) or (scalar := self._scalar_in(value, step)) is not None:
                         numbers[value.tag].extend((step, scalar, time, number))
         self._add({tag: np.frombuffer(own).reshape(-1, 4) for tag, own in numbers.items()})
 
-    def _take(self, value: Any, step: int) -> float | None:
+    def _scalar_in(self, value: Any, step: int) -> float | None:
         """Return the number that a value holds, or else keep its text or its hyperparameters."""
         tensor = value.tensor
         if value.HasField("simple_value"):
@@ -159,7 +159,7 @@ def _as_described(run: Run, folder: _Folder, inner_path: Path) -> Run:
 
 
 def _rewound(points: Points) -> Points:
-    """Drop each point after which the steps went back to before it, as TensorBoard does."""
+    """Drop each point that is followed by one at an earlier step, as TensorBoard does."""
     return points[points[:, 0] <= np.minimum.accumulate(points[::-1, 0])[::-1]]
 
 

@@ -25,11 +25,11 @@ _LABEL = re.compile(
 
 @dataclass
 class Seed:
-    """A run with its place among the others.
+    """A stored run with the seed, env and group that were found for it.
 
     Attributes:
-        settings: Without the seed.
-        env: Empty if it is not known.
+        settings: The run's settings, without the seed.
+        env: The env's name, which is empty if it is not known.
         is_superseded: Whether a longer run has the same settings and seed, as after a crash.
     """
 
@@ -48,7 +48,7 @@ class Seed:
 
 @dataclass
 class Grouping:
-    """`doubts` say what was unclear, and `assumptions` which differences were passed over."""
+    """The runs, with notes on what was ambiguous (`doubts`) and on what was ignored (`assumptions`)."""
 
     seeds: list[Seed]
     doubts: list[str]
@@ -81,11 +81,11 @@ def grouped(runs: Sequence[Run], by: Sequence[str] | None = None) -> Grouping:
     for seed in seeds:
         families["" if _FOLDER in (by or ()) else _family(seed)].append(seed)
     for family, own in families.items():
-        sources = {seed.run.source for seed in own}
-        many_sources = "rollscope" if len(families) > 1 else "all runs"
         _name_groups(own, family, by, grouping)
+        source, *others = {seed.run.source for seed in own}
+        default = source if not others else "rollscope" if len(families) > 1 else "all runs"
         for seed in own:
-            seed.group = seed.group or (min(sources) if len(sources) == 1 else many_sources)
+            seed.group = seed.group or default
     return grouping
 
 
@@ -148,9 +148,8 @@ def _name_groups(seeds: Sequence[Seed], family: str, by: Sequence[str] | None, g
     labels = [name for name in within_envs if _is_label(name, seeds)]
     factors = [name for name in within_envs if name not in labels and name not in of_the_env]
     chosen = [name for name in by or () if any(_value(seed, name) is not None for seed in seeds)]
-    for seed, name in zip(
-        seeds, _names(seeds, chosen if by else _distinguishing(factors, seeds)), strict=True
-    ):
+    names = _names(seeds, chosen if by else _distinguishing(factors, seeds))
+    for seed, name in zip(seeds, names, strict=True):
         seed.group = " ".join(filter(None, (family, name)))
 
     if by:

@@ -65,7 +65,7 @@ def load(
             runs += own
     if not runs:
         raise InputError(notes[-1])
-    return _once_each(runs, notes), list(dict.fromkeys(notes))
+    return _deduplicated(runs, notes), list(dict.fromkeys(notes))
 
 
 def check_keys(runs: Sequence[Run], keys: Sequence[str], paths: Iterable[str | os.PathLike[str]]) -> None:
@@ -144,7 +144,7 @@ def progress(runs: Iterable[RunFiles]) -> Iterator[Opener]:
         yield lambda path: io.BufferedReader(bar.open(path, "rb", total=total, task_id=task), 2**20)  # type: ignore[arg-type]
 
 
-def _once_each(runs: list[Run], notes: list[str]) -> list[Run]:
+def _deduplicated(runs: list[Run], notes: list[str]) -> list[Run]:
     """Drop the copies of a run, and join it with its continuations in other folders."""
     by_identity: defaultdict[object, list[Run]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: (run.resume_step or 0, -run.last_step)):

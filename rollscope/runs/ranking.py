@@ -16,7 +16,7 @@ from rollscope.runs.scoring import Scored, scored
 
 @dataclass(frozen=True)
 class Standing:
-    """One setting.
+    """One setting's place in a ranking.
 
     Attributes:
         by_env: Its seeds in each env that it has.

@@ -26,16 +26,16 @@ class Run:
 
     Attributes:
         source: The name of its folder or file.
-        id: What its copies and continuations share.
-        settings: Flat, with dots between the names of nested ones.
-        curves: By key. A value that was logged as NaN is there, as NaN.
+        id: The identity that its copies and continuations share.
+        settings: Its hyperparameters, with dots between the names of nested ones.
+        curves: The curve of each key. Values that were logged as NaN are kept.
         clock: Each step at which any key was logged, with the seconds since the first. They are NaN if the
             file has no times.
         group: Its group among the runs that trained side by side.
         member: Its seed among them, or its place if they name none.
         library: The other library that wrote it. It is empty for rollscope.
-        resume_step: Set if its file begins in the middle of the run.
-        total_steps: Where it was meant to end.
+        resume_step: The step at which its file begins, if that is in the middle of the run.
+        total_steps: The step at which it was meant to end.
         alarms: The step and the message of each alarm's first firing.
     """
 

@@ -35,7 +35,7 @@ def find_problems(folder: Path) -> list[str]:
 
 
 def gym_accepts(folder: Path) -> bool:
-    """Apply NeMo Gym's own rules where it looks. They count the lines, and do not read them."""
+    """Apply NeMo Gym's looser rules to a folder inside a type folder. They count lines, and parse none."""
     kind, data = folder.resolve().parent.name, folder / "data"
     try:
         dependency_file(folder)

@@ -32,7 +32,7 @@ _NEW_OUTPUT = "It is left as it was; choose another --output"
 
 
 class Journal:
-    """Holds the file until `stack` closes. Jobs that failed last time are to do again, unless for good."""
+    """The output file, locked until `stack` closes. `to_do` has the jobs that it lacks or that may retry."""
 
     def __init__(self, path: Path, agents: Mapping[Job, Agent], stack: ExitStack) -> None:
         if path.exists() and not path.is_file():
@@ -49,12 +49,12 @@ class Journal:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.open("ab").close()
             stack.callback(Claim(path).release)
-            done = self._survey(agents)
+            done = self._finished(agents)
             for agent in set(agents.values()):
                 self._refuse_another_model(agent.reference | agent.configured)
             self.to_do = [job for job in agents if job.key not in done]
             if not self.to_do:
-                self._tidy()
+                self._compact()
 
     def save(self, row: Row) -> None:
         if not has_failed(row):
@@ -67,10 +67,10 @@ class Journal:
     @cached_property
     def _file(self) -> AppendFile:
         """Open the file only for the first row, which may yet show that it must stay as it is."""
-        self._tidy()
+        self._compact()
         return self._stack.enter_context(closing(AppendFile(self._path)))
 
-    def _survey(self, agents: Mapping[Job, Agent]) -> set[tuple[TaskId, int]]:
+    def _finished(self, agents: Mapping[Job, Agent]) -> set[tuple[TaskId, int]]:
         """Return the rollouts that are done."""
         tasks = {job.task_index: (job.digest, agent.name) for job, agent in agents.items()}
         wanted, done = {job.key for job in agents}, set()
@@ -107,7 +107,7 @@ class Journal:
         if change := self.models.change_in(row):
             raise InputError(f"{self._path} was collected from {change}. Choose another --output")
 
-    def _tidy(self) -> None:
+    def _compact(self) -> None:
         """Swap in a copy without the obsolete lines, atomically and already locked."""
         path, obsolete = self._path, self._obsolete_lines
         if not (obsolete or self._ends_in_mid_line):

@@ -40,6 +40,13 @@ def test_a_record_comes_back_whole_from_strict_json(path):
     assert read_jsonl(path) == [RECORD]
 
 
+def test_a_users_table_with_cells_of_other_types_does_not_spoil_the_file(path):
+    record = Record(1, tables={"t": Table((0, "b"), (([1, 2], {"a": 1}),))})
+    with Delivery([JsonlLogger(path)], RunInfo()) as delivery:
+        delivery.send(record)
+    assert read_jsonl(path) == [record]
+
+
 def test_lone_surrogates_come_back_wherever_they_stand(path):
     odd = "a\ud800"
     tables = {odd: Table((odd,), ((odd,), (math.inf,)), odd)}

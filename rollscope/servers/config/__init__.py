@@ -6,12 +6,12 @@ from rollscope.core.errors import InputError
 from rollscope.core.masking import Masker
 from rollscope.servers.config.resolving import resolve
 from rollscope.servers.config.schema import Config, validate
-from rollscope.servers.config.sources import blaming, merge_sources
+from rollscope.servers.config.sources import merge_sources, yaml_errors_in
 
 
 def load_config(arguments: Sequence[str]) -> Config:
     merged, files = merge_sources(arguments)
-    with blaming("configuration"):
+    with yaml_errors_in("configuration"):
         values = resolve(merged)
     try:
         return validate(values, files)

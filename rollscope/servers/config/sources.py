@@ -39,7 +39,7 @@ def merge_sources(arguments: Sequence[str]) -> tuple[Settings, list[Path]]:
 
     merged = DictConfig({})
     for file in files:
-        with blaming(file.path):
+        with yaml_errors_in(file.path):
             merged.merge_with(file.values)
     _overridden(merged, [override for override in overrides if override not in include_overrides])
     return cast(Settings, OmegaConf.to_container(merged)), [file.path for file in files]
@@ -56,7 +56,7 @@ def is_gym_checkout(folder: Path) -> bool:
 
 
 @contextmanager
-def blaming(source: object) -> Iterator[None]:
+def yaml_errors_in(source: object) -> Iterator[None]:
     """Reword the errors of YAML and OmegaConf as a place and a cause, since theirs may quote a secret."""
     try:
         yield
@@ -90,7 +90,7 @@ class _File:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        with blaming(path):
+        with yaml_errors_in(path):
             content = path.read_bytes()  # given bytes, the YAML parser honours a BOM
             # OmegaConf would take plain text, such as a .env file, for one long key.
             if not isinstance(yaml.compose(content), yaml.MappingNode | None):
@@ -119,13 +119,13 @@ def _with_includes(named: Sequence[Path]) -> list[_File]:
     except CycleError as error:
         cycle = " -> ".join(map(os.path.relpath, reversed(error.args[1])))
         raise InputError(f"{_INCLUDES} form a cycle: {cycle}") from None
-    with blaming(_INCLUDES):
+    with yaml_errors_in(_INCLUDES):
         return [file for root in roots for file in root.in_merge_order()]
 
 
 def _take_includes(values: DictConfig, source: object, near: Sequence[Path]) -> list[Path]:
-    """Remove the list from `values`, and find its files."""
-    with blaming(source):
+    """Remove `config_paths` from the values, and find the files that it lists."""
+    with yaml_errors_in(source):
         listed = values.pop(_INCLUDES, None) or []
         names = list(listed) if OmegaConf.is_list(listed) else listed
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
@@ -160,7 +160,7 @@ def _read_env_file(named: Sequence[Path]) -> _File | None:
 def _overridden(values: DictConfig, overrides: Sequence[str]) -> DictConfig:
     for override in overrides:
         key = _key_of(override)
-        with blaming(f"override {key}"):
+        with yaml_errors_in(f"override {key}"):
             values.merge_with_dotlist([f"{key}={_as_yaml(override.partition('=')[2])}"])
     return values
 

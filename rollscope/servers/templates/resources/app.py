@@ -27,7 +27,7 @@ def seed(task: Json) -> Session:
 
 
 def guess(session: Session, arguments: Json) -> Json:
-    """A tool. The model reads whatever it returns, so that is also where to tell it of its mistakes."""
+    """Answer a call of the tool. The model reads the result, so tell it of its mistakes there too."""
     number = arguments.get("number")
     if type(number) is not int:
         return {"error": "number must be a whole number"}
