@@ -61,9 +61,9 @@ def test_a_run_whose_results_are_lost_says_so_and_fails(tmp_path, fault, monkeyp
 
 @pytest.mark.slow
 def test_a_job_killed_twenty_times_ends_as_an_unbroken_one(tmp_path):
-    def job(name):
-        steps = ["--total-steps", 128 * 400, "--checkpoint-every", 128 * 4]
-        return python("-m", "rollscope", *TINY, *steps, "--logdir", tmp_path / name)
+    def flags(name, updates_per_checkpoint=400):
+        steps = ["--total-steps", str(128 * 400), "--checkpoint-every", str(128 * updates_per_checkpoint)]
+        return [*TINY, *steps, "--logdir", str(tmp_path / name)]
 
     def size_of_log():
         return log.stat().st_size if log.exists() else 0
@@ -71,18 +71,18 @@ def test_a_job_killed_twenty_times_ends_as_an_unbroken_one(tmp_path):
     def last_saved():
         return checkpoint_store.saved_steps(log.parent / "checkpoints")[-1:]
 
-    output_of(job("unbroken"))
+    assert main(flags("unbroken")) == 0
     rng, log, reached = random.Random(0), tmp_path / "killed/metrics.jsonl", set()
     # A kill falls into the start, just after the log has opened, or among updates and checkpoints.
     for progress in [None, size_of_log, last_saved, last_saved] * 5:
-        before, process = progress and progress(), job("killed")
+        before, process = progress and progress(), python("-m", "rollscope", *flags("killed", 4))
         while progress and progress() == before and process.poll() is None:
             time.sleep(0.01)
         time.sleep(rng.uniform(0, 0.3 if progress else 6))
         process.kill()
         output_of(process, -signal.SIGKILL)
         reached.update(last_saved())
-    output_of(job("killed"))
+    assert main(flags("killed")) == 0
     assert len(reached) >= 10
     records, expected = read_jsonl(log), read_jsonl(tmp_path / "unbroken/metrics.jsonl")
     assert (curves(records), len(records)) == (curves(expected), len(expected))
