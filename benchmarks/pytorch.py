@@ -5,6 +5,7 @@ CleanRL is measured when ROLLSCOPE_CLEANRL names a clone of it.
 
 import contextlib
 import io
+import math
 import os
 import re
 import shutil
@@ -13,11 +14,13 @@ import sys
 import tempfile
 import time
 import warnings
+from concurrent.futures import wait
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from benchmarks.measuring import interleaved, ratios, row, spread
+from benchmarks.measuring import ratios, row, spread
 
 OPEN = contextlib.ExitStack()
 ADDED = {
@@ -81,14 +84,31 @@ def rsl_rl(is_watched):
         yield scope
 
 
-def timed(loop, iterations):
-    """Give the wall and CPU seconds of some iterations, until the monitor's thread has done its part."""
-    wall, cpu = time.perf_counter(), time.process_time()
-    for _ in range(iterations):
-        scope = next(loop)
-    for _ in range(2 if scope else 0):  # the second call waits for the batch that the first starts
-        scope._worker.start_batch()
-    return time.perf_counter() - wall, time.process_time() - cpu
+def timed(work):
+    start = np.array([time.perf_counter(), time.process_time()])
+    work()
+    return [time.perf_counter(), time.process_time()] - start
+
+
+def one_round(plain, watched, scope, iterations):
+    """Let the loops take turns, so that the machine's drift hits both alike. Give their wall and CPU seconds.
+
+    The monitor takes the updates of a round as one batch, during the first iteration of the next.
+    """
+    worker, reporter = scope._worker, scope._relay.reporter
+
+    def with_batch():
+        worker.start_batch()
+        next(watched)
+        wait(worker._batch)
+        reporter.flush()
+
+    worker._next_batch, seconds = math.inf, np.zeros((2, 2))
+    for iteration in range(iterations):
+        with reporter.paused():  # or "auto" would count this time, and report twice as often
+            seconds[0] += timed(lambda: next(plain))
+        seconds[1] += timed(lambda: next(watched)) if iteration else timed(with_batch)
+    return seconds
 
 
 def first_iteration(name, is_watched):
@@ -99,13 +119,13 @@ def first_iteration(name, is_watched):
 
 def measure(name, rounds, iterations):
     with contextlib.redirect_stdout(io.StringIO()):
-        loops = {is_watched: LOOPS[name](is_watched) for is_watched in (False, True)}
-        for loop in loops.values():
-            timed(loop, 2 * iterations)
-        found = interleaved({key: lambda key=key: timed(loops[key], iterations) for key in loops}, rounds)
+        loops = LOOPS[name](False), LOOPS[name](True)
+        scope = next(loops[1])
+        wait(scope._worker._batch)  # while the monitor compiles
+        found = np.array([one_round(*loops, scope, iterations) for _ in range(1 + rounds)][1:])
     first = {is_watched: first_iteration(name, is_watched) for is_watched in (False, True)}
     for clock, label in enumerate(("wall", "CPU")):
-        plain, watched = ([each[clock] for each in found[key]] for key in (False, True))
+        plain, watched = found[:, :, clock].T
         milliseconds = [1000 * each / iterations for each in plain]
         more = first[True][clock] - first[False][clock]
         row(
@@ -130,4 +150,4 @@ if __name__ == "__main__":
         row("Loop", "Milliseconds an iteration", "Watched ÷ unwatched", "More seconds to the first's end")
         names = sys.argv[1:] or ["cleanrl"] * ("ROLLSCOPE_CLEANRL" in os.environ) + ["rsl_rl"]
         for name in names:
-            measure(name, *((12, 16) if name == "cleanrl" else (10, 1)))
+            measure(name, *((12, 14) if name == "cleanrl" else (5, 1)))

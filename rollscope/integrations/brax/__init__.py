@@ -16,7 +16,7 @@ from rollscope.core.logger import Logger
 from rollscope.core.records import Record
 from rollscope.core.settings import env_settings
 from rollscope.core.signals.parameters import named_parameters
-from rollscope.integrations.brax.env import READS_ROLLOUTS, ObservedEnv, Schedule, generate_unroll
+from rollscope.integrations.brax.env import READS_ROLLOUTS, Schedule, generate_unroll, with_observed_env
 from rollscope.integrations.shared.calls import (
     Arguments,
     Result,
@@ -78,7 +78,7 @@ def watch(
         with running, wrapped(acting, generate_unroll=generate_unroll), closing(hooks):
             changed = {"progress_fn": hooks.on_progress, "policy_params_fn": hooks.on_params}
             if relay.wants(READS_ROLLOUTS):
-                changed |= _with_observed_env(given, wrap_for_training, relay, schedule)
+                changed |= with_observed_env(given, wrap_for_training, relay, schedule)
             try:
                 return function(**given | changed)
             except StopTraining:
@@ -103,24 +103,6 @@ def _settings_of(given: Variables) -> dict[str, object]:
     return settings | env_settings(given["environment"])
 
 
-def _with_observed_env(
-    given: Variables, default_wrap: Callable[..., Tree], relay: Relay, schedule: Schedule
-) -> dict[str, Tree]:
-    """Give the arguments that put an `ObservedEnv` around the training env, and not that of evaluation."""
-    env, wrap = given["environment"], given["wrap_env_fn"] or default_wrap
-    if not given["wrap_env"]:
-        return {"environment": ObservedEnv(env, relay, schedule), "eval_env": given["eval_env"] or env}
-    observed: list[ObservedEnv] = []
-
-    def wrap_and_observe(env: Tree, **options: Tree) -> Tree:
-        if observed:  # brax wraps the training env first
-            return wrap(env, **options)
-        observed.append(ObservedEnv(wrap(env, **options), relay, schedule))
-        return observed[0]
-
-    return {"wrap_env_fn": wrap_and_observe}
-
-
 class _Hooks(Callback):
     """After each stretch of training, brax calls `on_params`, evaluates, and calls `on_progress`."""
 
@@ -136,7 +118,7 @@ class _Hooks(Callback):
         if self._weights is not None:  # `on_progress` is never called with `num_evals=0`
             self._update({})
 
-    def on_params(self, step: int, make_policy: Tree, params: tuple[Tree, ...]) -> None:
+    def on_params(self, step: int, make_policy: object, params: tuple[Tree, ...]) -> None:
         self.result = (make_policy, params)
         if step:
             self._evaluating.enter_context(self._relay.reporter.paused())

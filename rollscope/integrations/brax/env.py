@@ -180,6 +180,24 @@ class ObservedEnv:
         return self._before_reset or fresh
 
 
+def with_observed_env(
+    given: Variables, default_wrap: Callable[..., "Env"], relay: Relay, schedule: Schedule
+) -> Variables:
+    """Give the arguments that put an `ObservedEnv` around the training env, and not that of evaluation."""
+    env, wrap = given["environment"], given["wrap_env_fn"] or default_wrap
+    if not given["wrap_env"]:
+        return {"environment": ObservedEnv(env, relay, schedule), "eval_env": given["eval_env"] or env}
+    observed: list[ObservedEnv] = []
+
+    def wrap_and_observe(env: "Env", **options: object) -> "Env | ObservedEnv":
+        if observed:  # brax wraps the training env first
+            return wrap(env, **options)
+        observed.append(ObservedEnv(wrap(env, **options), relay, schedule))
+        return observed[0]
+
+    return {"wrap_env_fn": wrap_and_observe}
+
+
 def generate_unroll(
     unroll: Callable[..., tuple["State", "Transition"]],
     env: "Env | ObservedEnv",

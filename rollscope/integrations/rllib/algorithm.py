@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rollscope.core.errors import InputError, require
 from rollscope.core.levels import BASIC
@@ -11,8 +11,13 @@ from rollscope.integrations.rllib.runner import send_episode
 from rollscope.integrations.shared.coverage import RLLIB
 from rollscope.integrations.shared.relay import Metrics, Relay
 
+if TYPE_CHECKING:
+    from ray.rllib.algorithms import Algorithm, AlgorithmConfig
 
-def watch(config: Any, loggers: Iterable[Logger], metrics: Metrics = BASIC) -> AbstractContextManager[Any]:
+
+def watch(
+    config: "AlgorithmConfig", loggers: Iterable[Logger], metrics: Metrics = BASIC
+) -> AbstractContextManager["Algorithm"]:
     """Build an algorithm whose `train` also logs: `with watch(config, loggers, ALL) as algorithm:`.
 
     Leaving the block stops the algorithm and closes the loggers. An alarm whose action is to stop sets
@@ -30,7 +35,7 @@ def watch(config: Any, loggers: Iterable[Logger], metrics: Metrics = BASIC) -> A
 
 
 @contextmanager
-def _built(config: Any, relay: Relay) -> Iterator[Any]:
+def _built(config: "AlgorithmConfig", relay: Relay) -> Iterator["Algorithm"]:
     from ray.rllib.utils import force_list
 
     from rollscope.integrations.rllib.callback import ResultCallback, settings_of

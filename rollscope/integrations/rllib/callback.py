@@ -3,9 +3,11 @@
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
 
+from ray.rllib.algorithms import Algorithm, AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from ray.rllib.utils.typing import ResultDict
 
 from rollscope.callbacks.episodes.finished import Episode, summarize_episodes
 from rollscope.core.levels import Level
@@ -24,7 +26,7 @@ _LOSSES = {
 }
 
 
-def settings_of(config: Any) -> dict[str, Any]:
+def settings_of(config: AlgorithmConfig) -> dict[str, object]:
     """Return the hyperparameters, with those of the network and the env."""
     settings = config.to_dict() | {
         "model_config": config.model_config,
@@ -41,24 +43,25 @@ class ResultCallback(RLlibCallback):
         super().__init__()
         self._relay = relay
 
-    def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **_: Any) -> None:
+    def on_train_result(self, *, algorithm: Algorithm, result: ResultDict, **_: object) -> None:
         relay, runners = self._relay, result.get("env_runners", {})
         episodes = _take_episodes(runners)
         _take_episodes(result.get("evaluation", {}).get("env_runners", {}))  # logged when it ended
         # RLlib fills a window that is still empty with NaN.
         filled = {key: value for key, value in _numbers(runners, "env_runners").items() if value == value}
+        weights = algorithm.learner_group.get_weights() if relay.wants(READS_PARAMS) else None
         relay.update(
             int(result[_STEPS[-1]]),
             {**_learner_values(result.get("learners", {})), Level.ENV_METRICS: filled},
             episodes=episodes,
-            params=named_parameters(algorithm.learner_group.get_weights())
-            if relay.wants(READS_PARAMS)
-            else None,
+            params=weights and named_parameters(weights),
         )
         if relay.reporter.stop_reason:
             result["done"] = True
 
-    def on_evaluate_end(self, *, metrics_logger: Any, evaluation_metrics: dict[str, Any], **_: Any) -> None:
+    def on_evaluate_end(
+        self, *, metrics_logger: MetricsLogger, evaluation_metrics: ResultDict, **_: object
+    ) -> None:
         metrics = self._relay.metrics
         episodes = _take_episodes(evaluation_metrics.get("env_runners", {}))
         summary = summarize_episodes(episodes, percentiles=metrics.percentiles, histograms=metrics.histograms)
@@ -66,7 +69,7 @@ class ResultCallback(RLlibCallback):
         self._relay.log(values, int(metrics_logger.peek(_STEPS, default=0)))
 
 
-def _take_episodes(runners: dict[str, Any]) -> list[Episode]:
+def _take_episodes(runners: ResultDict) -> list[Episode]:
     """Take the episodes out of the result, so that they do not fill RLlib's own logs."""
     found = runners.pop(EPISODES_KEY, None)
     if isinstance(found, Mapping):  # Ray unwraps a list of one
@@ -74,12 +77,12 @@ def _take_episodes(runners: dict[str, Any]) -> list[Episode]:
     return [Episode(**fields) for fields in found] if isinstance(found, list) else []
 
 
-def _numbers(tree: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+def _numbers(tree: ResultDict, prefix: str = "") -> dict[str, float]:
     leaves = named_leaves(tree, prefix, is_leaf=lambda node: not isinstance(node, Mapping))
     return {key: float(leaf) for key, leaf in leaves.items() if isinstance(leaf, numbers.Real)}
 
 
-def _learner_values(learners: Mapping[str, Any]) -> dict[Level, dict[str, float]]:
+def _learner_values(learners: ResultDict) -> dict[Level, dict[str, float]]:
     losses, entropies = {}, {}
     for module, tree in learners.items():
         stats = _numbers(tree)

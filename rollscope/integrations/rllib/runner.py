@@ -2,12 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+    from ray.rllib.utils.typing import EpisodeType
 
 EPISODES_KEY = "rollscope_episodes"
 
 
-def send_episode(*, episode: Any, prev_episode_chunks: Sequence[Any], metrics_logger: Any, **_: Any) -> None:
+def send_episode(
+    *,
+    episode: "EpisodeType",
+    prev_episode_chunks: Sequence["EpisodeType"],
+    metrics_logger: "MetricsLogger",
+    **_: object,
+) -> None:
     """Send the fields of an `Episode` to the driver, unreduced. This is an `on_episode_end` callback."""
     chunks = [*prev_episode_chunks, episode]  # `episode` holds only what came after the last rollout
     returns: defaultdict[str, float] = defaultdict(float)

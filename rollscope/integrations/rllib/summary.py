@@ -4,29 +4,40 @@ import logging
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rollscope.core.errors import InputError
 
-_STATISTICS: dict[str, Callable[[Any], Any]] = {"min": np.min, "mean": np.mean, "max": np.max}
-_FIELDS = (
-    "episode_length",
-    "episode_reward",
-    "agent_rewards",
-    "custom_metrics",
-    "perf_stats",
-    "hist_data",
-    "media",
-    "episode_faulty",
-)
+if TYPE_CHECKING:
+    from ray.rllib.env.env_runner_group import EnvRunnerGroup
+
+_STATISTICS = {"min": np.min, "mean": np.mean, "max": np.max}
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class RolloutMetrics(Protocol):
+    """The fields of RLlib's class of this name that a summary needs."""
+
+    episode_length: int
+    episode_reward: float
+    agent_rewards: Mapping[object, float]
+    custom_metrics: Mapping[str, ArrayLike]
+    perf_stats: Mapping[str, float]
+    hist_data: Mapping[str, Sequence[float]]
+    media: Mapping[str, object]
+    episode_faulty: bool
 
 
 def summarize_episodes(
-    episodes: Iterable[Any], new_episodes: Iterable[Any] | None = None, keep_custom_metrics: bool = False
-) -> dict[str, Any]:
+    episodes: Iterable[RolloutMetrics],
+    new_episodes: Iterable[RolloutMetrics] | None = None,
+    keep_custom_metrics: bool = False,
+) -> dict[str, object]:
     """Summarise objects with the fields of RLlib's `RolloutMetrics`. With no episodes, statistics are NaN.
 
     Args:
@@ -48,7 +59,7 @@ def summarize_episodes(
         for pipeline in pipelines.values()
     )
 
-    summary: dict[str, Any] = {}
+    summary: dict[str, object] = {}
     for name in _STATISTICS:
         summary[f"episode_reward_{name}"] = summary[f"episode_return_{name}"] = _statistic(name, returns)
         summary[f"policy_reward_{name}"] = _each(name, by_policy)
@@ -72,8 +83,8 @@ def summarize_episodes(
 
 
 def collect_episodes(
-    workers: Any, remote_worker_ids: list[int] | None = None, timeout_seconds: float = 180
-) -> list[Any]:
+    workers: "EnvRunnerGroup", remote_worker_ids: list[int] | None = None, timeout_seconds: float = 180
+) -> list[RolloutMetrics]:
     """Collect the episodes since the last call, from the local worker and those that answer in time.
 
     Args:
@@ -99,17 +110,17 @@ def collect_episodes(
 
 
 def collect_metrics(
-    workers: Any,
+    workers: "EnvRunnerGroup",
     remote_worker_ids: list[int] | None = None,
     timeout_seconds: float = 180,
     keep_custom_metrics: bool = False,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Summarise the episodes that `collect_episodes` finds."""
     episodes = collect_episodes(workers, remote_worker_ids, timeout_seconds)
     return summarize_episodes(episodes, keep_custom_metrics=keep_custom_metrics)
 
 
-def get_learner_stats(grad_info: Mapping[Any, Any]) -> dict[Any, Any]:
+def get_learner_stats(grad_info: Mapping[str, object]) -> object:
     """Give the `learner_stats` entry of a learner's result, or that of each policy which has one.
 
     >>> get_learner_stats({"left": {"learner_stats": {"vf_loss": 0.5}}, "batch_count": 2})
@@ -121,8 +132,8 @@ def get_learner_stats(grad_info: Mapping[Any, Any]) -> dict[Any, Any]:
     return {policy: info["learner_stats"] for policy, info in policies.items() if "learner_stats" in info}
 
 
-def _checked(episode: Any) -> Any:
-    if missing := [field for field in _FIELDS if not hasattr(episode, field)]:
+def _checked(episode: RolloutMetrics) -> RolloutMetrics:
+    if missing := [field for field in RolloutMetrics.__annotations__ if not hasattr(episode, field)]:
         raise InputError(
             f"An episode needs the fields of RLlib's RolloutMetrics, and this {type(episode).__name__} "
             f"lacks {', '.join(missing)}."
@@ -130,7 +141,7 @@ def _checked(episode: Any) -> Any:
     return episode
 
 
-def _policy_returns(episode: Any) -> Iterable[tuple[Any, float]]:
+def _policy_returns(episode: RolloutMetrics) -> Iterable[tuple[str, float]]:
     if list(episode.agent_rewards) == ["default_policy"]:  # a lone agent, whose return is the episode's
         return
     for key, total in episode.agent_rewards.items():
@@ -139,29 +150,29 @@ def _policy_returns(episode: Any) -> Iterable[tuple[Any, float]]:
         yield key[1], total
 
 
-def _custom_metrics(episodes: Sequence[Any], keep: bool) -> dict[str, Any]:
+def _custom_metrics(episodes: Sequence[RolloutMetrics], keep: bool) -> dict[str, object]:
     found = _by_key(episode.custom_metrics for episode in episodes)
     found = {key: [value for value in values if not np.isnan(value).any()] for key, values in found.items()}
     if keep:
-        return found
+        return dict(found)
     pooled = {key: np.concatenate([[], *map(np.ravel, values)]) for key, values in found.items()}
     return {f"{key}_{name}": _statistic(name, pooled[key]) for key in pooled for name in _STATISTICS}
 
 
-def _grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
+def _grouped(pairs: Iterable[tuple[Key, Value]]) -> dict[Key, list[Value]]:
     groups = defaultdict(list)
     for key, value in pairs:
         groups[key].append(value)
     return dict(groups)
 
 
-def _by_key(mappings: Iterable[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+def _by_key(mappings: Iterable[Mapping[Key, Value]]) -> dict[Key, list[Value]]:
     return _grouped(pair for mapping in mappings for pair in mapping.items())
 
 
-def _statistic(name: str, values: Any) -> float:
+def _statistic(name: str, values: Sequence[float] | np.ndarray) -> float:
     return float(_STATISTICS[name](values)) if len(values) else math.nan
 
 
-def _each(name: str, groups: Mapping[Any, list[Any]]) -> dict[Any, float]:
+def _each(name: str, groups: Mapping[str, list[float]]) -> dict[str, float]:
     return {key: _statistic(name, values) for key, values in groups.items()}

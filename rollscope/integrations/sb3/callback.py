@@ -1,20 +1,25 @@
 """Follows one call of `learn`. Importing this imports PyTorch."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 from stable_baselines3.common.logger import KVWriter
 from stable_baselines3.common.type_aliases import MaybeCallback
 
+from rollscope.callbacks.episodes.finished import Episode
 from rollscope.core.levels import Level
+from rollscope.integrations.sb3.episodes import TRUNCATED, EpisodeCounter, numbers_in
 from rollscope.integrations.sb3.model import coverage_of, minibatch_of, translated, weights_of
-from rollscope.integrations.sb3.steps import EpisodeCounter, Steps, numbers_in
 from rollscope.integrations.shared.calls import Variables, after_each_batch, wrapped
 from rollscope.integrations.shared.coverage import OFF_POLICY, SB3
 from rollscope.integrations.shared.relay import READS_OBS, READS_PARAMS, READS_SAMPLES, Relay
+from rollscope.integrations.torch.env_steps import EnvSteps
 from rollscope.integrations.torch.minibatches import Minibatches
 from rollscope.integrations.torch.network import Network
+from rollscope.integrations.torch.tensors import copied
 from rollscope.reducers.tree import Tree
 
 OFF_POLICY_STEPS = 1024
@@ -48,17 +53,24 @@ class UpdateCallback(BaseCallback):
 
     def __init__(self, relay: Relay) -> None:
         super().__init__()
-        self._relay, self._steps, self._minibatches = relay, Steps(), Minibatches()
-        self._estimates: Variables = {}  # the buffer's, once a rollout is complete
-        self._dumped: dict[str, float] = {}
+        self._relay, self._steps, self._minibatches = relay, EnvSteps("same_step"), Minibatches()
         self._network: Network | None = None
         self._undo = ExitStack()
+        self._start_update()
 
     def close(self) -> None:
         """Report the last steps and leave the model as it was, even when `learn` raised."""
         with self._undo:
-            if self._steps:
+            if self._steps.steps:
                 self._update()
+
+    def _start_update(self) -> None:
+        self._acting: dict[str, list[Tree]] = {"obs": [], "action": []}
+        self._estimates: Variables = {}  # the buffer's, once a rollout is complete
+        self._episodes: list[Episode] = []
+        self._env_metrics: defaultdict[str, list[float]] = defaultdict(list)
+        self._dumped: dict[str, float] = {}
+        self._steps.steps.clear()
 
     def _on_training_start(self) -> None:
         model, undo = self.model, self._undo
@@ -81,17 +93,20 @@ class UpdateCallback(BaseCallback):
     def _on_step(self) -> bool:
         relay, model, latest = self._relay, self.model, self.logger.name_to_value
         self._dumped |= {key: float(latest[key]) for key in self._delayed if latest.get(key)}
-        if self._is_off_policy and len(self._steps) * model.n_envs >= OFF_POLICY_STEPS:
+        if self._is_off_policy and len(self._steps.steps) * model.n_envs >= OFF_POLICY_STEPS:
             self._update()
         dones, infos = self.locals["dones"], self.locals["infos"]
         normalizer = model.get_vec_normalize_env()
         rewards = self.locals["rewards"] if normalizer is None else normalizer.get_original_reward()
-        obs = model._last_obs if relay.wants(READS_OBS) else None
-        self._steps.add(dones, infos, reward=rewards, action=self.locals["actions"], obs=obs)
-        self._steps.episodes += self._counter.step(rewards, dones, infos)
-        if relay.wants(Level.ENV_METRICS):
-            self._steps.add_env_metrics(infos)
-        self._steps.end = self.num_timesteps
+        truncated = dones & np.array([bool(info.get(TRUNCATED)) for info in infos])
+        self._steps.add(rewards, dones & ~truncated, truncated, None)
+        self._acting["obs"].append(copied(model._last_obs) if relay.wants(READS_OBS) else None)
+        self._acting["action"].append(copied(self.locals["actions"]))
+        self._episodes += self._counter.step(rewards, dones, infos)
+        for info in infos if relay.wants(Level.ENV_METRICS) else ():
+            for name, value in numbers_in(info).items():
+                self._env_metrics[name].append(value)
+        self._end = self.num_timesteps
         return relay.reporter.stop_reason is None
 
     def _on_rollout_end(self) -> None:
@@ -115,13 +130,12 @@ class UpdateCallback(BaseCallback):
         self._relay.log(evaluation, self.num_timesteps)
 
     def _update(self) -> None:
-        relay, steps, estimates = self._relay, self._steps, self._estimates
+        relay, episodes, env_metrics = self._relay, self._episodes, self._env_metrics
         recorded = self._dumped | self._measured(self.logger.name_to_value)
-        self._steps, self._estimates, self._dumped = Steps(), {}, {}
         signals: dict[str, Tree] = {}
-        if estimates or self._is_off_policy:
+        if self._estimates or self._is_off_policy:
             if relay.wants(Level.ROLLOUT_STATS | READS_OBS | READS_SAMPLES):
-                signals["rollout"] = steps.rollout(**estimates)
+                signals["rollout"] = self._steps.take({**self._acting, **self._estimates})[0]
             if self._network:
                 signals |= {"minibatch": self._minibatches.take(), **self._network.take()}
             elif relay.wants(READS_PARAMS):
@@ -129,7 +143,8 @@ class UpdateCallback(BaseCallback):
         else:  # the rollout was cut short, so nothing was learnt from it
             recorded = {key: value for key, value in recorded.items() if not key.startswith("train/")}
         reduced = translated(self.model, recorded, has_kl=bool(self._minibatches.length))
-        relay.update(steps.end, reduced, episodes=steps.episodes, env_metrics=steps.env_metrics, **signals)
+        self._start_update()
+        relay.update(self._end, reduced, episodes=episodes, env_metrics=env_metrics, **signals)
 
     def _measured(self, values: Variables) -> dict[str, float]:
         return {key: value for key, value in numbers_in(values).items() if value or key not in self._delayed}

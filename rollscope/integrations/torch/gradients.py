@@ -10,7 +10,7 @@ from torch.autograd import Variable
 from rollscope.integrations.torch.tensors import on_host
 
 _BLOCK = 256
-_KEPT_VALUES, _KEPT_STEPS = 2**18, 32
+_KEPT_VALUES, _KEPT_STEPS = 2**18, 16
 
 
 class StepRecorder:
@@ -25,11 +25,13 @@ class StepRecorder:
 
     def __init__(self, tensors: Sequence[torch.Tensor], coordinates: Iterable[tuple[int, int]]) -> None:
         self._tensors, device = list(tensors), tensors[0].device
-        *self._starts, blocks = np.cumsum([0, *(each.numel() // _BLOCK + 1 for each in tensors)]).tolist()
+        *self._starts, self._blocks = np.cumsum(
+            [0, *(each.numel() // _BLOCK + 1 for each in tensors)]
+        ).tolist()
         places = [self._starts[tensor] * _BLOCK + offset for tensor, offset in coordinates]
         self._places = torch.tensor(places, dtype=torch.long, device=device)
-        steps = min(max(_KEPT_VALUES // (blocks * _BLOCK), 1), _KEPT_STEPS)
-        buffer = torch.zeros(2 * steps + 1, blocks * _BLOCK, dtype=torch.float32, device=device)
+        steps = min(max(_KEPT_VALUES // (self._blocks * _BLOCK), 1), _KEPT_STEPS)
+        buffer = torch.zeros(2 * steps + 1, self._blocks * _BLOCK, dtype=torch.float32, device=device)
         self._grads, self._params = buffer[:steps], buffer[steps:]  # the parameters from before the steps too
         self._grad_views, self._param_views = (
             [*map(self._views, self._grads)],
@@ -46,9 +48,8 @@ class StepRecorder:
 
     def before_step(self, reread: bool) -> None:
         """Read the gradients that no `backward` has left, or with `reread` all of them."""
-        copied = () if reread else self._copied
-        if rest := [at for at, each in enumerate(self._tensors) if at not in copied or each.grad is None]:
-            self._read(rest)
+        if reread or len(self._copied) < len(self._tensors):
+            self._read([at for at in range(len(self._tensors)) if reread or at not in self._copied])
         if self._is_first:
             self._copy_params()
 
@@ -67,9 +68,10 @@ class StepRecorder:
         if not measured:
             return np.zeros((0, 2, len(self._tensors) + len(self._places)))
         table = on_host("the gradients", torch.cat(measured))
-        blocks, coordinates = np.split(table, [table.shape[2] - len(self._places)], axis=2)
-        squares = np.add.reduceat(np.square(blocks, dtype=np.float64), self._starts, axis=2)
-        return np.dstack([np.sqrt(squares), coordinates])
+        squares = np.add.reduceat(
+            np.square(table[..., : self._blocks], dtype=np.float64), self._starts, axis=2
+        )
+        return np.concatenate([np.sqrt(squares), table[..., self._blocks :]], axis=2)
 
     def _views(self, row: torch.Tensor) -> list[torch.Tensor]:
         places = zip(self._starts, self._tensors, strict=True)
@@ -98,13 +100,14 @@ class StepRecorder:
     def _measure(self) -> None:
         """Reduce the steps in the buffer. An update is the change since the step before."""
         steps, self._step = self._step, 0
-        parts = [
-            torch.hstack(
-                [torch.linalg.vector_norm(each.view(steps, -1, _BLOCK), dim=2), each[:, self._places]]
+        updates = self._params[: steps + 1].diff(dim=0)
+        parts = []
+        for rows in (self._grads[:steps], updates):
+            parts += (
+                torch.linalg.vector_norm(rows.view(steps, -1, _BLOCK), dim=2),
+                rows.index_select(1, self._places),
             )
-            for each in (self._grads[:steps], self._params[: steps + 1].diff(dim=0))
-        ]
-        self._measured.append(torch.stack(parts, dim=1))
+        self._measured.append(torch.hstack(parts).view(steps, 2, -1))
         self._params[0] = self._params[steps]
 
 

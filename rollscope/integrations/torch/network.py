@@ -25,7 +25,7 @@ def trained_tensors(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def weights_of(tensors: Mapping[str, torch.Tensor]) -> Arrays:
     """Copy the parameters to the host."""
-    values, weights = concatenated("the weights", [tensor.detach() for tensor in tensors.values()]), {}
+    values, weights = concatenated("the weights", list(tensors.values())), {}
     for path, tensor in tensors.items():
         weights[path], values = values[: tensor.numel()].reshape(tensor.shape), values[tensor.numel() :]
     return weights
@@ -45,6 +45,7 @@ class Network:
         if any(own.isdisjoint(tensors) for own in stepped):
             raise InputError("`optimizer` trains none of the parameters of `model`.")
         self.learning_rate, self.has_stepped = _learning_rate(self._first), False
+        self._is_distributed = is_distributed()
         reads_gradients = bool(level & (Level.GRAD_NORM | Level.LAYERS | Level.HEALTH))
         # Hooks cannot see into a compiled module, and would make it compile again.
         is_compiled = any(hasattr(each, "_orig_mod") for each in module.modules())
@@ -100,7 +101,7 @@ class Network:
             self.learning_rate, self.has_stepped = _learning_rate(optimizer), True
         if recorder := self._recorders.get(optimizer):
             # After `backward`, gradients in float16 are still scaled, and those of one rank not yet averaged.
-            recorder.before_step(reread=self.activations.saw_float16 or is_distributed())
+            recorder.before_step(reread=self.activations.saw_float16 or self._is_distributed)
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:

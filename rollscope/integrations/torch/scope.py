@@ -4,8 +4,6 @@ import atexit
 import functools
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
-from types import TracebackType
-from typing import Self
 
 import jax
 import torch
@@ -26,8 +24,11 @@ _SECONDS_OF_A_BATCH = 2.0
 """Under `"auto"`, the monitor takes the updates of this much time together."""
 
 
-class Scope:
-    """One run of a loop. Use it in a `with` block, or call `close`. Only `update` copies to the host."""
+class Scope(ExitStack):
+    """One run of a loop. Only `update` copies to the host.
+
+    The end of a `with` block, or `close`, reports what is left, closes the loggers and removes the hooks.
+    """
 
     def __init__(
         self,
@@ -53,14 +54,16 @@ class Scope:
         self._worker = Worker(_SECONDS_OF_A_BATCH * (relay.metrics.report_every == "auto"))
         self._step, self._shortest_rollout = step, 0
         self._is_closed = self._has_warned = False
+        super().__init__()
         with ExitStack() as stack:
+            stack.push(self._on_close)
             module = nn.ModuleDict(model) if isinstance(model, Mapping) else model
             self._network = stack.enter_context(closing(Network(module, optimizers, relay.metrics.level)))
             stack.enter_context(
                 relay.running(config, total_steps=total_steps, step=step, callbacks=[self._worker])
             )
             stack.enter_context(self._worker.running())
-            self._open = stack.pop_all()
+            self.push(stack.pop_all())
         self._network.activations.start()
         atexit.register(self.close)
 
@@ -99,21 +102,10 @@ class Scope:
         job = functools.partial(relay.update, self._step, reduced, env_metrics=loose, **signals)
         self._worker.submit(job, sum(leaf.nbytes for leaf in jax.tree.leaves(signals)))
 
-    def close(self) -> None:
-        """Report what is left, close the loggers and remove the hooks. A second call does nothing."""
-        self.__exit__(None, None, None)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        was_closed, self._is_closed = self._is_closed, True
+    def _on_close(self, failure: object, *_: object) -> None:
+        self._is_closed = True
         atexit.unregister(self.close)
-        self._open.__exit__(kind, error, traceback)
-        was_called = self._env_steps.steps or self._minibatches.steps
-        if was_called and not (was_closed or error or self._shortest_rollout):
+        if (self._env_steps.steps or self._minibatches.steps) and not (failure or self._shortest_rollout):
             raise InputError("Nothing was logged, since `update` was never called. Call it after each one.")
 
     def _check_for_training_on_dummies(self, samples: int) -> None:

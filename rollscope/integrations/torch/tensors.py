@@ -73,11 +73,15 @@ def on_host(path: str, value: Tree) -> np.ndarray:
 
 def concatenated(path: str, arrays: Sequence[Array]) -> np.ndarray:
     """Join the values of arrays of any shape on their device, and copy them to the host."""
-    if all(isinstance(array, np.ndarray) for array in arrays):
+    if len({type(array) is np.ndarray for array in arrays}) > 1:
+        arrays = [on_host(path, array) for array in arrays]
+    if isinstance(arrays[0], np.ndarray):
         return on_host(path, np.concatenate(arrays, axis=None))
-    if all(isinstance(array, torch.Tensor) for array in arrays):
-        return on_host(path, torch.hstack([each if each.ndim <= 1 else each.ravel() for each in arrays]))
-    return np.concatenate([on_host(path, array).ravel() for array in arrays])
+    with torch.no_grad():
+        is_even = len({array.shape for array in arrays}) == 1
+        return on_host(
+            path, list(arrays) if is_even else torch.cat([each.ravel() for each in arrays])
+        ).ravel()
 
 
 def padded_size(size: int, earlier: int) -> int:

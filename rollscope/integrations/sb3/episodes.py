@@ -1,22 +1,18 @@
-"""Rollouts, episodes and env metrics from the steps of a `VecEnv`. Importing this imports PyTorch."""
+"""Reads episodes and other numbers from the `info`s of a `VecEnv`. Importing this imports PyTorch."""
 
 import numbers
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-import jax
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
 
 from rollscope.callbacks.episodes.finished import Episode
 from rollscope.callbacks.episodes.live import REWARD_SUM
-from rollscope.core.signals import Rollout
 from rollscope.integrations.shared.calls import Variables
-from rollscope.reducers.tree import Tree
 
-_TRUNCATED = "TimeLimit.truncated"
-_BOOKKEEPING = (_TRUNCATED, "episode", "terminal_observation")
+TRUNCATED = "TimeLimit.truncated"
+_BOOKKEEPING = (TRUNCATED, "episode", "terminal_observation")
 
 
 class EpisodeCounter:
@@ -48,40 +44,13 @@ class EpisodeCounter:
                 episode = Episode(
                     reward=float(totals["r"]),
                     length=int(totals["l"]),
-                    truncated=bool(info.get(_TRUNCATED)),
+                    truncated=bool(info.get(TRUNCATED)),
                     metrics=numbers_in({"is_success": info.get("is_success"), **extras}),
                 )
                 episodes.append(episode)
             if totals or not self._monitored:  # otherwise only a life was lost
                 self._returns[env], self._lengths[env], self._whole[env] = 0, 0, True
         return episodes
-
-
-class Steps:
-    """What the envs did since the last update, up to the env step `end`."""
-
-    def __init__(self) -> None:
-        self.end = 0
-        self.episodes: list[Episode] = []
-        self.env_metrics: defaultdict[str, list[float]] = defaultdict(list)
-        self._fields: list[Variables] = []
-
-    def __len__(self) -> int:
-        return len(self._fields)
-
-    def add(self, dones: np.ndarray, infos: Sequence[Variables], **fields: Tree) -> None:
-        truncated = dones & np.array([bool(info.get(_TRUNCATED)) for info in infos])
-        # Copies, since the algorithm adds bootstrap values to the rewards in place.
-        copies = jax.tree.map(np.array, fields)
-        self._fields.append({"terminated": dones & ~truncated, "truncated": truncated, **copies})
-
-    def add_env_metrics(self, infos: Sequence[Variables]) -> None:
-        for info in infos:
-            for key, value in numbers_in(info).items():
-                self.env_metrics[key].append(value)
-
-    def rollout(self, **more: Tree) -> Rollout:
-        return Rollout(**jax.tree.map(lambda *leaves: np.stack(leaves), *self._fields), **more)
 
 
 def numbers_in(info: Variables, prefix: str = "") -> dict[str, float]:
