@@ -57,7 +57,8 @@ with watch(agent, optimizer, loggers, level, total_steps=TOTAL_STEPS) as scope:
             for rows in torch.randperm(LENGTH * ENVS).chunk(MINIBATCHES):
                 at = rows // ENVS, rows % ENVS
                 policy, value = Categorical(logits=agent.actor(seen[at])), agent.critic(seen[at])[:, 0]
-                log_ratio, entropy = policy.log_prob(actions[at]) - log_probs[at], policy.entropy()
+                log_prob, entropy = policy.log_prob(actions[at]), policy.entropy()
+                log_ratio = log_prob - log_probs[at]
                 advantage = (advantages[at] - advantages[at].mean()) / (advantages[at].std() + 1e-8)
                 ratio = log_ratio.exp()
                 losses = {
@@ -73,6 +74,7 @@ with watch(agent, optimizer, loggers, level, total_steps=TOTAL_STEPS) as scope:
                 optimizer.step()
                 scope.minibatch(
                     losses,
+                    log_prob=log_prob,
                     log_ratio=log_ratio,
                     clip_range=CLIP,
                     entropy=entropy,

@@ -85,6 +85,20 @@ def test_an_alarm_stops_training():
     assert memory.closed
 
 
+def test_a_normaliser_that_moves_while_acting_is_named_and_stops_no_run():
+    memory, runner = Memory(), make_runner(counts=False, model={"obs_normalization": True})
+
+    class AsInVersion5(type(runner.alg)):
+        def process_env_step(self, obs, *rest):
+            self.actor.update_normalization(obs)
+            return super().process_env_step(obs, *rest)
+
+    runner.alg.__class__ = AsInVersion5
+    with pytest.warns(UserWarning, match="changes its observation normaliser at each env step"):
+        watch(runner.learn, [memory], MetricsCallback("health", health=HealthConfig(action="raise")))(1)
+    assert memory.alarms == []
+
+
 def test_the_runner_itself_is_refused():
     with pytest.raises(InputError, match=r"takes `runner\.learn`"):
         watch(make_runner(), [])

@@ -207,6 +207,20 @@ def test_gradients_are_from_before_clipping_and_two_optimisers_make_one_step():
     np.testing.assert_allclose(found.coordinates[:, 0], coordinates_of(grads, updates), atol=1e-6)
 
 
+def test_every_step_is_measured_when_there_are_more_than_the_buffer_holds():
+    model = nn.Linear(3, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    network, sizes = Network(model, [optimizer], ALL), np.arange(1.0, 41)
+    for size in sizes:
+        optimizer.zero_grad()
+        for _ in range(2):  # gradients accumulate
+            model(torch.tensor([size / 2, 0, 0]).float()).backward()
+        nn.utils.clip_grad_value_(model.parameters(), 30)
+        optimizer.step()
+    found = network.take()["gradients"]
+    np.testing.assert_allclose([found.grad[0], found.update[0]], [sizes, sizes.clip(max=30) / 2], rtol=1e-4)
+
+
 def test_the_loss_scale_of_float16_is_not_taken_for_a_gradient():
     model, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu", init_scale=1024)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -182,7 +182,7 @@ class ObservedEnv:
 
 def with_observed_env(
     given: Variables, default_wrap: Callable[..., "Env"], relay: Relay, schedule: Schedule
-) -> Variables:
+) -> dict[str, object]:
     """Give the arguments that put an `ObservedEnv` around the training env, and not that of evaluation."""
     env, wrap = given["environment"], given["wrap_env_fn"] or default_wrap
     if not given["wrap_env"]:

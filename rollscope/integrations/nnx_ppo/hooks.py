@@ -51,7 +51,7 @@ class Hooks:
         )
 
     @contextmanager
-    def running(self) -> Iterator[Variables]:
+    def running(self) -> Iterator[dict[str, object]]:
         """Start the run, and give those arguments."""
         relay, config, given = self._relay, self._config, self._given
         network = layer_settings(nnx.iter_modules(given["networks"]))

@@ -15,7 +15,7 @@ from rollscope.core.errors import InputError
 if TYPE_CHECKING:
     from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
-_STATISTICS = {"min": np.min, "mean": np.mean, "max": np.max}
+_STATISTICS = ("min", "mean", "max")
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
@@ -171,7 +171,7 @@ def _by_key(mappings: Iterable[Mapping[Key, Value]]) -> dict[Key, list[Value]]:
 
 
 def _statistic(name: str, values: Sequence[float] | np.ndarray) -> float:
-    return float(_STATISTICS[name](values)) if len(values) else math.nan
+    return float(getattr(np, name)(values)) if len(values) else math.nan
 
 
 def _each(name: str, groups: Mapping[str, list[float]]) -> dict[str, float]:

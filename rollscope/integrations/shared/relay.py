@@ -110,7 +110,7 @@ class Relay:
         reduced: Reduced,
         *,
         episodes: Iterable[Episode] | None = None,
-        env_metrics: Mapping[str, Sequence[float]] | None = None,
+        env_metrics: Mapping[str, Iterable[float]] | None = None,
         **signals: Tree,
     ) -> None:
         """Take one update, which ended at `step`, and report if that is due.

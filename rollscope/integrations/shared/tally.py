@@ -1,7 +1,7 @@
 """A report's window for values that are on the host already."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from rollscope.callbacks.metrics import MetricsCallback
 from rollscope.core.traced.members import record_of
 from rollscope.reducers.stats import Series, Summary
 
-_MERGES = {"mean": np.mean, "min": np.min, "p0": np.min, "max": np.max, "p100": np.max}
+_MERGES = {"mean": "mean", "min": "min", "p0": "min", "max": "max", "p100": "max"}
 
 
 class Tally:
@@ -27,7 +27,7 @@ class Tally:
     def add_episodes(self, episodes: Iterable[Episode]) -> None:
         self._episodes = [*(self._episodes or ()), *episodes]
 
-    def add_samples(self, samples: Mapping[str, Sequence[float]]) -> None:
+    def add_samples(self, samples: Mapping[str, Iterable[float]]) -> None:
         for key, values in samples.items():
             self._samples[key].extend(values)
 
@@ -50,7 +50,7 @@ class Tally:
         (name, _, statistic), values = key.rpartition("/"), np.asarray(self._reduced[key])
         if statistic == "std" and len(values) > 1:
             return np.sqrt(np.mean(values**2) + np.var(np.asarray(self._reduced.get(f"{name}/mean") or 0)))
-        return _MERGES[statistic](values) if statistic in _MERGES else self._reduced[key][-1]
+        return getattr(values, _MERGES[statistic])() if statistic in _MERGES else self._reduced[key][-1]
 
     def _summary(self, key: str, values: list[float]) -> Summary:
         if np.asarray(values).dtype == bool:

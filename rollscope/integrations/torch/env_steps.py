@@ -57,9 +57,10 @@ class EnvSteps:
         """Give the rollout, and by key the numbers of `info` that are not there at every step."""
         arrays = self._on_host(fields)
         length, envs = arrays["terminated"].shape[:2]
-        ended = (arrays["terminated"] | arrays.get("truncated", False)).reshape(length, envs, -1).all(axis=-1)
+        done = arrays["terminated"] | arrays.get("truncated", False)
+        ended = np.asarray(done.reshape(length, envs, -1).all(axis=-1))
         is_real = ~self._dummy_steps(arrays, ended)
-        self.dummies, self.size = ended.size - np.count_nonzero(is_real), ended.size
+        self.dummies, self.size = int((~is_real).sum()), ended.size
         arrays["valid"] = (arrays.get("valid", is_real).astype(bool).T & is_real.T).T
         if self.under_way is not None:
             arrays["abandoned"] = ended & (ended.cumsum(axis=0) == 1) & self.under_way
@@ -80,7 +81,7 @@ class EnvSteps:
             raise InputError(f"`update` has no field `{min(unknown)}`. It takes {', '.join(_OF_UPDATE)}.")
         if not self.steps:
             raise InputError("`update` needs a call of `step(reward, terminated, truncated)` for each step.")
-        arrays = {}
+        arrays: Arrays = {}
         given = dict(zip(_OF_STEP, map(list, zip(*self.steps, strict=True)), strict=True), **fields)
         for field, (value,) in columns([given]).items():
             leaves = columns(value, field) if isinstance(value, list) and value else {field: value}
@@ -121,7 +122,7 @@ class EnvSteps:
             is_eventful = np.dstack([each.reshape(*ended.shape, -1) for each in (ended, *rewards)]).any(
                 axis=2
             )
-            self._autoreset = self._autoreset_of(is_eventful, after_end)
+            self._autoreset = self._autoreset_of(np.asarray(is_eventful), after_end)
         if self._autoreset is None and self._infos.has_final_step:
             self._autoreset = "same_step"
         return after_end & (self._autoreset == "next_step")

@@ -101,7 +101,7 @@ class StepRecorder:
         """Reduce the steps in the buffer. An update is the change since the step before."""
         steps, self._step = self._step, 0
         updates = self._params[: steps + 1].diff(dim=0)
-        parts = []
+        parts: list[torch.Tensor] = []
         for rows in (self._grads[:steps], updates):
             parts += (
                 torch.linalg.vector_norm(rows.view(steps, -1, _BLOCK), dim=2),

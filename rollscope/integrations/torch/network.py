@@ -91,7 +91,7 @@ class Network:
         fields: tuple[Tree, ...] = (
             *rows[:, :arrays],
             np.arange(self._length) < steps,
-            np.vstack(rows[:, arrays:]),
+            rows[:, arrays:].reshape(-1, self._length),
         )
         return Gradients(tuple(self._tensors), *fields)
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from rollscope.core.callback import Callback
 from rollscope.core.errors import InputError, warn_user
 from rollscope.core.levels import Level
 from rollscope.integrations.shared.relay import READS_OBS, Reduced, Relay
@@ -40,6 +41,7 @@ class Scope(ExitStack):
         config: object,
         total_steps: int | None,
         step: int = 0,
+        callbacks: Iterable[Callback] = (),
     ) -> None:
         modules = model.values() if isinstance(model, Mapping) else [model]
         if not all(isinstance(each, nn.Module) for each in modules):
@@ -60,7 +62,9 @@ class Scope(ExitStack):
             module = nn.ModuleDict(model) if isinstance(model, Mapping) else model
             self._network = stack.enter_context(closing(Network(module, optimizers, relay.metrics.level)))
             stack.enter_context(
-                relay.running(config, total_steps=total_steps, step=step, callbacks=[self._worker])
+                relay.running(
+                    config, total_steps=total_steps, step=step, callbacks=[self._worker, *callbacks]
+                )
             )
             stack.enter_context(self._worker.running())
             self.push(stack.pop_all())

@@ -38,7 +38,7 @@ def columns(steps: Sequence[Tree], path: str = "") -> dict[str, list[Tree]]:
         given = [dict(enumerate(step)) for step in given]
     if not isinstance(given[0], Mapping):
         return {path: given}
-    found = {}
+    found: dict[str, list[Tree]] = {}
     for name in {name: None for step in given for name, _ in step.items()}:
         found |= columns([step.get(name, None) for step in given], f"{path}/{name}" if path else name)
     return found
