@@ -95,9 +95,10 @@ class _MovingNormaliser(Callback):
         if any(alarm.name == "first_ratio_error" for alarm in record.alarms):
             record.alarms[:] = [alarm for alarm in record.alarms if alarm.name != "first_ratio_error"]
             warn_user(
-                "The probability ratio is not 1 before the first gradient step, since this RSL-RL changes its "
-                "observation normaliser at each env step. Runs learn in spite of that, and RSL-RL 6.1 has mended "
-                "it. `policy/first_ratio_error` has the size, and the stage `ratio` departs if most samples are off."
+                "The probability ratio is not 1 before the first gradient step, since this RSL-RL changes "
+                "its observation normaliser at each env step. Runs learn in spite of that, and RSL-RL 6.1 "
+                "has mended it. `policy/first_ratio_error` has the size, and the stage `ratio` departs if "
+                "the usual error is large."
             )
 
 
