@@ -133,7 +133,7 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, rollouts: Sequence[Rollout]) -> Self:
         packed = [_pack(*row[_NUMBERS]) for row in map(structs.astuple, rollouts)]
-        numbers = np.frombuffer(bytearray().join(packed), list(_CODES.items()))
+        numbers = np.frombuffer(bytearray(b"".join(packed)), list(_CODES.items()))
         for name in "reward", "input_tokens", "output_tokens":
             numbers[name][np.abs(numbers[name]) > LARGEST_FIGURE] = nan
         return cls(

@@ -40,7 +40,7 @@ def read(row: Row, line: bytes, rollout: Rollout) -> None:
         rollout.remarks += (_SEVERAL_CHOICES,)
     elif (reason := response.get("finish_reason") or _finish_reason(row, choices)) is not None or choices:
         rollout.cut_off = as_cut_off(reason)
-    elif isinstance(row.get("response", ""), dict | None):
+    elif response or row.get("response", "") in (None, {}):
         rollout.cut_off = 0.0 if bytes(response.get("status", b"")) == b'"completed"' else UNMARKED
 
 

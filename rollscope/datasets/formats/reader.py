@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from math import fsum, inf, nan
+from types import ModuleType
 from typing import NamedTuple, TypedDict
 
 import msgspec
@@ -43,7 +43,8 @@ FORMATS = (chat, verl, verifiers, nemo_gym, trl)
 
 Its `FIELDS` and `RAW_FIELDS` are the dotted paths that it reads, and the decoder steps over all others. A
 path that any module lists as raw stays unparsed JSON for all, which suits long texts. Its `read` gets every
-row, since a row may mix the fields of several producers. Where they disagree, the later one here wins.
+row that has one of them, since a row may mix the fields of several producers. Where these disagree, the
+later one here wins.
 """
 
 _FIELDS = {path: object for module in FORMATS for path in ("reward", "step", *module.FIELDS)}
@@ -122,15 +123,14 @@ class RolloutReader:
                     rollouts.append(rollout := _read_quickly(line))
                     rollout.line, rollout.place, rollout.line_checksum = number, place, check
                     continue
-                except _NOT_STRICT_JSON:
-                    next_try = number + _LINES_BETWEEN_TRIES
+                except _NOT_STRICT_JSON:  # after two in a row, this is probably another format
+                    next_try = number + (_LINES_BETWEEN_TRIES if number == next_try else 1)
             try:
                 for rollout in self._read_line(line):
                     rollouts.append(rollout)
                     rollout.line, rollout.place, rollout.line_checksum = number, place, check
-                    is_settled &= rollout.scores is None and not (
-                        rollout.piece or rollout.own_id or rollout.turns
-                    )
+                    is_open = rollout.piece or rollout.own_id or rollout.turns or rollout.scores is not None
+                    is_settled = is_settled and not is_open
             except (RowError, msgspec.DecodeError) as error:
                 bad_lines.append((number, str(error)))
         has_votes = max(self.config.k, default=1) > 1
@@ -140,9 +140,11 @@ class RolloutReader:
 
     def _read_line(self, line: bytes) -> list[Rollout]:
         """Read any row. One that the strict decoder refuses is mended, or else explained."""
-        if len(line) <= MAX_LINE_BYTES:
-            with suppress(RowError, *_NOT_STRICT_JSON):
+        try:
+            if len(line) <= MAX_LINE_BYTES:
                 return self._read_strictly(line)
+        except (RowError, *_NOT_STRICT_JSON):
+            pass
         return [] if (row := parse_row(line)) is None else self._read_strictly(_standard_json(row))
 
     def _read_strictly(self, line: bytes) -> list[Rollout]:
@@ -239,9 +241,14 @@ def _rollouts_in(row: Row, line: bytes) -> list[Rollout]:
     if "traces" in row and "reward" not in row and verifiers.is_episode(episode := msgspec.json.decode(line)):
         return list(verifiers.read_episode(episode))
     rollout = Rollout(stated_reward=row.get("reward"), step=as_step(row.get("step")))
-    for module in FORMATS:
+    for module in _formats_with(*row):
         module.read(row, line, rollout)
     return [rollout]
+
+
+@lru_cache
+def _formats_with(*names: str) -> list[ModuleType]:
+    return [m for m in FORMATS if any(path.partition(".")[0] in names for path in m.FIELDS + m.RAW_FIELDS)]
 
 
 def _completion(row: Row) -> bytes:

@@ -112,7 +112,7 @@ class Scanner:
             else:
                 readings = (reading for path in run for reading in self._read_stream(path, progress))
             for path, of_file in groupby(readings, lambda item: item[0]):
-                cursor, pieces = cursors[path], dict[str, list[Rollout]]()
+                cursor, pieces = cursors[path], dict[str, tuple[Rollout, Rollout]]()
                 for _, (rollouts, bad_lines, last_line) in of_file:
                     for number, reason in bad_lines:
                         self._bad_lines.add(path, cursor.lines + number, reason)
@@ -129,7 +129,7 @@ class Scanner:
                 cursor.start = cursor.end
                 cursor.joined.update(pieces)
                 if pieces:
-                    yield path, list(map(verl.joined, pieces.values()))
+                    yield path, [verl.joined(*ends) for ends in pieces.values()]
 
     def _read_stream(self, path: str, progress: Progress | None) -> Iterator[tuple[str, Reading]]:
         lines, size = [], 0

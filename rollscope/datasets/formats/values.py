@@ -31,7 +31,7 @@ def as_id(value: Json, name: str) -> TaskId | None:
     """Give 12, 12.0 and "12" one spelling, since tools that rewrite a file change between them."""
     if value is None or type(value) is int:
         return value
-    if isinstance(value, bool | list | dict) and name in INDEXES:
+    if name in INDEXES and isinstance(value, bool | list | dict):
         raise RowError(f"{name} is {as_label(value)[:40]}, which is not an index")
     if isinstance(value, list | dict):
         return prompt_id(value) or None

@@ -17,6 +17,7 @@ RAW_FIELDS = ("input", "output", "gts")
 
 _UID = re.compile(r"(?P<rollout>(?P<draw>.+)_\d+)_(?P<part>\d{1,9})", re.ASCII)
 _NOT_COMPONENTS = {*FIELDS, *RAW_FIELDS, "reward", "request_id"}
+_part = attrgetter("piece")
 
 
 def read(row: Row, line: bytes, rollout: Rollout) -> None:
@@ -49,7 +50,7 @@ def _reward(row: Row, columns: Row) -> Json:
     A reward function that returns a dict replaces the total in `score` by its own, which lacks the penalty.
     One that returns a number leaves the total alone, and that number goes to `acc`.
     """
-    if not isinstance(penalty := columns.get("overlong_reward"), int | float):
+    if not isinstance(penalty := columns.get("overlong_reward"), (int, float)):
         return row.get("score")
     score, acc = as_reward(row.get("score")), columns.get("acc", "")
     has_it = "pred" not in row and type(acc) in (int, float) and isclose(score, acc + penalty, abs_tol=1e-6)
@@ -61,19 +62,18 @@ def _truth(text: bytes) -> TaskId | None:
     return as_id(msgspec.json.decode(text), "gts")
 
 
-def without_pieces(rollouts: list[Rollout], pieces: dict[str, list[Rollout]]) -> list[Rollout]:
+def without_pieces(rollouts: list[Rollout], pieces: dict[str, tuple[Rollout, Rollout]]) -> list[Rollout]:
     """Move the rows that are part of a rollout to `pieces`, which keeps the first and the last of each."""
     for rollout in rollouts:
         if rollout.piece:
             name, _ = rollout.piece
-            ordered = sorted([*pieces.get(name, ()), rollout], key=attrgetter("piece"))
-            pieces[name] = [ordered[0], ordered[-1]]
+            first, last = pieces.get(name) or (rollout, rollout)
+            pieces[name] = min(first, rollout, key=_part), max(rollout, last, key=_part)
     return [rollout for rollout in rollouts if not rollout.piece]
 
 
-def joined(ends: list[Rollout]) -> Rollout:
+def joined(first: Rollout, last: Rollout) -> Rollout:
     """Make one rollout of the task in its first row and the outcome in its last."""
-    first, last = ends
     for name in ("task", *Context.__struct_fields__) if first is not last else ():
         setattr(last, name, getattr(first, name))
     return last
