@@ -148,6 +148,14 @@ def test_appended_rows_and_new_files_appear_once_they_are_whole(tmp_path):
     assert "1.jsonl:3<" in client.get("/rollouts/3").text
 
 
+def test_an_appended_bad_line_is_counted(tmp_path):
+    rows = [answered(0, 1, "answer")]
+    client = client_of(write(tmp_path / "r", rows))
+    assert "bad line" not in client.get("/").text
+    write(tmp_path / "r", [*rows, "oops"])
+    assert "Skipped 1 bad line" in client.get("/").text
+
+
 def test_a_duplicate_is_listed_once(tmp_path):
     rows = [{**answered(0, n, f"answer {n}"), "_ng_rollout_index": n} for n in (0, 0, 1)]
     client = client_of(write(tmp_path / "r", rows))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import compress
 from math import nan
+from operator import itemgetter
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -80,14 +81,14 @@ class Rollout(Struct, gc=False):
     input_tokens: float = nan
     output_tokens: float = nan
     cut_off: float = nan
-    advantage: float = nan
-    signal: float = nan
-    is_sum: bool = False
     attempt: int = UNNUMBERED
-    trace: int = 0
+    prompt_checksum: int = 0
     line: int = 0
     line_checksum: int = 0
-    prompt_checksum: int = 0
+    trace: int = 0
+    is_sum: bool = False
+    advantage: float = nan
+    signal: float = nan
     completion_checksum: float = nan
     completion_bytes: float = nan
 
@@ -116,41 +117,40 @@ class Context(Struct, frozen=True, cache_hash=True, gc=False):
 
 _NUMBERS = slice(Rollout.__struct_fields__.index("reward"), None)
 _CODES = {field.name: "d" if field.type is float else "q" for field in structs.fields(Rollout)[_NUMBERS]}
-_pack = struct.Struct("".join(_CODES.values())).pack  # takes half the time that NumPy does
-_context = lru_cache(2**10)(Context)
+pack_numbers = struct.Struct("".join(_CODES.values())).pack  # takes half the time that NumPy does
+_shared_context = lru_cache(2**10)(Context)
+
+Packed = tuple[bytes, Context, TaskId | None, Place, Json, dict[str, float] | None]
+"""A rollout's entry in each column of a `Batch`."""
 
 
 class Batch(NamedTuple):
     """Holds rollouts by the column. `numbers` has each numeric field of `Rollout`, under its name."""
 
     numbers: NDArray[np.void]
-    contexts: list[Context]
-    tasks: list[TaskId | None]
-    places: list[Place]
-    answers: list[Json]
-    components: list[dict[str, float] | None]
+    contexts: Sequence[Context]
+    tasks: Sequence[TaskId | None]
+    places: Sequence[Place]
+    answers: Sequence[Json]
+    components: Sequence[dict[str, float] | None]
 
     @classmethod
-    def of(cls, rollouts: Sequence[Rollout]) -> Self:
-        packed = [_pack(*row[_NUMBERS]) for row in map(structs.astuple, rollouts)]
+    def of(cls, rollouts: Sequence[Rollout | Packed]) -> Self:
+        rows = [rollout if isinstance(rollout, tuple) else _packed(rollout) for rollout in rollouts]
+        packed, *columns = (list(map(itemgetter(at), rows)) for at in range(len(cls._fields)))
         numbers = np.frombuffer(bytearray(b"".join(packed)), list(_CODES.items()))
         for name in "reward", "input_tokens", "output_tokens":
             numbers[name][np.abs(numbers[name]) > LARGEST_FIGURE] = nan
-        return cls(
-            numbers,
-            [
-                _context(r.field, r.step, r.group, r.source, r.env, r.truth, r.draw, r.remarks)
-                for r in rollouts
-            ],
-            [rollout.task for rollout in rollouts],
-            [rollout.place for rollout in rollouts],
-            [rollout.answer for rollout in rollouts],
-            [rollout.components for rollout in rollouts],
-        )
+        return cls(numbers, *columns)
 
     def where(self, kept: Flags) -> "Batch":
         lists = (list(compress(column, kept)) for column in self[1:])
         return self if kept.all() else Batch._make((self.numbers[kept], *lists))
+
+
+def _packed(r: Rollout) -> Packed:
+    context = _shared_context(r.field, r.step, r.group, r.source, r.env, r.truth, r.draw, r.remarks)
+    return pack_numbers(*structs.astuple(r)[_NUMBERS]), context, r.task, r.place, r.answer, r.components
 
 
 def component_columns(

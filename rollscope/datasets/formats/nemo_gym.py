@@ -1,14 +1,25 @@
 """Read NeMo Gym's rollouts: a task's row, with a Responses API `response` and what the verifier returned."""
 
 from collections.abc import Callable, Set
+from functools import lru_cache
+from math import nan
 from typing import Annotated
 
 import msgspec
 from google_crc32c import value as checksum
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from rollscope.datasets.formats.batch import MOST_ATTEMPTS, UNNUMBERED, Rollout
-from rollscope.datasets.formats.values import NG_INDEX, OLD_INDEX, as_id, as_label, is_set, numbers_in
+from rollscope.datasets.formats.batch import MOST_ATTEMPTS, UNNUMBERED, Context, Packed, Rollout, pack_numbers
+from rollscope.datasets.formats.values import (
+    NG_INDEX,
+    OLD_INDEX,
+    as_answer,
+    as_id,
+    as_label,
+    is_set,
+    numbers_in,
+)
+from rollscope.datasets.read.lines import Place
 from rollscope.datasets.read.rows import Json, Row, dig, object_in
 
 _FAILURES = ("instance_config.mask_sample", "mask_sample", "_ng_no_persist", "_ng_failure_class")
@@ -80,8 +91,8 @@ class _Ordinary(Struct, gc=False):
     extracted_answer: str | int | float | UnsetType | None = UNSET
 
 
-def quick_reader(known_fields: Set[str]) -> Callable[[bytes], Rollout]:
-    """Make a reader of ordinary Gym rows, which leaves all checks to the decoder.
+def quick_reader(known_fields: Set[str]) -> Callable[[bytes, int, Place, int, bool], Packed]:
+    """Make a reader of ordinary Gym rows, which leaves all checks to the decoder and makes no `Rollout`.
 
     It raises `msgspec.DecodeError` for a row that has anything else in one of the formats' `known_fields`.
     """
@@ -89,20 +100,23 @@ def quick_reader(known_fields: Set[str]) -> Callable[[bytes], Rollout]:
     strict = msgspec.defstruct("Ordinary", rare, bases=(_Ordinary,))
     decode: Callable[[bytes], _Ordinary] = msgspec.json.Decoder(strict).decode  # type: ignore[assignment]
 
-    def read_quickly(line: bytes) -> Rollout:
-        row = decode(line)
-        rollout = Rollout(NG_INDEX, row.step, row.agent_ref.name, row.agent_ref.name)
-        rollout.task, rollout.attempt = row._ng_task_index, row._ng_rollout_index
-        rollout.prompt_checksum = checksum(row.responses_create_params.input)
-        if not row.mask_sample:
-            rollout.reward = row.reward
-        if (answer := row.extracted_answer) is not UNSET:
-            rollout.answer = "" if answer is None else answer
+    def read_quickly(line: bytes, number: int, place: Place, line_checksum: int, has_votes: bool) -> Packed:
+        row, read, written, cut_off = decode(line), nan, nan, nan
         if (response := row.response) is not UNSET:
-            ending = response.incomplete_details
-            rollout.cut_off = _hit_the_limit(ending) if ending else 0.0
+            cut_off = _hit_the_limit(response.incomplete_details) if response.incomplete_details else 0.0
             if usage := response.usage:
-                rollout.input_tokens, rollout.output_tokens = usage.input_tokens, usage.output_tokens
-        return rollout
+                read, written = usage.input_tokens, usage.output_tokens
+        numbers = pack_numbers(
+            nan if row.mask_sample else row.reward, read, written, cut_off,
+            row._ng_rollout_index, checksum(row.responses_create_params.input), number, line_checksum,
+            0, False, nan, nan, nan, nan,  # the defaults of the other numbers
+        )  # fmt: skip
+        answer = as_answer(row.extracted_answer) if has_votes and row.extracted_answer is not UNSET else None
+        return numbers, _context_of(row.step, row.agent_ref.name), row._ng_task_index, place, answer, None
 
     return read_quickly
+
+
+@lru_cache
+def _context_of(step: int | None, agent: str | None) -> Context:
+    return Context(NG_INDEX, step, agent, agent, None, None, None, ())

@@ -14,7 +14,7 @@ from msgspec import Raw
 
 from rollscope.datasets.config import POOLED, ProfileConfig
 from rollscope.datasets.formats import chat, nemo_gym, trl, verifiers, verl
-from rollscope.datasets.formats.batch import UNNUMBERED, Batch, Rollout, evaluation_step
+from rollscope.datasets.formats.batch import UNNUMBERED, Batch, Packed, Rollout, evaluation_step
 from rollscope.datasets.formats.prompts import prompt_id
 from rollscope.datasets.formats.values import (
     PROMPT,
@@ -82,9 +82,10 @@ def _decoder_of_roots(paths: tuple[str, ...]) -> Callable[[bytes], Row]:
 
 
 class Reading(NamedTuple):
-    """Holds what some lines had. The rollouts are a list where their meaning depends on other rows."""
+    """Holds what some lines had. The rollouts in `unsettled` get their meaning from the rows around them."""
 
-    rollouts: Batch | list[Rollout]
+    batch: Batch
+    unsettled: list[Rollout]
     bad_lines: list[tuple[int, str]]
     last_line: int
 
@@ -110,33 +111,32 @@ class RolloutReader:
         self._with_checksums, self._with_completions = with_checksums, with_completions
         paths = config.task_key, config.reward_key, config.by, config.step_key, config.answer_key
         self._paths = tuple(filter(None, paths))
+        self._has_votes = max(config.k, default=1) > 1
         self._prompt_ids: dict[int, str | None] = {}
 
     def read(self, lines: Iterable[Line]) -> Reading:
-        rollouts, bad_lines, number, is_settled = list[Rollout](), [], 0, True
+        found, bad_lines, number = list[Rollout | Packed](), [], 0
         next_try = inf if self._paths or self.config.reward_weights or self._with_completions else 0
         for number, place, line in lines:
             place = line if self._with_lines else place
             check = line_checksum(line) if self._with_checksums else 0
             if number >= next_try and len(line) < _MOST_CONTAINERS:
                 try:
-                    rollouts.append(rollout := _read_quickly(line))
-                    rollout.line, rollout.place, rollout.line_checksum = number, place, check
+                    found.append(_read_quickly(line, number, place, check, self._has_votes))
                     continue
                 except _NOT_STRICT_JSON:  # after two in a row, this is probably another format
                     next_try = number + (_LINES_BETWEEN_TRIES if number == next_try else 1)
             try:
                 for rollout in self._read_line(line):
-                    rollouts.append(rollout)
                     rollout.line, rollout.place, rollout.line_checksum = number, place, check
-                    is_open = rollout.piece or rollout.own_id or rollout.turns or rollout.scores is not None
-                    is_settled = is_settled and not is_open
+                    found.append(rollout)
             except (RowError, msgspec.DecodeError) as error:
                 bad_lines.append((number, str(error)))
-        has_votes = max(self.config.k, default=1) > 1
-        for rollout in [rollout for rollout in rollouts if rollout.answer is not None]:
-            rollout.answer = as_answer(rollout.answer) if has_votes else None
-        return Reading(Batch.of(rollouts) if is_settled else rollouts, bad_lines, number)
+        rollouts = [rollout for rollout in found if type(rollout) is Rollout]
+        if any(r.piece or r.own_id or r.turns or r.scores is not None for r in rollouts):
+            packed = [row for row in found if isinstance(row, tuple)]
+            return Reading(Batch.of(packed), rollouts, bad_lines, number)
+        return Reading(Batch.of(found), [], bad_lines, number)
 
     def _read_line(self, line: bytes) -> list[Rollout]:
         """Read any row. One that the strict decoder refuses is mended, or else explained."""
@@ -166,6 +166,8 @@ class RolloutReader:
                 rollout.completion_checksum, rollout.completion_bytes = checksum(text), len(text)
             if not rollout.failure:
                 self._set_reward(rollout)
+            has_vote = self._has_votes and rollout.answer is not None
+            rollout.answer = as_answer(rollout.answer) if has_vote else None
             rollout.prompt, rollout.stated_reward = b"", None  # they may be large
         return rollouts
 

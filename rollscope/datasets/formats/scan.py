@@ -73,17 +73,16 @@ class Scanner:
         paths = paths if config.reward_key else self._without_task_files(paths)
         cursors = cursors or {path: Cursor(end=total_bytes([path]) or 0) for path in paths}
         with tempfile.TemporaryFile() as spool:
-            for path, rollouts in self._rollouts(paths, cursors, progress):
-                if isinstance(rollouts, Batch):
-                    yield path, rollouts
-                    continue
+            for path, batch, rollouts in self._rollouts(paths, cursors, progress):
+                if batch.tasks or not rollouts:  # an empty batch may come with new bad lines
+                    yield path, batch
                 self._identities.settle(path, rollouts)
-                if all(rollout.scores is None for rollout in rollouts):
-                    yield path, Batch.of(rollouts)
-                else:  # TRL's rows wait until all files have shown what they can
+                if any(rollout.scores is not None for rollout in rollouts):
                     self._runs[Path(path).parent].add(path, rollouts)
-                    pickle.dump(rollouts, spool)
+                    pickle.dump(rollouts, spool)  # TRL's rows wait until all files have shown what they can
                     held.append(path)
+                elif rollouts:
+                    yield path, Batch.of(rollouts)
             for folder in {Path(path).parent for path in held}:
                 if self._runs[folder].infer():
                     raise FileChangedError(f"What {folder} shows of its rewards")
@@ -103,7 +102,7 @@ class Scanner:
 
     def _rollouts(
         self, paths: Sequence[str], cursors: Mapping[str, Cursor], progress: Progress | None
-    ) -> Iterator[tuple[str, Batch | list[Rollout]]]:
+    ) -> Iterator[tuple[str, Batch, list[Rollout]]]:
         """Give lines their true numbers, and hold back verl's rollouts in pieces until their file ends."""
         for plain, run in groupby(paths, is_plain):
             if plain:
@@ -113,23 +112,20 @@ class Scanner:
                 readings = (reading for path in run for reading in self._read_stream(path, progress))
             for path, of_file in groupby(readings, lambda item: item[0]):
                 cursor, pieces = cursors[path], dict[str, tuple[Rollout, Rollout]]()
-                for _, (rollouts, bad_lines, last_line) in of_file:
+                for _, (batch, rollouts, bad_lines, last_line) in of_file:
                     for number, reason in bad_lines:
                         self._bad_lines.add(path, cursor.lines + number, reason)
-                    if isinstance(rollouts, Batch):
-                        rollouts.numbers["line"] += cursor.lines
-                    else:
-                        for rollout in rollouts:
-                            rollout.line += cursor.lines
-                        rollouts = verl.without_pieces(rollouts, pieces)
+                    batch.numbers["line"] += cursor.lines
+                    for rollout in rollouts:
+                        rollout.line += cursor.lines
                     cursor.lines += last_line if plain else 0
-                    yield path, rollouts
+                    yield path, batch, verl.without_pieces(rollouts, pieces)
                 if not cursor.joined.isdisjoint(pieces):
                     raise FileChangedError(path)
                 cursor.start = cursor.end
                 cursor.joined.update(pieces)
                 if pieces:
-                    yield path, [verl.joined(*ends) for ends in pieces.values()]
+                    yield path, Batch.of([]), [verl.joined(*ends) for ends in pieces.values()]
 
     def _read_stream(self, path: str, progress: Progress | None) -> Iterator[tuple[str, Reading]]:
         lines, size = [], 0
