@@ -33,7 +33,7 @@ ADDED = {
 """,
     "\n            if args.target_kl": """\
                 scope.minibatch(
-                    {"actor": pg_loss, "critic": v_loss},
+                    {"actor": pg_loss, "critic": v_loss, "total": loss},
                     log_ratio=logratio, log_prob=newlogprob, clip_range=args.clip_coef, entropy=entropy,
                     value=newvalue, old_value=b_values[mb_inds], value_target=b_returns[mb_inds],
                     advantage=mb_advantages,

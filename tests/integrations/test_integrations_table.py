@@ -11,24 +11,23 @@ from rollscope.core.errors import InputError, MissingExtraError
 from rollscope.integrations.shared import coverage
 from tests.integrations.support import ROOT
 
-COLUMNS = {
-    "nnx-ppo": coverage.NNX_PPO,
-    "brax": coverage.BRAX,
-    "SB3": coverage.SB3,
-    "SBX": coverage.SBX,
-    "SB3, SBX off-policy": coverage.OFF_POLICY,
-    "RSL-RL": coverage.RSL_RL,
-    "RLlib": coverage.RLLIB,
-}
+COLUMNS = [
+    ("nnx-ppo", coverage.NNX_PPO),
+    ("brax", coverage.BRAX),
+    ("SB3, RSL-RL", coverage.SB3),
+    ("SB3, RSL-RL", coverage.RSL_RL),
+    ("SBX", coverage.SBX),
+    ("SB3, SBX off-policy", coverage.OFF_POLICY),
+    ("RLlib", coverage.RLLIB),
+]
 
 
-@pytest.mark.parametrize("column", COLUMNS)
-def test_the_table_in_the_docs_says_what_the_notice_says(column):
+@pytest.mark.parametrize(("column", "coverage"), COLUMNS)
+def test_the_table_in_the_docs_says_what_the_notice_says(column, coverage):
     text = (ROOT / "docs" / "integrations.md").read_text(encoding="utf-8")
     lines = re.search(r"^\| Flag \|.*\n(\|.*\n)+", text, re.MULTILINE)[0].strip().splitlines()
     header, _, *rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines)
-    coverage = COLUMNS[column]
-    cells = {row[0]: row[header.index(column)] for row in rows}
+    cells = {flag: row[header.index(column)] for row in rows for flag in row[0].split("`, `")}
     assert {flag: cell if cell in ("yes", "no") else "part" for flag, cell in cells.items()} == {
         flag.name: "no" if flag in coverage.lacks else "part" if flag in coverage.partly else "yes"
         for flag in ALL
