@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,7 +18,7 @@ SIXTEEN_BITS = "16 bits"
 """Among the paths that a loop gives, it says that the network has arrays of such floats."""
 
 _SURE = 4
-"""Standard errors."""
+"""Standard errors. A gain that was once that clear stands until it is half as clear."""
 _CATCHING_UP = 100
 """Within how many updates a critic's mean must reach that of its targets, at its pace so far."""
 _NETWORKS = {"all": "", "actor": "actor|policy", "critic": "critic|value"}
@@ -58,12 +58,24 @@ class Notes(msgspec.Struct):
     fingerprint: int = 0
 
 
+class _Progress(NamedTuple):
+    """Sums over some rollouts. `rewarded` counts the steps that have any reward."""
+
+    updates: float
+    steps: float
+    reward: float
+    squares: float
+    rewarded: float
+    ends: float
+
+
 def _note_rollout(row: Row, notes: Notes) -> None:
     if "progress" not in row:
         return
-    early, late = row["progress"]
-    if early[1] > 0 and late[1] > 0:
-        notes.improved, notes.sparse = _has_improved(early, late), late[4] / late[1] < 0.02
+    early, late = (_Progress(*sums) for sums in row["progress"])
+    if early.steps > 0 and late.steps > 0:
+        notes.improved = _has_improved(early, late, _SURE / 2 if notes.improved else _SURE)
+        notes.sparse = late.rewarded / late.steps < 0.02
     if row.get("continuous_dimensions", math.nan) >= 0:
         notes.continuous_dimensions = int(row["continuous_dimensions"])
     _note_precision(row, notes, "acting")
@@ -79,19 +91,25 @@ def _note_rollout(row: Row, notes: Notes) -> None:
             notes.constant_reward = reward, updates + 1, time + row["length"], steps + row["steps"]
 
 
-def _has_improved(early: Sequence[float], late: Sequence[float]) -> bool:
-    """Say whether steps earn clearly more than at first, or there are clearly more of those that earn."""
-    rates, endings, rate_variance, ending_variance = [], [], 0.0, 0.0
-    for _, steps, reward, squares, _, ends in (early, late):
-        rates.append(reward / steps)
-        endings.append(ends / steps)
-        rate_variance += max(squares / steps - rates[-1] ** 2, 0) / steps
-        ending_variance += ends / steps**2
-    if rates[1] - rates[0] > _SURE * math.sqrt(rate_variance) + 0.1 * abs(rates[0]):
+def _has_improved(early: _Progress, late: _Progress, errors: float) -> bool:
+    """Say whether steps or episodes earn clearly more than at first, or rewarded episodes last longer."""
+
+    def earns_more(first: float, last: float) -> bool:
+        """Compare the mean rewards over these counts."""
+        before, after = early.reward / first, late.reward / last
+        variance = (
+            max(early.squares / first - before**2, 0) / first + max(late.squares / last - after**2, 0) / last
+        )
+        return after - before > errors * math.sqrt(variance) + 0.1 * abs(before)
+
+    if earns_more(early.steps, late.steps):
         return True
-    lasts_better = math.copysign(1, rates[1]) * (endings[0] - endings[1]) > _SURE * math.sqrt(ending_variance)
-    # With a reward only at the end, longer episodes earn no more.
-    return lasts_better and late[4] / late[1] > 0.5 and rates[0] * rates[1] > 0
+    if late.rewarded / late.steps <= 0.5:  # with a reward only at the end, longer episodes earn no more
+        is_paid_once = all(0 < each.ends >= 0.99 * each.rewarded for each in (early, late))
+        return is_paid_once and earns_more(early.ends, late.ends)
+    fewer_ends = early.ends / early.steps - late.ends / late.steps
+    luck = errors * math.sqrt(early.ends / early.steps**2 + late.ends / late.steps**2)
+    return math.copysign(1, late.reward) * fewer_ends > luck and early.reward * late.reward > 0
 
 
 def _note_critic(row: Row, notes: Notes) -> None:

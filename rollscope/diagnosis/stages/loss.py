@@ -53,9 +53,12 @@ class Loss(NamedTuple):
         if not (changes := changes[np.isfinite(changes)]).size:
             return np.nan, np.nan, np.nan
         unseen = max(1 - changes.size / rows.numbers["count"], 0)
-        rounding = precision(*rows.arrays.values()) / 2 + 2e-6
         chance = 4 * changes.std() * np.sqrt(unseen / changes.size)
-        return self.exact(rows) + changes.mean(), chance, rounding * abs(textbook).mean() + 1e-30
+        # A clip is added to a value that may be far larger, and is then rounded the same way in every row.
+        rounding = (precision(*rows.arrays.values()) / 2 + 2e-6) * abs(textbook).mean() + 1e-4 * abs(
+            changes
+        ).mean()
+        return self.exact(rows) + changes.mean(), chance, rounding + 1e-30
 
     def example(self, words: str) -> str:
         """Work through the first and the last minibatch, whose weights cannot both be right."""

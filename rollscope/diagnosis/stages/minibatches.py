@@ -85,7 +85,7 @@ def _advantage_pairs(update: Update) -> tuple[np.ndarray, np.ndarray]:
     if is_sparse and old_value is not None and rollout.keys() >= {"value", "value_target", "advantage"}:
         # Most rows of a large rollout are not in the sample, but G − V gives their advantages back.
         gaps = rollout["value_target"] - rollout["value"]
-        is_exact = "old_value" in rows or gaps.std() > 0.1 * abs(old_value).mean()
+        is_exact = gaps.std() > (1e-4 if "old_value" in rows else 0.1) * abs(old_value).mean()
         if is_exact and np.allclose(gaps, rollout["advantage"], atol=1e-3 * gaps.std()):
             raw = rows["value_target"] - old_value
     known = np.isfinite(raw) & ("advantage" in rows)
@@ -102,6 +102,8 @@ def normalisation(update: Update) -> Verdict:
     # Two rows may share a target by chance, so the worst tenth is left out.
     errors = abs(fit(used, raw, 1).residual)
     kept = errors <= np.quantile(errors, 0.9)
+    if not raw[kept].std() > 1e-4 * abs(raw).max():
+        raise CannotTell("nearly all advantages are equal")
     line = fit(used[kept], raw[kept], 1)
     (slope, offset), margin = line.weights, 0.002 + 4 * precision(raw, used)
     means = update.steps["mean_advantage"]

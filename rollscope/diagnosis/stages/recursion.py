@@ -110,8 +110,8 @@ class Recursion:
 
     def with_usual_rewards(self) -> Self:
         """Find the usual change of the rewards under which the recursion fits best."""
-        best = self
-        for words, reward in () if self.fit.error <= 4 * self.rounding else self._changed_rewards():
+        best, is_exact = self, self.holds and self.fit.error <= 4 * self.rounding
+        for words, reward in () if is_exact else self._changed_rewards():
             changed = replace(self, reward=reward, steps=self.steps & np.isfinite(reward), changes=words)
             if changed.holds and 3 * changed.fit.error < best.fit.error:
                 best = changed

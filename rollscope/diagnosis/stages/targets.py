@@ -23,7 +23,8 @@ def formula(update: Update) -> Verdict:
     if (valid := update.rollout["valid"]).sum() < LEAST_STEPS:
         raise CannotTell("too few steps")
     advantage, value, target = (update.rollout[key][valid] for key in ("advantage", "value", "value_target"))
-    tolerance = (4 * precision(advantage, value, target) + 1e-5) * (abs(value) + abs(target)).max()
+    size = (abs(value) + abs(target)).max()
+    tolerance = (4 * precision(advantage, value, target) + 1e-5) * size
     errors = abs(target - value - advantage)
     if errors.max() <= tolerance:
         return matches("A + V")
@@ -41,7 +42,7 @@ def formula(update: Update) -> Verdict:
         "the advantages minus the values": advantage - value,
         "the values themselves": value,
     }.items():
-        if abs(target - wrong).max() <= tolerance:
+        if abs(target - wrong).max() <= (4 * precision(target) + 1e-5) * size:
             fix = "The critic then learns no returns. Use value_target = value + advantage."
             return departs(f"The value targets are {fault}. {example} {fix}", "value_target_mismatch")
     scaled = fit(target, advantage, value, 1)
