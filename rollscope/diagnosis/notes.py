@@ -108,7 +108,8 @@ def _has_improved(early: _Progress, late: _Progress, errors: float) -> bool:
         is_paid_once = all(0 < each.ends >= 0.99 * each.rewarded for each in (early, late))
         return is_paid_once and earns_more(early.ends, late.ends)
     fewer_ends = early.ends / early.steps - late.ends / late.steps
-    luck = errors * math.sqrt(early.ends / early.steps**2 + late.ends / late.steps**2)
+    # Episodes end more regularly than a Poisson process, whose deviation is an upper bound.
+    luck = 0.75 * errors * math.sqrt(early.ends / early.steps**2 + late.ends / late.steps**2)
     return math.copysign(1, late.reward) * fewer_ends > luck and early.reward * late.reward > 0
 
 

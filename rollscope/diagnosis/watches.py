@@ -71,9 +71,10 @@ def first_ratio_error(row: Row, notes: Notes, config: HealthConfig) -> str | Non
     """Allow for rounding, which creeps up as the weights grow, while a bug shows at once or as a jump."""
     if not math.isfinite(error := row["first_ratio_error"]):
         return None
-    eased = 0.25 * notes.sixteen_bits
-    if notes.ratio_looks >= _STRICT_LOOKS or notes.improved:
-        eased = max(eased, min(1, 8 * notes.rounding) if notes.ratio_looks else 1)
+    # A stale log-probability creeps up too while the policy is near uniform, so the first looks allow little.
+    ceiling = 1 if notes.ratio_looks >= _STRICT_LOOKS or notes.improved else 0.02
+    crept = min(ceiling, 8 * notes.rounding) if notes.ratio_looks else notes.improved
+    eased = max(0.25 * notes.sixteen_bits, crept)
     notes.ratio_looks += 1
     if error <= _limit(config, "max_first_ratio_error", eased):
         notes.rounding = max(error, notes.rounding)

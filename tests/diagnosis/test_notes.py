@@ -23,7 +23,7 @@ def succeeding(share, length):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "expected"), [([40], False), ([100], True), ([100, 40], True), ([100, 27], False)]
+    ("lengths", "expected"), [([35], False), ([100], True), ([100, 35], True), ([100, 27], False)]
 )
 def test_a_gain_takes_more_to_show_than_to_keep(lengths, expected):
     assert is_up(lasting(25), *map(lasting, lengths)) == expected
