@@ -145,9 +145,9 @@ if __name__ == "__main__":
             start = time.perf_counter(), time.process_time()
             next(loop := LOOPS[sys.argv[2]](sys.argv[3] == "1"))
             print(time.perf_counter() - start[0], time.process_time() - start[1], flush=True)
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=True)  # the event writers are still at work
             os._exit(0)  # without waiting for the monitor to compile
         row("Loop", "Milliseconds an iteration", "Watched ÷ unwatched", "More seconds to the first's end")
         names = sys.argv[1:] or ["cleanrl"] * ("ROLLSCOPE_CLEANRL" in os.environ) + ["rsl_rl"]
         for name in names:
-            measure(name, *((12, 14) if name == "cleanrl" else (5, 1)))
+            measure(name, *((12, 14) if name == "cleanrl" else (4, 1)))
