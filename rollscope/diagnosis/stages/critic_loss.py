@@ -75,7 +75,8 @@ def formula(update: Update) -> Verdict:
     if len(minibatches) < 2 or not any(rows.numbers["mean_squared_error"] for rows in minibatches):
         raise CannotTell("it takes two steps with an error")
 
-    loss = Loss("critic", minibatches, _squared_error, lambda rows: rows.numbers["mean_squared_error"])
+    # A clip is added to a value that may be far larger, and is then rounded the same way in every row.
+    loss = Loss("critic", minibatches, _squared_error, lambda rows: rows.numbers["mean_squared_error"], 1e-4)
     given = list(update.steps.get("clip_range", ())[:1])
     for words, each in _right_formulas(update, given):
         if (weight := loss.weight(each)) > 0:

@@ -19,12 +19,14 @@ class Loss(NamedTuple):
 
     Attributes:
         textbook: The formula whose mean the device took over all rows. `exact` reads that mean.
+        slack: The relative error that another formula's difference from the textbook's may have.
     """
 
     name: str
     minibatches: list[Rows]
     textbook: Formula
     exact: Callable[[Rows], float]
+    slack: float = 0
 
     def weight(self, formula: Formula, *extras: Formula) -> float:
         """Find the one weight with which the formula gives this loss in every minibatch, or else give 0.
@@ -54,11 +56,8 @@ class Loss(NamedTuple):
             return np.nan, np.nan, np.nan
         unseen = max(1 - changes.size / rows.numbers["count"], 0)
         chance = 4 * changes.std() * np.sqrt(unseen / changes.size)
-        # A clip is added to a value that may be far larger, and is then rounded the same way in every row.
-        rounding = (precision(*rows.arrays.values()) / 2 + 2e-6) * abs(textbook).mean() + 1e-4 * abs(
-            changes
-        ).mean()
-        return self.exact(rows) + changes.mean(), chance, rounding + 1e-30
+        rounding = (precision(*rows.arrays.values()) / 2 + 2e-6) * abs(textbook).mean() + 1e-30
+        return self.exact(rows) + changes.mean(), chance, rounding + self.slack * abs(changes).mean()
 
     def example(self, words: str) -> str:
         """Work through the first and the last minibatch, whose weights cannot both be right."""
