@@ -76,7 +76,10 @@ def watch(
             axis_name=schedule.axis_name,
         )
         with running, wrapped(acting, generate_unroll=generate_unroll), closing(hooks):
-            changed = {"progress_fn": hooks.on_progress, "policy_params_fn": hooks.on_params}
+            changed: dict[str, object] = {
+                "progress_fn": hooks.on_progress,
+                "policy_params_fn": hooks.on_params,
+            }
             if relay.wants(READS_ROLLOUTS):
                 changed |= with_observed_env(given, wrap_for_training, relay, schedule)
             try:
