@@ -132,6 +132,17 @@ def test_any_jsonl_through_dotted_paths(profile_of):
     assert "1 rollout with no meta.id" in json.dumps(profile.summary["notes"])
 
 
+def test_a_dotted_path_may_have_letters_beyond_ascii(profile_of):
+    rows = [{"题目": {"id": "a"}, "résumé": {"note": note}} for note in (0, 1)]
+    profile = profile_of(rows, task_key="题目.id", reward_key="résumé.note")
+    assert [(row.profile_task, row.avg_reward) for row in profile.rows()] == [("a", 0.5)]
+
+
+def test_an_absurd_count_of_tokens_does_not_spoil_the_rows(profile_of):
+    [row] = profile_of([rollout(0, 1, usage={"output_tokens": 2**70})]).rows()
+    assert row.longest_output_tokens == 2**70
+
+
 def test_the_quick_decoder_and_the_general_one_agree(profile_of):
     usage, cut = {"input_tokens": 3, "output_tokens": 5}, {"reason": "max_output_tokens"}
     rows = [

@@ -7,8 +7,9 @@ import pytest
 
 from rollscope.core.errors import InputError
 from rollscope.datasets import ProfileConfig, profile_rewards
+from rollscope.datasets.formats.reader import RolloutReader
 from rollscope.datasets.live.follow import Follower
-from tests.datasets.files import as_parquet, notes, trl_rows
+from tests.datasets.files import as_parquet, notes, trl_rows, write
 
 
 def random_step(step, weights, size=4, prompts=None, **options):
@@ -136,3 +137,24 @@ def test_following_gives_early_steps_their_rewards_once_the_weights_show(tmp_pat
     assert [report.get("profile/reward/mean") for _, report in follower.poll(is_last=True)] == [None]
     folder_of(tmp_path, [random_step(2, weights)])
     assert dict(follower.poll(is_last=True))[1]["profile/reward/mean"] == 1
+
+
+@pytest.mark.parametrize(("save", "suffix"), [(write, "jsonl"), (as_parquet, "parquet")])
+def test_a_followed_file_that_is_deleted_in_mid_scan_leaves_the_others_whole(
+    save, suffix, tmp_path, monkeypatch
+):
+    files = [tmp_path / f"completions_{step}.{suffix}" for step in range(4)]
+    for step, file in enumerate(files):
+        save(file, random_step(step, {"right": 1, "tidy": 0.5}))
+    expected, read = profile_rewards([*files[:2], files[3]]).summary, RolloutReader.read
+
+    def read_and_delete(reader, lines):
+        reading = read(reader, lines)
+        if any(rollout.step == 1 for rollout in reading.unsettled):
+            files[2].unlink(missing_ok=True)
+        return reading
+
+    monkeypatch.setattr(RolloutReader, "read", read_and_delete)
+    follower = Follower([str(tmp_path)], None, ProfileConfig())
+    steps = [step for is_last in (False, True) for step, _ in follower.poll(is_last=is_last)]
+    assert (steps, follower.profile().summary) == ([0, 1, 3], expected)

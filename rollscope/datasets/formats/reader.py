@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, lru_cache
+from functools import lru_cache
 from math import fsum, inf, nan
 from types import ModuleType
 from typing import NamedTuple, TypedDict
@@ -24,6 +24,7 @@ from rollscope.datasets.formats.values import (
     as_label,
     as_reward,
     as_step,
+    columns_named,
 )
 from rollscope.datasets.read.lines import MAX_LINE_BYTES, Line, RowError
 from rollscope.datasets.read.rows import (
@@ -56,7 +57,7 @@ _LINES_BETWEEN_TRIES = 64
 
 
 def decoder_of(fields: Mapping[str, type]) -> Callable[[bytes], Row]:
-    """Make a decoder of only these dotted paths, which steps over the rest of a row."""
+    """Make a decoder of only these dotted paths, all ASCII, which steps over the rest of a row."""
     return msgspec.json.Decoder(_row_type(fields)).decode
 
 
@@ -72,13 +73,6 @@ def _row_type(fields: Mapping[str, type]) -> type:
 
 _decode = decoder_of(_FIELDS | dict.fromkeys(SPARE_IDS, object))
 _read_quickly = nemo_gym.quick_reader({path.partition(".")[0] for path in _FIELDS})
-
-
-@cache
-def _decoder_of_roots(paths: tuple[str, ...]) -> Callable[[bytes], Row]:
-    """Decode the top-level fields that the user's paths lead into. A key may itself have dots."""
-    roots = {root: object for path in paths for root in (path, path.partition(".")[0])}
-    return msgspec.json.Decoder(TypedDict("Chosen", roots, total=False)).decode  # type: ignore[operator]
 
 
 class Reading(NamedTuple):
@@ -107,18 +101,19 @@ class RolloutReader:
         with_completions: bool = False,
         with_lines: bool = False,
     ) -> None:
-        self.config, self._with_lines = config, with_lines
+        self.config, self.with_lines = config, with_lines
         self._with_checksums, self._with_completions = with_checksums, with_completions
         paths = config.task_key, config.reward_key, config.by, config.step_key, config.answer_key
-        self._paths = tuple(filter(None, paths))
+        # The top-level fields that the user's paths lead into. A key may itself have dots.
+        self._roots = {root for path in filter(None, paths) for root in (path, path.partition(".")[0])}
         self._has_votes = max(config.k, default=1) > 1
         self._prompt_ids: dict[int, str | None] = {}
 
     def read(self, lines: Iterable[Line]) -> Reading:
         found, bad_lines, number = list[Rollout | Packed](), [], 0
-        next_try = inf if self._paths or self.config.reward_weights or self._with_completions else 0
+        next_try = inf if self._roots or self.config.reward_weights or self._with_completions else 0
         for number, place, line in lines:
-            place = line if self._with_lines else place
+            place = line if self.with_lines else place
             check = line_checksum(line) if self._with_checksums else 0
             if number >= next_try and len(line) < _MOST_CONTAINERS:
                 try:
@@ -152,8 +147,8 @@ class RolloutReader:
             count_containers(line, _MOST_CONTAINERS)
         row = _decode(line)
         for rollout in (rollouts := _rollouts_in(row, line)):
-            if self._paths:
-                self._apply_paths(rollout, _decoder_of_roots(self._paths)(line))
+            if self._roots:
+                self._apply_paths(rollout, columns_named(line, self._roots))
             if rollout.task is None and not self.config.task_key:
                 self._name_task(rollout, row)
             else:

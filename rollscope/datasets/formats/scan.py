@@ -15,12 +15,13 @@ from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
 
+from rollscope.core.errors import InputError
 from rollscope.datasets.formats import trl, verl
 from rollscope.datasets.formats.batch import Batch, Rollout
 from rollscope.datasets.formats.identity import Identities
 from rollscope.datasets.formats.prompts import prompt_of
 from rollscope.datasets.formats.reader import Reading, RolloutReader
-from rollscope.datasets.read.files import FileChangedError, is_regular, total_bytes
+from rollscope.datasets.read.files import STDIN, FileChangedError, is_regular, total_bytes
 from rollscope.datasets.read.lines import Progress, is_plain, lines_in, lines_in_span
 from rollscope.datasets.read.rows import BadLines, read_rows
 
@@ -73,7 +74,8 @@ class Scanner:
         paths = paths if config.reward_key else self._without_task_files(paths)
         cursors = cursors or {path: Cursor(end=total_bytes([path]) or 0) for path in paths}
         with tempfile.TemporaryFile() as spool:
-            for path, batch, rollouts in self._rollouts(paths, cursors, progress):
+            read = self._rollouts_while_there if self._reader.with_lines else self._rollouts
+            for path, batch, rollouts in read(paths, cursors, progress):
                 if batch.tasks or not rollouts:  # an empty batch may come with new bad lines
                     yield path, batch
                 self._identities.settle(path, rollouts)
@@ -99,6 +101,17 @@ class Scanner:
         for path in sorted(of_tasks):
             self._bad_lines.add(path, 1, "the whole file, as it holds tasks and no rollouts")
         return [path for path in paths if path not in of_tasks]
+
+    def _rollouts_while_there(
+        self, paths: Sequence[str], cursors: Mapping[str, Cursor], progress: Progress | None
+    ) -> Iterator[tuple[str, Batch, list[Rollout]]]:
+        """Pass over a file that is deleted in mid-scan. An error would lose the rows that are held back."""
+        for path in paths:
+            try:
+                yield from self._rollouts([path], cursors, progress)
+            except (InputError, FileNotFoundError):
+                if path == STDIN or Path(path).exists():
+                    raise
 
     def _rollouts(
         self, paths: Sequence[str], cursors: Mapping[str, Cursor], progress: Progress | None

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import msgspec
 from msgspec import Raw
@@ -99,6 +99,12 @@ def numbers_in(fields: Json) -> dict[str, float]:
         for number in [_BOOLEANS.get(value.lower()) if isinstance(value, str) else value]
         if isinstance(number, (int, float)) and abs(number) <= LARGEST_FIGURE
     }
+
+
+def columns_named(line: bytes, names: Iterable[str]) -> Row:
+    """Parse only these top-level values. With a `TypedDict`, msgspec would miss names beyond ASCII."""
+    columns = _decode_columns(line)
+    return {name: msgspec.json.decode(columns[name]) for name in names if name in columns}
 
 
 def short_columns(line: bytes, left_out: Container[str]) -> Row:

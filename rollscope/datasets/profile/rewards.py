@@ -189,18 +189,18 @@ class RewardProfile:
             figures |= {"pass_rate": tally.pass_rate(), "pass_threshold": np.full(len(tally), threshold)}
             figures |= {"pass_rate_total": tally["scored"], "pass_rate_passed": tally["passes"]}
         tokens = {f"avg_{name}": tally.average(name) for name in ("input_tokens", "output_tokens")}
-        tokens["longest_output_tokens"] = np.where(tally["longest"] >= 0, np.ceil(tally["longest"]), np.nan)
         chances = chances_of(tally, self._rules)
         nested = {name: {k: c for (kind, k), c in chances.items() if kind == of} for of, name in BY_K.items()}
         components = components_of(tally)
         for number in numbers:
-            task = self._tasks[number]
+            task, longest = self._tasks[number], tally["longest"].item(number)
             yield TaskProfile.model_validate(
                 {"fields": self._own_fields(number), "verdict": VERDICTS[self._verdicts[number]]}
                 | {"profile_task": task.id, **({} if task.step is None else {"profile_step": task.step})}
                 | {name: finite(column.item(number)) for name, column in figures.items()}
                 | {name: _known(columns, number) for name, columns in nested.items()}
                 | {"avg_components": _known(components, number), **_known(tokens, number)}
+                | ({"longest_output_tokens": math.ceil(longest)} if longest >= 0 else {})
             )
 
     def _own_fields(self, number: int) -> Row:
