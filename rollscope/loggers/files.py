@@ -32,7 +32,8 @@ def make_writable(folder: Path) -> None:
 
 def already_holds_a_run(path: Path) -> InputError:
     return InputError(
-        f"{path} already holds a run. Choose a new path, delete the old run, or continue it (--resume)."
+        f"{path} already holds a run. Choose a new path, or delete the old run. To continue it, give "
+        "`resume` to `fit`, `resume_step` to `Reporter`, or --resume to `rollscope train`."
     )
 
 

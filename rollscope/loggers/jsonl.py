@@ -51,9 +51,19 @@ class ScalarLine(msgspec.Struct, omit_defaults=True):
 
 
 class _StoredTable(msgspec.Struct):
-    columns: tuple[Any, ...]  # the writer does not check a user's table, so the reader takes anything
+    """A table on disk. The writer does not check a user's table, so the reader takes what it can."""
+
+    columns: list[Any] | str
     rows: list[list[Any]]
-    note: str
+    note: Any
+
+    @classmethod
+    def of(cls, table: Table) -> Self:
+        return cls(list(table.columns), [list(map(_stored_cell, row)) for row in table.rows], table.note)
+
+    def table(self) -> Table:
+        rows = tuple(tuple(map(_loaded_cell, row)) for row in self.rows)
+        return Table(tuple(self.columns), rows, self.note)
 
 
 class Line(ScalarLine):
@@ -71,18 +81,12 @@ class Line(ScalarLine):
         scalars: Mapping[str, float | str] = record.scalars
         if not math.isfinite(sum(record.scalars.values())):
             scalars = {key: x if math.isfinite(x) else _spelled(x) for key, x in record.scalars.items()}
-        tables = {
-            key: _StoredTable(table.columns, [list(map(_stored_cell, row)) for row in table.rows], table.note)
-            for key, table in record.tables.items()
-        }
+        tables = {key: _StoredTable.of(table) for key, table in record.tables.items()}
         return msgspec.structs.replace(line, scalars=scalars, tables=tables, settings=plain(record.settings))
 
     def record(self) -> Record:
         record = Record(**_fields_of(self))
-        record.tables = {
-            key: Table(table.columns, tuple(tuple(map(_loaded_cell, row)) for row in table.rows), table.note)
-            for key, table in self.tables.items()
-        }
+        record.tables = {key: stored.table() for key, stored in self.tables.items()}
         return record
 
 
@@ -238,6 +242,8 @@ def _decoded(text: str, decoder: msgspec.json.Decoder[AnyLine], line_type: type[
         raise InputError("not a rollscope record, as it has no format number")
     if version > FORMAT:
         raise InputError(f"format {version} needs a newer rollscope")
+    if isinstance(scalars := fields.get("scalars"), dict):  # msgspec does not take a boolean for a number
+        scalars.update({key: float(value) for key, value in scalars.items() if isinstance(value, bool)})
     try:
         return msgspec.convert(fields, line_type, strict=False)
     except msgspec.ValidationError as error:

@@ -40,6 +40,13 @@ def test_a_record_comes_back_whole_from_strict_json(path):
     assert read_jsonl(path) == [RECORD]
 
 
+def test_a_record_that_was_filled_by_hand_does_not_spoil_the_file(path):
+    table = Table({"a": 1}.keys(), ((1,),), note=None)
+    with Delivery([JsonlLogger(path)], RunInfo()) as delivery:
+        delivery.send(Record(1, {"solved": True}, tables={"t": table}))
+    assert read_jsonl(path) == [Record(1, {"solved": 1.0}, tables={"t": Table(("a",), ((1,),), None)})]
+
+
 def test_a_users_table_with_cells_of_other_types_does_not_spoil_the_file(path):
     record = Record(1, tables={"t": Table((0, "b"), (([1, 2], {"a": 1}),))})
     with Delivery([JsonlLogger(path)], RunInfo()) as delivery:

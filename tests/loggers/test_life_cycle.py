@@ -183,7 +183,7 @@ def test_two_runs_cannot_share_a_folder(kind, tmp_path):
         with pytest.raises(InputError, match="Another run"):
             Destination(kind, tmp_path).log()
         first.send(Record(1, {"x": 1.0}))
-    with pytest.raises(InputError, match=r"already holds a run.*--resume"):
+    with pytest.raises(InputError, match=r"already holds a run.*`resume_step` to `Reporter`.*--resume"):
         Destination(kind, tmp_path).log()
 
 
