@@ -4,13 +4,8 @@ import json
 import sys
 from collections.abc import Iterable, Mapping
 
-import rich.table
-from rich import box
-from rich.console import Console
-from rich.text import Text
-
 from rollscope.core.records import Table
-from rollscope.core.wording import counted, format_cell, format_interval, printable
+from rollscope.core.wording import aligned, counted, format_cell, format_interval, printable
 from rollscope.datasets.formats.prompts import shared_length
 from rollscope.datasets.profile.compare import Comparison
 from rollscope.datasets.profile.figures import MEASURES, Figures
@@ -39,17 +34,9 @@ def print_json(value: Mapping[str, object]) -> None:
 
 
 def print_table(table: Table) -> None:
-    drawn = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for at, name in enumerate(table.columns):
-        is_text = all(isinstance(row[at], str) for row in table.rows)
-        drawn.add_column(Text(printable(name)), justify="left" if is_text else "right", overflow="fold")
-    for row in table.rows:
-        drawn.add_row(*(Text(format_cell(cell)) for cell in row))
-    # A pipe has no width to fit, and folded cells would defeat grep.
-    console = Console(width=None if sys.stdout.isatty() else 1000)
-    with console.capture() as captured:
-        console.print(drawn, *([Text(table.note)] if table.note else []))
-    print("", *map(str.rstrip, captured.get().splitlines()), sep="\n")
+    texts = [at for at in range(len(table.columns)) if all(isinstance(row[at], str) for row in table.rows)]
+    cells = [list(map(format_cell, row)) for row in (table.columns, *table.rows)]
+    print(f"\n{aligned(cells, left=texts)}\n{table.note}".rstrip())
 
 
 def print_summary(summary: Figures) -> None:

@@ -1,6 +1,6 @@
 """Numbers and users' text, put into words for the terminal and the page."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from rich.cells import cell_len
 
@@ -21,13 +21,13 @@ def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def aligned(rows: Sequence[Sequence[str]], *, left: int) -> str:
-    """Lay out rows of text in columns. The first `left` columns are flush left, and the others right."""
+def aligned(rows: Sequence[Sequence[str]], *, left: Container[int]) -> str:
+    """Lay out rows of text in columns. Those with an index in `left` are flush left, the others right."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
     def padded(column: int, cell: str) -> str:
         gap = " " * (widths[column] - cell_len(cell))
-        return cell + gap if column < left else gap + cell
+        return cell + gap if column in left else gap + cell
 
     return "\n".join("  ".join(map(padded, range(len(row)), row)).rstrip() for row in rows)
 

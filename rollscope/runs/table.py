@@ -77,7 +77,7 @@ def remarks_of(ranking: Ranking) -> list[str]:
 
 
 def as_text(ranking: Ranking) -> str:
-    return "\n".join([aligned(cells_of(ranking), left=1), "", *remarks_of(ranking)])
+    return "\n".join([aligned(cells_of(ranking), left=[0]), "", *remarks_of(ranking)])
 
 
 def as_json(ranking: Ranking) -> str:

@@ -19,7 +19,7 @@ def say(message: str) -> None:
 
 def print_table(heading: Sequence[str], *rows: Sequence[object]) -> None:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    print(aligned([heading, *cells], left=len(heading)), flush=True)
+    print(aligned([heading, *cells], left=range(len(heading))), flush=True)
 
 
 @contextmanager
