@@ -20,7 +20,7 @@ class Step(struct.PyTreeNode):
         obs: The true next observation, also at an episode's end.
         reward: A number, or a pytree of reward terms, which add up.
         truncated: For a time limit of the env's own.
-        metrics: Tree pytree, logged under `env/`.
+        metrics: Any pytree, logged under `env/`.
         task_id: An integer, such as a level or a goal, by which returns are grouped.
     """
 

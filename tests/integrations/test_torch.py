@@ -136,6 +136,17 @@ def test_sparse_rewards_leave_the_autoreset_mode_open_and_that_is_said():
     assert rollout_of(steps, "next_step")[0].valid[:, 0].tolist() == [True, True, False, True]
 
 
+def test_a_lone_env_with_an_info_and_sparse_rewards_has_no_dummy_steps():
+    with pytest.warns(UserWarning, match="autoreset="):
+        assert rollout_of([(0.0, time == 1, {"prob": 1}) for time in range(4)])[0].valid.all()
+
+
+def test_a_list_of_tensors_is_stacked_and_a_seed_too_large_for_an_array_is_skipped():
+    reward = [*torch.ones(2, requires_grad=True)]
+    rollout, loose = rollout_of([(reward, NO, {"seed": 2**100})])
+    assert (rollout.reward.tolist(), rollout.env_metrics, loose) == ([[1, 1]], {}, {})
+
+
 def test_a_lost_life_ends_no_episode_and_the_infos_of_each_env_are_read():
     lost = (ONES, np.array([True, False]), {"lives": np.array([2, 3])})
     assert np.isnan(rollout_of([lost])[0].episode_return).all()
@@ -219,6 +230,23 @@ def test_every_step_is_measured_when_there_are_more_than_the_buffer_holds():
         optimizer.step()
     found = network.take()["gradients"]
     np.testing.assert_allclose([found.grad[0], found.update[0]], [sizes, sizes.clip(max=30) / 2], rtol=1e-4)
+
+
+def test_what_the_loop_does_between_steps_is_neither_a_gradient_nor_an_update():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    network = Network(model, [optimizer], ALL)
+    for size in (1.0, 2.0, 4.0):
+        optimizer.zero_grad()
+        model(torch.tensor([size])).backward()
+        model.bias.grad = None  # as TRPO does to the parameters that its critic shares
+        if size == 4:
+            found = network.take()["gradients"]
+        optimizer.step()
+        nn.init.constant_(model.weight, 100)
+    assert (found.grad.tolist(), found.update[0].tolist()) == ([[0, 0], [1, 2]], [0, 0])
+    assert found.update[1] == pytest.approx([0.5, 1])
+    assert network.take()["gradients"].grad[1, 0] == 4
 
 
 def test_the_loss_scale_of_float16_is_not_taken_for_a_gradient():

@@ -37,7 +37,7 @@ class EnvSteps:
         self.under_way: np.ndarray | None = None
         self.dummies = self.size = self._length = 0
         self._autoreset, self._infos = autoreset, Infos()
-        self._info: Info | None = None
+        self._has_info = self._is_gymnasium = False
         self._keys: set[str] = set()
         self._steady_keys: list[str] | None = None
         self._continuous: set[str] = set()
@@ -46,7 +46,8 @@ class EnvSteps:
 
     def add(self, reward: Tree, terminated: Tree, truncated: Tree, info: Info | None) -> None:
         if info is not None:
-            self._info = info
+            self._has_info = True
+            self._is_gymnasium = isinstance(info, dict) and isinstance(terminated, np.ndarray)
             if len(info):
                 self._infos.add(len(self.steps), info)
         self.steps.append((copied(reward), copied(terminated), copied(truncated)))
@@ -73,7 +74,7 @@ class EnvSteps:
         self._length = padded_size(length, self._length)
         for path, array in arrays.items() if length < self._length else ():
             arrays[path] = np.pad(array, [(self._length - length, 0)] + [(0, 0)] * (array.ndim - 1))
-        return Rollout(**{"env_metrics": None if self._info is None else {}, **by_field(arrays)}), loose
+        return Rollout(**{"env_metrics": {} if self._has_info else None, **by_field(arrays)}), loose
 
     def _on_host(self, fields: Mapping[str, Tree]) -> Arrays:
         """Copy every array to the host, shaped `[time, env, ...]`."""
@@ -131,8 +132,7 @@ class EnvSteps:
         """Tell the mode from the steps that have a reward or an end, and those that follow an end."""
         if self._infos.has_final_step or is_eventful[after_end].any():
             return "same_step"
-        is_gymnasium = isinstance(self._info, dict) and isinstance(self.steps[0][1], np.ndarray)
-        if is_gymnasium or is_eventful[~after_end].mean() > 0.9:
+        if self._is_gymnasium or is_eventful[~after_end].mean() > 0.9:
             return "next_step"
         warn_user(
             "Rewards are too sparse to show whether the step after an episode's end is a dummy, so it is "

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-from torch.autograd import Variable
 
 from rollscope.integrations.torch.tensors import on_host
 
@@ -31,32 +30,28 @@ class StepRecorder:
         places = [self._starts[tensor] * _BLOCK + offset for tensor, offset in coordinates]
         self._places = torch.tensor(places, dtype=torch.long, device=device)
         steps = min(max(_KEPT_VALUES // (self._blocks * _BLOCK), 1), _KEPT_STEPS)
-        buffer = torch.zeros(2 * steps + 1, self._blocks * _BLOCK, dtype=torch.float32, device=device)
-        self._grads, self._params = buffer[:steps], buffer[steps:]  # the parameters from before the steps too
-        self._grad_views, self._param_views = (
-            [*map(self._views, self._grads)],
-            [*map(self._views, self._params)],
-        )
-        self._step, self._is_first = 0, True
-        self._reached: list[int] = []
+        self._buffer = torch.zeros(3, steps, self._blocks * _BLOCK, dtype=torch.float32, device=device)
+        self._grads, self._afters, self._befores = ([*map(self._views, part)] for part in self._buffer)
+        self._step = 0
         self._copied: set[int] = set()
         self._measured: list[torch.Tensor] = []
+        # Loops clip gradients in place before the step, so each is copied as `backward` leaves it.
         self.handles = [
-            tensor.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, index))
+            tensor.register_post_accumulate_grad_hook(functools.partial(self._copy_gradient, index))
             for index, tensor in enumerate(tensors)
         ]
 
     def before_step(self, reread: bool) -> None:
-        """Read the gradients that no `backward` has left, or with `reread` all of them."""
-        if reread or len(self._copied) < len(self._tensors):
-            self._read([at for at in range(len(self._tensors)) if reread or at not in self._copied])
-        if self._is_first:
-            self._copy_params()
+        """Read the gradients that the loop has set or dropped by hand, or with `reread` all of them."""
+        for index, tensor in enumerate(self._tensors):
+            if reread or index not in self._copied or tensor.grad is None:
+                self._copy_gradient(index, tensor)
+        self._copy_params(self._befores[self._step])  # a loop may clamp or reset them between steps
 
     def after_step(self) -> None:
-        self._step, self._is_first = self._step + 1, False
-        self._copied, self._reached = set(), []
-        self._copy_params()
+        self._copy_params(self._afters[self._step])
+        self._step += 1
+        self._copied.clear()
         if self._step == len(self._grads):
             self._measure()
 
@@ -64,7 +59,7 @@ class StepRecorder:
         """Give `[step, 2, n]`: of the gradient and the update, each norm and then the coordinates."""
         if self._step:
             self._measure()
-        measured, self._measured, self._is_first = self._measured, [], True
+        measured, self._measured = self._measured, []
         if not measured:
             return np.zeros((0, 2, len(self._tensors) + len(self._places)))
         table = on_host("the gradients", torch.cat(measured))
@@ -77,41 +72,25 @@ class StepRecorder:
         places = zip(self._starts, self._tensors, strict=True)
         return [row[start * _BLOCK :][: tensor.numel()].view(tensor.shape) for start, tensor in places]
 
-    def _on_gradient(self, index: int, _: torch.Tensor) -> None:
-        """Have the gradients read as `backward` ends, since loops clip them in place before the step."""
-        if not self._reached:
-            Variable._execution_engine.queue_callback(self._after_backward)
-        self._reached.append(index)
-
     @torch.compiler.disable
-    def _after_backward(self) -> None:
-        reached, self._reached = self._reached, []
-        self._read(reached)
+    def _copy_gradient(self, index: int, tensor: torch.Tensor) -> None:
+        self._copied.add(index)
+        copy, grad = self._grads[self._step][index], tensor.grad
+        if grad is None:
+            copy.zero_()
+        else:
+            copy.copy_(grad.detach().to_dense() if grad.is_sparse or grad.requires_grad else grad)
 
-    def _read(self, indices: Sequence[int]) -> None:
-        views = self._grad_views[self._step]
-        self._copied.update(indices)
-        torch._foreach_copy_([views[at] for at in indices], [_gradient(self._tensors[at]) for at in indices])
-
-    def _copy_params(self) -> None:
+    def _copy_params(self, copies: list[torch.Tensor]) -> None:
         with torch.no_grad():
-            torch._foreach_copy_(self._param_views[self._step], self._tensors)
+            torch._foreach_copy_(copies, self._tensors)
 
     def _measure(self) -> None:
-        """Reduce the steps in the buffer. An update is the change since the step before."""
+        """Reduce the steps in the buffer."""
         steps, self._step = self._step, 0
-        updates = self._params[: steps + 1].diff(dim=0)
-        parts: list[torch.Tensor] = []
-        for rows in (self._grads[:steps], updates):
-            parts += (
-                torch.linalg.vector_norm(rows.view(steps, -1, _BLOCK), dim=2),
-                rows.index_select(1, self._places),
-            )
-        self._measured.append(torch.hstack(parts).view(steps, 2, -1))
-        self._params[0] = self._params[steps]
-
-
-def _gradient(tensor: torch.Tensor) -> torch.Tensor:
-    if (grad := tensor.grad) is None:
-        return torch.zeros_like(tensor)
-    return grad.detach().to_dense() if grad.is_sparse or grad.requires_grad else grad
+        self._buffer[1, :steps].sub_(self._buffer[2, :steps])
+        rows = self._buffer[:2, :steps]  # the gradients, and now the updates
+        norms = torch.linalg.vector_norm(rows.unflatten(2, (-1, _BLOCK)), dim=3)
+        self._measured.append(torch.cat([norms, rows.index_select(2, self._places)], dim=2).transpose(0, 1))
+        if self._copied:  # `backward` has already run for the next step
+            self._buffer[0, 0] = self._buffer[0, steps]

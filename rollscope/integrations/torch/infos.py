@@ -83,6 +83,7 @@ class Infos:
 
 
 def _is_number_or_vector(value: object) -> bool:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf" and value.ndim <= 1
-    return value.ndim <= 1 if isinstance(value, torch.Tensor) else isinstance(value, Real)
+    if isinstance(value, np.ndarray | np.generic | Real):
+        array = np.asarray(value)  # an integer of over 64 bits, such as a seed, becomes an object
+        return array.dtype.kind in "biuf" and array.ndim <= 1
+    return isinstance(value, torch.Tensor) and value.ndim <= 1

@@ -24,6 +24,8 @@ def copied(value: Tree) -> Tree:
         return {name: copied(each) for name, each in value.items()}
     if isinstance(value, tuple):
         return tuple(map(copied, value))
+    if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
+        return torch.stack(value).detach()
     return None if value is None else np.array(value)
 
 
