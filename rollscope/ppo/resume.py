@@ -42,13 +42,13 @@ def _hyperparameters(optimizer: optax.GradientTransformation) -> dict[str, objec
     return {name: values[0] if len(values) == 1 else values for name, values in found.items()}
 
 
-def check_settings(saved: Meta, now: Meta, allowed: Collection[str]) -> None:
+def check_settings(saved: Meta, now: Meta, config: PPOConfig, allowed: Collection[str]) -> None:
     """Refuse an end that the run has passed, and each change of a setting that is not `allowed`."""
     changed = _changes(saved, now, _settings(now).keys() - {"total_steps", *_LEARNER})
     if any(name in changed for name in _FIXED):
         refuse(list(changed.values()))
     refuse_undeclared(changed, allowed)
-    if (config := PPOConfig(**now["config"])).num_updates < saved["updates"]:
+    if config.num_updates < saved["updates"]:
         step = saved["updates"] * config.steps_per_update
         raise InputError(f"total_steps is {config.total_steps:,}, but the run is at step {step:,} already.")
 

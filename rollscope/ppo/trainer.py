@@ -144,7 +144,7 @@ class Trainer:
         allowed = [allow_changes] if isinstance(allow_changes, str) else list(allow_changes)
         meta = self._identity() | {"updates": 0, "env_changes": 0}
         if checkpoint:
-            resuming.check_settings(saved := checkpoint.meta, meta, allowed)
+            resuming.check_settings(saved := checkpoint.meta, meta, self.config, allowed)
             meta |= {"updates": saved["updates"], "env_changes": resuming.env_changes(saved, meta)}
         self._fitting = True
         try:

@@ -81,6 +81,7 @@ class Ledger(envs.Wrapper):
         self.entries = entries
 
     def step(self, state, action):
+        assert "rollscope" not in state.info  # Playground's `full_reset` merges it with a fresh one
         state = self.env.step(state, action)
         jax.debug.callback(self.note, state.done > 0, state.info["episode_metrics"])
         return state

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from flax import nnx, struct
 
 pytest.importorskip("nnx_ppo")
 
+from nnx_ppo.algorithms import ppo as library
 from nnx_ppo.algorithms.config import EvalConfig, PPOConfig, TrainConfig, VideoConfig
 from nnx_ppo.algorithms.ppo import new_training_state, train_ppo
 from nnx_ppo.algorithms.rollout import SlimData
@@ -21,7 +23,7 @@ from nnx_ppo.networks.factories import make_mlp_actor_critic
 from rollscope import ALL, MetricsCallback
 from rollscope.callbacks import HealthConfig
 from rollscope.core.errors import InputError
-from rollscope.integrations.nnx_ppo import watch
+from rollscope.integrations.nnx_ppo import hooks, watch
 from rollscope.integrations.shared.coverage import NNX_PPO
 from tests.integrations.support import Memory, assert_example_runs, assert_notice_is_true
 
@@ -210,6 +212,14 @@ def test_the_stages_are_those_of_nnx_ppos_own_arrays():
     assert [each for each in stages.values() if each.status != "matches"] == []
     assert "γ = 0.99, λ = 0.95" in stages["advantages"].detail
     assert memory.alarms == []
+
+
+def test_a_loss_that_is_called_from_elsewhere_gives_no_minibatch():
+    def ppo_loss():
+        return library.gae(), {}
+
+    with mock.patch.object(library, "gae", return_value=1.0):
+        assert hooks._ppo_loss(ppo_loss) == (1.0, {})
 
 
 class Unrewarded(Countdown):

@@ -233,6 +233,19 @@ def test_a_loss_that_takes_the_maximum_is_named(monkeypatch):
     assert memory.alarms[0].name == "actor_loss_mismatch"
 
 
+def test_a_variant_of_ppo_whose_variables_mean_something_else_keeps_its_own_means():
+    class TwoHeads(sb3.PPO):
+        def train(self):
+            for rollout_data in self.rollout_buffer.get(8):  # noqa: B007
+                log_prob = advantages = policy_loss = value_loss = torch.zeros(8)  # noqa: F841
+                values = torch.zeros(8, 2)  # noqa: F841
+            self.logger.record("train/value_loss", 3.0)
+
+    memory, model = Memory(), TwoHeads("MlpPolicy", envs_of(Countdown), n_steps=32, **small())
+    watch(model.learn, [memory], "losses,critic_extra")(1)
+    assert memory.values("losses/critic/mean") == [3]
+
+
 def test_an_alarm_stops_training():
     memory, model = Memory(), make_ppo(envs_of(Countdown))
     health = HealthConfig(action="stop", max_grad_norm=1e-3)

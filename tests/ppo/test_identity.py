@@ -11,7 +11,7 @@ import optax
 import pytest
 import yaml
 
-from rollscope import Callback, InputError, MetricsCallback, Trainer
+from rollscope import Callback, InputError, MetricsCallback, PPOConfig, Trainer
 from rollscope.callbacks import CheckpointCallback
 from rollscope.callbacks.trainer import checkpoint_store
 from rollscope.cli import main
@@ -90,6 +90,15 @@ def test_env_options_merge_by_key_and_a_change_must_be_declared(run, capsys):
     # The first env's best stays on the disk, but its higher score says nothing of the second env.
     assert checkpoint_store.saved_steps(run / "checkpoints") == [16, 24, 32]
     assert checkpoint_store.load(run / "checkpoints", best=True).meta["updates"] == 4
+
+
+def test_a_config_with_fields_of_the_users_own_resumes(run):
+    class Settings(PPOConfig):
+        note: str = ""
+
+    config = Settings(**checkpoint_store.load(run / "checkpoints").meta["config"] | {"total_steps": 8})
+    with pytest.raises(InputError, match="at step 16 already"):
+        Trainer(make(PAYING, scale=100, bonus=1), config).fit(resume=run / "checkpoints")
 
 
 def test_an_end_that_the_run_has_passed_is_refused(run, capsys):

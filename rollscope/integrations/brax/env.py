@@ -119,9 +119,10 @@ class ObservedEnv:
 
     def step(self, state: "State", action: jax.Array) -> "State":
         """Show the env's metrics in `info`, from where an unroll collects them."""
-        if isinstance(state.info[_KEY], _Passenger):
+        info = dict(state.info)  # an inner wrapper may merge it with that of a reset, which lacks our key
+        if isinstance(info.pop(_KEY), _Passenger):
             raise InputError("This brax does not step through acting.generate_unroll, which `watch` needs.")
-        state = self._env.step(state, action)
+        state = self._env.step(state.replace(info=info), action)
         return _with_info(state, state.metrics)
 
     def after_unroll(self, passenger: _Passenger, steps: "Transition") -> _Passenger:

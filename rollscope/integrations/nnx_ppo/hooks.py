@@ -24,6 +24,7 @@ from rollscope.integrations.shared.relay import READS_PARAMS, READS_SAMPLES, Rel
 from rollscope.reducers.tree import Tree
 
 _KEY = "rollscope"
+_LOSS_VARIABLES = {"network_output", "rollout_data", "target_values", "advantages", "clip_range", "inds"}
 Metrics = dict[str, Tree]
 
 
@@ -159,13 +160,10 @@ def _ppo_loss(loss: Callable[..., tuple[jax.Array, Metrics]], *args: Tree) -> tu
 
     with wrapped(ppo, gae=gae):
         total, metrics = loss(*args)
-    own = {**frames["update_step"].f_locals, **frames["ppo_loss"].f_locals} if "ppo_loss" in frames else {}
-    if not own.keys() >= {
-        "network_output",
-        "target_values",
-        "advantages",
-        "inds",
-    }:  # it is the user's own loss
+    own: dict[str, Tree] = {}
+    for name in ("update_step", "ppo_loss"):
+        own |= frames[name].f_locals if name in frames else {}
+    if not own.keys() >= _LOSS_VARIABLES:  # the user's own loss, or a release that names them otherwise
         return total, metrics
     new, old = own["network_output"], own["rollout_data"].network_output
     estimates = {"value": new.value_estimates, "value_target": own["target_values"]}

@@ -1,5 +1,6 @@
 """Reads a Stable-Baselines3 or SBX model. Importing this imports PyTorch."""
 
+import torch
 from flax.training.train_state import TrainState
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -64,18 +65,25 @@ def minibatch_of(loop: Variables) -> dict[str, Tree] | None:
     if not loop.keys() >= {"rollout_data", "policy_loss", "value_loss", "values", "log_prob", "advantages"}:
         return None
     batch, log_prob = loop["rollout_data"], loop["log_prob"]
-    return {
-        "losses": {"actor": loop["policy_loss"], "critic": loop["value_loss"], "total": loop.get("loss")},
+    samples = {
         "log_prob": log_prob,
-        "log_ratio": log_of(loop["ratio"]) if "ratio" in loop else log_prob.detach() - batch.old_log_prob,
-        "clip_range": loop.get("clip_range"),
-        "entropy": loop.get("entropy"),
         "value": loop["values"],
-        "old_value": batch.old_values,
-        "value_target": batch.returns,
+        "old_value": getattr(batch, "old_values", None),
+        "value_target": getattr(batch, "returns", None),
         "advantage": loop["advantages"],
+        "entropy": loop.get("entropy"),
         "valid": getattr(batch, "mask", None),  # sb3-contrib's recurrent buffer pads its sequences
     }
+    ratio, old_log_prob = loop.get("ratio"), getattr(batch, "old_log_prob", None)
+    given = [each for each in (*samples.values(), ratio, old_log_prob) if each is not None]
+    if not all(isinstance(each, torch.Tensor) and each.numel() == len(log_prob) for each in given):
+        return None  # a variant, as with several value heads, whose own means are logged instead
+    if ratio is not None:
+        samples["log_ratio"] = log_of(ratio)
+    elif old_log_prob is not None:
+        samples["log_ratio"] = log_prob.detach().ravel() - old_log_prob.ravel()
+    losses = {"actor": loop["policy_loss"], "critic": loop["value_loss"], "total": loop.get("loss")}
+    return {"losses": losses, "clip_range": loop.get("clip_range"), **samples}
 
 
 def train_states(model: BaseAlgorithm) -> dict[str, TrainState]:
