@@ -20,10 +20,12 @@ class Minibatch(struct.PyTreeNode):
         clip_range: PPO's epsilon.
         entropy: Of the policy: for each sample, or their mean.
         value: The critic's present prediction, for each sample.
+        value_target: What the critic is trained towards, for each sample.
         valid: False for the samples that do not count. A single False skips the whole step, as before a
             replay buffer has filled.
         grads: Before any clipping.
         updates: What the optimiser adds to the parameters.
+        learning_rate: The optimiser's present rate, or several by name.
         advantage: For each sample, as the loss used it.
         metrics: Any other arrays by name, such as Q-values and TD errors. `valid` masks their leading axes.
         log_prob: The present log-probability of each sample, from which the ratio can be replayed.

@@ -33,9 +33,13 @@ class Rollout(struct.PyTreeNode):
         valid: False on a dummy step or for a dead agent: nothing there is counted.
         abandoned: The open episode was lost here, say with its worker, and is never counted.
         obs: What the policy saw before it acted.
+        action: What the policy chose, before any clipping.
+        log_prob: The log-probability of that action under the policy that chose it.
         value: The critic's prediction.
         value_target: What the critic is trained towards.
         advantage: Before any normalising.
+        env_metrics: What the env reports at each step, by name.
+        net_metrics: What the network reports at each step, by name.
         task_id: An integer from 0, such as a level or a goal.
         episode_return: The env's own score, where a wrapper changes `reward`. It is read where an episode
             ends. A NaN on a terminated step says that the env's own episode goes on, as after a lost life.
