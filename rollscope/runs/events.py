@@ -110,7 +110,9 @@ def runs_in_events(
         library = "" if is_own else libraries.library_of(points)
         if library == libraries.RSL_RL:
             points = libraries.in_env_steps(points)
-        if not (points := {tag: own for tag, own in points.items() if not tag.startswith(SECTIONS)}):
+        elif is_own:
+            points = {tag: own for tag, own in points.items() if not tag.startswith(SECTIONS)}
+        if not points:
             notes.append(NO_RECORD.format(files[0]))
             continue
         if folder.has_restarted:

@@ -61,6 +61,12 @@ def test_scalars_as_tensors_are_read(tmp_path):
     assert points_of(tmp_path, "a") == [(0, 1.5), (1, 2.5), (2, 0)]
 
 
+def test_another_writers_tag_is_kept_in_a_section_named_like_ours(tmp_path):
+    event = Event(step=3, summary={"value": [{"tag": "0 overview/return", "simple_value": 1.5}]})
+    (tmp_path / "events.out.tfevents.1.host").write_bytes(framed(event))
+    assert points_of(tmp_path, "0 overview/return") == [(3, 1.5)]
+
+
 def test_a_torn_last_record_is_skipped_and_other_damage_is_named(tmp_path):
     write(tmp_path, curve("a", 1, [1, 2, 3]))
     (file,) = tmp_path.iterdir()
