@@ -131,7 +131,11 @@ class Reporter:
         if packet.window:
             warn_of_fixed_interval(1, "Give a number, or let monitored_scan choose one from the length.")
         send = partial(to_host, packet.sealed(), self._read, self.monitor.replica_axes)
-        if packet.window or self.monitor.report_every == 1:
+        is_always_due = packet.window or self.monitor.report_every == 1
+        # A device that skipped the send would leave the other runs' devices waiting for its packet.
+        has_runs_on_devices = set(jax.sharding.get_abstract_mesh().manual_axes) - {*self.monitor.replica_axes}
+        # Outside a trace, a `cond` compiles at every call.
+        if is_always_due or has_runs_on_devices or not isinstance(packet.words, jax.core.Tracer):
             send()
         else:
             jax.lax.cond(for_any_seed(packet.due.any()), send, lambda: None)

@@ -78,6 +78,20 @@ def test_an_axis_name_that_no_map_has_is_an_error():
         records_of(lambda loop: jax.vmap(loop, axis_name="batch"), data(2), ("devise", "batch"))
 
 
+def with_a_report_due_on_one_device():
+    monitor, memory = Monitor([MetricsCallback("losses", report_every=2)]), MemoryLogger()
+    minibatch = Minibatch(losses={"a": 3.0})
+
+    def loop(learns):
+        idle = monitor.init(minibatch=minibatch)
+        state = jax.lax.cond(learns, lambda: monitor.observe(idle, minibatch=minibatch), lambda: idle)
+        reporter.stream(monitor.drain(state, force=True)[1])
+
+    with Reporter(monitor, [memory]) as reporter:
+        jax.pmap(loop)(np.array([False, True]))
+    assert [(record.run, record.scalars["losses/a/mean"]) for record in memory.records] == [(1, 3)]
+
+
 def on_devices():
     def replicated(loop):
         return jax.pmap(jax.vmap(loop, axis_name="batch"), axis_name="device")
@@ -114,4 +128,5 @@ def test_pmap_and_explicit_meshes():
 
 
 if __name__ == "__main__":
+    with_a_report_due_on_one_device()
     on_devices()

@@ -75,6 +75,18 @@ def test_streaming_gives_what_scan_outputs_give(rewards):
     assert [record.scalars[MEAN] for record in streamed.summaries] == of_seeds * 3
 
 
+def test_streaming_from_a_python_loop_compiles_only_once():
+    monitor, memory = Monitor([MetricsCallback("rollout_stats", report_every=2)]), MemoryLogger()
+    state, compiling = monitor.init(rollout=constant(0.0)), []
+    with Reporter(monitor, [memory]) as reporter:
+        for _ in range(4):
+            state, packet = monitor.drain(monitor.observe(state, rollout=constant(2.0)))
+            reporter.stream(packet)
+            compiling.append(reporter.stopwatch.compiling.seconds)
+    assert [record.scalars[MEAN] for record in memory.records] == [2, 2]
+    assert compiling[-1] == compiling[1]
+
+
 @pytest.mark.parametrize("hook", ["summarize", "on_report", "on_end"])
 def test_a_callback_that_raises_is_named_and_loses_nothing(hook):
     def fail(*_):
