@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from PIL import Image
 
-from rollscope import ALL, MetricsCallback, Monitor, Record, Reporter, Trainer
+from rollscope import ALL, Callback, MetricsCallback, Monitor, Record, Reporter, Trainer
 from rollscope.callbacks import (
     CheckpointCallback,
     DatasetProfileCallback,
@@ -123,6 +123,19 @@ def test_early_stopping(options, values, stops_at):
             if reporter.stop_reason:
                 break
     assert (step, bool(reporter.stop_reason)) == (stops_at, True)
+
+
+def test_early_stopping_waits_for_all_seeds_while_a_callback_logs_between_them():
+    class Note(Callback):
+        def on_report(self, record, reporter):
+            if "x" in record.scalars:
+                reporter.log({"note": 1})
+
+    with Reporter(Monitor([EarlyStoppingCallback("x", target=5), Note()]), []) as reporter:
+        reporter.log([{"x": 9}, {"x": 0}], 1)
+        assert reporter.stop_reason is None
+        reporter.log([{"x": 9}, {"x": 3}], 2)
+        assert reporter.stop_reason == "x reached 6"
 
 
 def test_early_stopping_on_a_misspelt_key_says_so(caplog):

@@ -31,7 +31,9 @@ class KeyWatcher:
             self.seen_keys.update(record.scalars)
         if record.run < record.num_runs - 1:
             return {}
-        means = {group: sum(own.values()) / len(own) for group, own in self._unscored.items()}
+        # A callback may log a note between two seeds' records, which does not end their report.
+        whole = {group: own for group, own in self._unscored.items() if group[1] == record.num_runs}
+        means = {group: sum(own.values()) / len(own) for group, own in whole.items()}
         ready = {group: mean for group, mean in means.items() if math.isfinite(mean)}
         self._unscored = {group: own for group, own in self._unscored.items() if group not in ready}
         return {name: self.sign * mean for (name, _), mean in ready.items()}
