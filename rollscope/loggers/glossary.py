@@ -46,6 +46,7 @@ ENTRIES = {
         Entry("losses/regularization…", "The weighted entropy bonus, as a loss"),
         Entry("losses/<name>…", "A loss term of the loop's own"),
         Entry("learning_rate", "The latest learning rate"),
+        Entry("learning_rate/<name>", "The latest of one learning rate, where the loop gives several"),
         Entry("minibatch/<name>…", "What the loop gives as `Minibatch.metrics`, such as Q-values"),
     ),
     "ACTOR_EXTRA": (

@@ -40,6 +40,8 @@ def test_the_manual_has_the_glossarys_table():
         ("layers/actor/0/kernel/grad_norm", "one array's gradient", True),
         ("rollout_batch/obs/arm/std", "The observations.*standard deviation", True),
         ("env/<img src=x>/nonfinite", r"^What the env reports at each step\. This is the count", False),
+        ("learning_rate", r"^The latest learning rate\.$", False),
+        ("learning_rate/critic", "one learning rate", False),
         ("my/own/std", "^$", False),
     ],
 )
