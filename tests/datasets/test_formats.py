@@ -4,8 +4,10 @@ import math
 import pytest
 
 from rollscope.datasets import profile_rewards
+from rollscope.datasets.formats.batch import MOST_ATTEMPTS, UNNUMBERED, Batch, Rollout
 from rollscope.datasets.formats.conversation import conversation_of
 from rollscope.datasets.formats.prompts import prompt_of
+from rollscope.datasets.formats.values import as_attempt
 from tests.datasets.files import EXAMPLE, episode, notes, rollout, task, trace, verl_rollout, write
 
 
@@ -141,6 +143,23 @@ def test_a_dotted_path_may_have_letters_beyond_ascii(profile_of):
 def test_an_absurd_count_of_tokens_does_not_spoil_the_rows(profile_of):
     [row] = profile_of([rollout(0, 1, usage={"output_tokens": 2**70})]).rows()
     assert row.longest_output_tokens == 2**70
+
+
+@pytest.mark.parametrize(
+    ("index", "attempt"),
+    [
+        *((index, 3) for index in (3, 3.0, "3")),
+        *((index, UNNUMBERED) for index in (None, math.nan, 0.5, -2, MOST_ATTEMPTS, True, "first", [3])),
+    ],
+)
+def test_any_rollout_index_fits_in_a_batch(index, attempt):
+    assert Batch.of([Rollout(attempt=as_attempt(index))]).numbers["attempt"].tolist() == [attempt]
+
+
+def test_a_duplicate_shows_under_either_name_of_the_rollout_index(profile_of):
+    rows = [rollout(0, 1, _ng_rollout_index=0, _rollout_index=1), rollout(0, 0, _rollout_index=0.0)]
+    summary = profile_of(rows).summary
+    assert (summary["duplicates"], summary["avg_reward"]) == (1, 1)
 
 
 def test_the_quick_decoder_and_the_general_one_agree(profile_of):

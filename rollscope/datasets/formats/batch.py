@@ -36,7 +36,7 @@ class Rollout(Struct, gc=False):
 
     Attributes:
         task: The task's index, or else its `prompt_id`. `field` names the field that it is from.
-        attempt: The rollout's index among those of its task.
+        attempt: The rollout's index among those of its task, which shows duplicates. `as_attempt` reads it.
         prompt: The prompt's JSON.
         stated_reward: The reward as the row has it. The reader makes `reward` of it, by the user's options.
         failure: Why the reward means nothing, if that is so.

@@ -14,6 +14,7 @@ from rollscope.datasets.formats.values import (
     NG_INDEX,
     OLD_INDEX,
     as_answer,
+    as_attempt,
     as_id,
     as_label,
     is_set,
@@ -36,9 +37,7 @@ def read(row: Row, line: bytes, rollout: Rollout) -> None:
         if name in row and (task := as_id(row[name], name)) is not None:
             rollout.field, rollout.task = name, task
     if rollout.task is not None:
-        attempt = as_id(row.get("_ng_rollout_index"), "the rollout index")
-        attempt = as_id(row.get("_rollout_index"), "the rollout index") if attempt is None else attempt
-        rollout.attempt = attempt if type(attempt) is int and 0 <= attempt < MOST_ATTEMPTS else UNNUMBERED
+        rollout.attempt = as_attempt(row.get("_ng_rollout_index"), row.get("_rollout_index"))
     if (agent := object_in(row, "agent_ref").get("name")) is not None:
         rollout.group = rollout.source = as_label(agent)
     if "incomplete_details" in (response := object_in(row, "response")):

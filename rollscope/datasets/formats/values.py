@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable
 import msgspec
 from msgspec import Raw
 
-from rollscope.datasets.formats.batch import LARGEST_FIGURE, TaskId
+from rollscope.datasets.formats.batch import LARGEST_FIGURE, MOST_ATTEMPTS, UNNUMBERED, TaskId
 from rollscope.datasets.formats.prompts import prompt_id
 from rollscope.datasets.read.lines import RowError
 from rollscope.datasets.read.rows import Json, Row
@@ -45,6 +45,13 @@ def as_id(value: Json, name: str) -> TaskId | None:
 
 def as_step(value: Json) -> TaskId | None:
     return None if isinstance(value, (list, dict)) else as_id(value, "step")
+
+
+def as_attempt(index: Json, by_older_name: Json = None) -> int:
+    """Read a rollout's index. Anything but a count below `MOST_ATTEMPTS` gives `UNNUMBERED`."""
+    if (attempt := as_id(index, "the rollout index")) is None:
+        attempt = as_id(by_older_name, "the rollout index")
+    return attempt if type(attempt) is int and 0 <= attempt < MOST_ATTEMPTS else UNNUMBERED
 
 
 def as_label(value: Json) -> str:
