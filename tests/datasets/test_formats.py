@@ -3,10 +3,11 @@ import math
 
 import pytest
 
-from rollscope.datasets import profile_rewards
+from rollscope.datasets import ProfileConfig, profile_rewards
 from rollscope.datasets.formats.batch import MOST_ATTEMPTS, UNNUMBERED, Batch, Rollout
 from rollscope.datasets.formats.conversation import conversation_of
 from rollscope.datasets.formats.prompts import prompt_of
+from rollscope.datasets.formats.reader import why_unscored
 from rollscope.datasets.formats.values import as_attempt
 from tests.datasets.files import EXAMPLE, episode, notes, rollout, task, trace, verl_rollout, write
 
@@ -89,6 +90,19 @@ def test_verl_groups_by_input_and_keeps_steps_apart(profile_of):
     found = [(row.fields["input"], row.profile_step, row.avg_reward) for row in profile.rows()]
     assert found == [("a", 2, 0.5), ("a", 10, 1), ("b", 2, 1)]
     assert (profile.summary["by"], list(profile.summary["breakdown"])) == ("step", ["2", "10"])
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        (rollout(0, math.nan), "reward is NaN"),
+        (rollout(0, None), "the row has no reward that is a finite number"),
+        (verl_rollout("q", "4", None), "the row has no score that is a finite number"),
+        (episode(0, trace({"right": (None, 1)})), "the row has no reward that is a finite number"),
+    ],
+)
+def test_the_reason_for_no_score_holds_wherever_the_reward_is(row, reason):
+    assert why_unscored(json.dumps(row).encode(), ProfileConfig()) == reason
 
 
 def test_a_verl_rollout_of_several_rows_counts_once(profile_of):

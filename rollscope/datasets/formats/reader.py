@@ -230,8 +230,9 @@ def why_unscored(line: bytes, config: ProfileConfig, trace: int = 0) -> str:
         return "the total reward is not known"
     is_verl = "score" in row and "input" in row and "reward" not in row
     name = config.reward_key or ("score" if is_verl else "reward")
-    value = dig(row, name)
-    return f"the row has no {name}" if value is None else f"{name} is {json.dumps(value)[:60]}"
+    if (value := dig(row, name)) is None:  # a format may keep its reward elsewhere
+        return f"the row has no {name} that is a finite number"
+    return f"{name} is {json.dumps(value)[:60]}"
 
 
 def _rollouts_in(row: Row, line: bytes) -> list[Rollout]:
