@@ -176,6 +176,14 @@ def test_a_duplicate_shows_under_either_name_of_the_rollout_index(profile_of):
     assert (summary["duplicates"], summary["avg_reward"]) == (1, 1)
 
 
+def test_rows_keep_their_order_beside_one_without_an_index(profile_of):
+    first = rollout(0, 1, _ng_rollout_index=0, reward_components={"right": 1})
+    other = rollout(1, 0, agent_ref={"name": "a"}, step=2)
+    profile = profile_of([task("q", task_id="x", reward=1), first, rollout(0, 0, _ng_rollout_index=0), other])
+    rows = [(row.profile_task, row.profile_step, row.avg_reward) for row in profile.rows()]
+    assert (rows, profile.summary["duplicates"]) == ([("x", None, 1), (0, None, 1), (1, 2, 0)], 1)
+
+
 def test_the_quick_decoder_and_the_general_one_agree(profile_of):
     usage, cut = {"input_tokens": 3, "output_tokens": 5}, {"reason": "max_output_tokens"}
     rows = [

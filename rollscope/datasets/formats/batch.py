@@ -117,7 +117,8 @@ class Context(Struct, frozen=True, cache_hash=True, gc=False):
 
 _NUMBERS = slice(Rollout.__struct_fields__.index("reward"), None)
 _CODES = {field.name: "d" if field.type is float else "q" for field in structs.fields(Rollout)[_NUMBERS]}
-pack_numbers = struct.Struct("".join(_CODES.values())).pack  # takes half the time that NumPy does
+_LAYOUT = struct.Struct("".join(_CODES.values()))
+pack_numbers = _LAYOUT.pack  # takes half the time that NumPy does
 _shared_context = lru_cache(2**10)(Context)
 
 Packed = tuple[bytes, Context, TaskId | None, Place, Json, dict[str, float] | None]
@@ -151,6 +152,12 @@ class Batch(NamedTuple):
 def _packed(r: Rollout) -> Packed:
     context = _shared_context(r.field, r.step, r.group, r.source, r.env, r.truth, r.draw, r.remarks)
     return pack_numbers(*structs.astuple(r)[_NUMBERS]), context, r.task, r.place, r.answer, r.components
+
+
+def unpacked(row: Packed) -> Rollout:
+    numbers, context, task, place, answer, components = row
+    fields = structs.asdict(context) | dict(zip(_CODES, _LAYOUT.unpack(numbers), strict=True))
+    return Rollout(task=task, place=place, answer=answer, components=components, **fields)
 
 
 def component_columns(

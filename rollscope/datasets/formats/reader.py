@@ -14,7 +14,7 @@ from msgspec import Raw
 
 from rollscope.datasets.config import POOLED, ProfileConfig
 from rollscope.datasets.formats import chat, nemo_gym, trl, verifiers, verl
-from rollscope.datasets.formats.batch import UNNUMBERED, Batch, Packed, Rollout, evaluation_step
+from rollscope.datasets.formats.batch import UNNUMBERED, Batch, Packed, Rollout, evaluation_step, unpacked
 from rollscope.datasets.formats.prompts import prompt_id
 from rollscope.datasets.formats.values import (
     PROMPT,
@@ -129,8 +129,9 @@ class RolloutReader:
                 bad_lines.append((number, str(error)))
         rollouts = [rollout for rollout in found if type(rollout) is Rollout]
         if any(r.piece or r.own_id or r.turns or r.scores is not None for r in rollouts):
-            packed = [row for row in found if isinstance(row, tuple)]
-            return Reading(Batch.of(packed), rollouts, bad_lines, number)
+            # The others wait too, since the order says which of two duplicates counts.
+            rollouts = [unpacked(row) if isinstance(row, tuple) else row for row in found]
+            return Reading(Batch.of([]), rollouts, bad_lines, number)
         return Reading(Batch.of(found), [], bad_lines, number)
 
     def _read_line(self, line: bytes) -> list[Rollout]:
