@@ -8,7 +8,6 @@ from rollscope.callbacks import CheckpointCallback
 from rollscope.callbacks.health import summary
 from rollscope.cli import main
 from rollscope.core.levels import NONE
-from rollscope.integrations.shared.coverage import Coverage
 from rollscope.integrations.shared.relay import Relay
 from rollscope.loggers import (
     Alarm,
@@ -119,7 +118,7 @@ def test_a_callback_that_is_used_again_forgets_the_earlier_run():
 
 
 def test_it_sees_the_values_that_an_integration_adds_last():
-    relay = Relay([memory := MemoryLogger()], "health", Coverage("A loop", {}))
+    relay = Relay([memory := MemoryLogger()], "health", None)
     with relay.running({}):
         for record in records_of(FLAT[:10], {"learning_rate": 1e-6}):
             relay.update(record.step, {NONE: record.scalars}, rollout=one_env([1, 2]))

@@ -59,8 +59,11 @@ def test_lone_surrogates_come_back_wherever_they_stand(path):
     tables = {odd: Table((odd,), ((odd,), (math.inf,)), odd)}
     record = Record(1, {odd: math.inf}, {odd: RECORD.histograms["h"]}, tables, {odd: odd}, [Alarm(odd, odd)])
     record.media["v"], record.group = RECORD.media["v"], odd
-    with Delivery([JsonlLogger(path)], RunInfo()) as delivery:
-        delivery.send(record)
+    # Without a `Delivery`, which would log the alarm: xdist cannot pass on a report with a surrogate.
+    logger = JsonlLogger(path)
+    logger.start(RunInfo())
+    logger.write(record)
+    logger.close()
     assert read_jsonl(path) == [record]
 
 
