@@ -180,6 +180,26 @@ def test_a_right_formula_is_named_and_nothing_departs(stage, words, options):
     assert (stages[stage].status, words in stages[stage].detail) == ("matches", True), stages[stage]
 
 
+@pytest.mark.parametrize(("size", "epsilon"), [(1e-3, 1e-5), (1e-6, 1e-8), (3e-8, 1e-8)])
+def test_normalised_advantages_of_a_solved_task_are_sound(size, epsilon):
+    def solved(r):
+        """Every value is near 1, and the advantages are as small as `size`."""
+        raw = size * r.advantage
+        return r.replace(
+            reward=size * r.reward + np.where(r.terminated, 1, 1 - 0.97),
+            value=np.float32(1 + size * r.value),
+            value_target=np.float32(1 + size * r.value_target),
+            advantage=(raw - raw.mean()) / (raw.std() + epsilon),
+        )
+
+    def unlearned(r):
+        return solved(r).replace(value_target=solved(r).value)
+
+    alarms, stages = replayed(samples(change=solved, normalise=lambda a: a))
+    assert (alarms, departures(stages)) == ({}, []), stages
+    assert "value_target_mismatch" in replayed(samples(change=unlearned, normalise=lambda a: a))[0]
+
+
 FAULTY = {
     "ends ignored": ("advantages", "advantage_mismatch", {"gae": {"cut_at_ends": False}}),
     "leak at time limits": ("advantages", None, {"gae": {"leaks": True}}),
@@ -243,7 +263,6 @@ def test_a_fault_departs_at_its_stage_and_is_an_alarm_only_if_it_is_known(case):
 
 
 def test_a_worked_example_quotes_the_rollout_and_adds_up():
-
     detail = replayed(samples(gae={"cut_at_ends": False}))[1]["advantages"].detail
     example = detail[detail.index("For env") :]
     env, time, r, gamma, following, value, decay, later, expected, found = map(

@@ -5,7 +5,7 @@ import numpy as np
 from rollscope.diagnosis.sample import Arrays
 from rollscope.diagnosis.stages.fits import correlation, fit, precision
 from rollscope.diagnosis.stages.settings import against_config
-from rollscope.diagnosis.stages.targets import is_standardised
+from rollscope.diagnosis.stages.targets import has_normalised_advantage
 from rollscope.diagnosis.stages.update import Update
 from rollscope.diagnosis.verdicts import CannotTell, Verdict, departs, matches
 
@@ -130,7 +130,7 @@ def normalisation(update: Update) -> Verdict:
     if is_unit.mean() > 0.75:
         formula = "by minibatch"
     elif is_unscaled and is_unshifted:
-        formula = "by rollout" if is_standardised(update, "advantage") else "none"
+        formula = "by rollout" if has_normalised_advantage(update) else "none"
     elif is_gap and not abs(spread - 1) <= margin:
         formula = "none"
     elif is_unshifted and not (abs(spread - 1) <= margin and abs(update.moment("mean_advantage")) <= margin):

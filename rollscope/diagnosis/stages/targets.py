@@ -9,6 +9,8 @@ from rollscope.diagnosis.stages.recursion import LEAST_STEPS, Recursion
 from rollscope.diagnosis.stages.update import Update, shifted
 from rollscope.diagnosis.verdicts import CannotTell, Verdict, departs, matches
 
+_LARGEST_EPSILON = 2e-5  # loops add 1e-8 to 1e-5 to the deviation by which they divide
+
 
 def formula(update: Update) -> Verdict:
     update.require("Rollout.value", "Rollout.value_target")
@@ -30,6 +32,8 @@ def formula(update: Update) -> Verdict:
         return matches("A + V")
     if _is_one_step_ahead(update):
         return matches("λ-returns G, with A = r + γ·G′ − V as in brax")
+    if has_normalised_advantage(update) and 0 < abs(target - value).max() <= tolerance:
+        raise CannotTell("the advantages are normalised, and the targets are within rounding of the values")
 
     worst = errors.argmax()
     example = (
@@ -58,7 +62,7 @@ def raw_advantage(update: Update) -> np.ndarray:
     if "value" not in rollout or rollout.keys().isdisjoint(("advantage", "value_target")):
         raise CannotTell("pass Rollout.value, and advantage or value_target")
     if "value_target" in rollout and (
-        "advantage" not in rollout or is_standardised(update, "advantage") or _is_one_step_ahead(update)
+        "advantage" not in rollout or has_normalised_advantage(update) or _is_one_step_ahead(update)
     ):
         return rollout["value_target"] - rollout["value"]
     return rollout["advantage"]
@@ -70,20 +74,28 @@ def _distance_from_unit(update: Update, name: str) -> float:
     return min(abs(found - 1), abs(found - 1 + 1 / count))
 
 
-def is_standardised(update: Update, name: str) -> bool:
+def _is_standardised(update: Update, name: str) -> bool:
     return _distance_from_unit(update, name) < 2e-3
+
+
+def has_normalised_advantage(update: Update) -> bool:
+    """Tell whether A is standardised. Once G − V is as small as the divisor's ε, its variance is under 1."""
+    spread, raw_spread = np.sqrt(update.variance("advantage")), np.sqrt(abs(update.variance("gap")))
+    is_centred = abs(update.moment("mean_advantage")) < 1e-3 * spread
+    is_shrunk = is_centred and raw_spread / (raw_spread + _LARGEST_EPSILON) <= spread < 1
+    return _is_standardised(update, "advantage") or bool(is_shrunk)
 
 
 def _has_standardised_gap(update: Update) -> bool:
     """Test G − V. Standardised targets are a choice, and look alike while the values are near 0."""
     is_the_gap = _distance_from_unit(update, "value_target") > 3 * _distance_from_unit(update, "gap")
-    return is_standardised(update, "gap") and is_the_gap
+    return _is_standardised(update, "gap") and is_the_gap
 
 
 def _is_normalised(update: Update, of_advantage: float, of_value: float, offset: float) -> bool:
     """Tell whether the weights of G = a·A + b·V + c are those of a change of units, and not of a slip."""
     is_gap_scaled = abs(of_value - 1) < 1e-3 and abs(offset) < 1e-4
-    return is_standardised(update, "advantage") or not is_gap_scaled or of_advantage < 0.5
+    return has_normalised_advantage(update) or not is_gap_scaled or of_advantage < 0.5
 
 
 def _is_one_step_ahead(update: Update) -> bool:
