@@ -9,6 +9,8 @@ with patch.dict(os.environ):  # the benchmarks silence wandb and turn the compil
     from benchmarks.diagnosis.cases import BUGS
     from benchmarks.diagnosis.runs import alarms_in, departures_in, names, records_of
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 def unnamed(env, bugs):
     found = {name: alarms_in(records_of(env, name)) for name in bugs}

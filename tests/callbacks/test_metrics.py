@@ -177,9 +177,9 @@ def test_norms_of_gradients_updates_and_layers():
 def operations(callbacks, only=("rollout", "minibatch", "params", "activations")):
     monitor = Monitor(callbacks)
     vector = np.ones(4, "float32")
-    fields = ("obs", "log_prob", "value", "value_target", "net_metrics")
-    metrics = {"a": vector, "b": vector}
-    rollout = one_env(vector, [1], task_id=[0] * 4, env_metrics=metrics, **dict.fromkeys(fields, vector))
+    fields = dict.fromkeys(("log_prob", "value", "value_target", "net_metrics"), vector)
+    fields |= {"obs": np.ones((4, 3), "float32"), "env_metrics": {"a": vector, "b": vector}}
+    rollout = one_env(vector, [1], task_id=[0] * 4, **fields)
     minibatch = Minibatch({"actor": 1.0}, vector, grads={"w": vector}, learning_rate=0.1)
     signals = {"rollout": rollout, "minibatch": minibatch, "params": {"w": vector}}
     signals = {**signals, "activations": {"trunk": np.ones((4, 3))}}

@@ -12,7 +12,6 @@ from rollscope.core.host.pace import Pace
 from rollscope.core.host.stopwatch import Stopwatch
 from rollscope.core.levels import NONE
 from rollscope.integrations.scan import monitored_scan
-from rollscope.integrations.shared.coverage import Coverage
 from rollscope.integrations.shared.relay import Relay
 from rollscope.loggers import MemoryLogger
 from tests.helpers import tiny_config, train
@@ -155,11 +154,13 @@ def test_a_compiled_scan_takes_its_interval_from_its_length_and_says_so(how):
 @pytest.mark.heavy
 def test_an_integration_adapts(no_time_passes):
     memory = MemoryLogger()
-    relay = Relay(memory, auto_monitor().callbacks[0], Coverage("A loop", {}, NONE))
+    relay = Relay(memory, auto_monitor().callbacks[0], None)
     with relay.running({}, total_steps=203):
         for index in range(203):
             reduced = {"theirs/mean": index, "theirs/std": 1.0, "theirs/max": -index, "rate": index}
-            relay.update(index + 1, {NONE: reduced}, **signals_of(index))
+            signals = signals_of(index)
+            stacked = jax.tree.map(np.atleast_1d, signals.pop("minibatch").replace(valid=True))
+            relay.update(index + 1, {NONE: reduced}, minibatch=stacked, **signals)
     assert len(memory.records) == 52
     assert_every_update_counts_once(memory.records, 203)
     found = [memory.records[1].scalars[key] for key in ("theirs/mean", "theirs/std", "theirs/max", "rate")]
