@@ -74,6 +74,11 @@ class TensorBoardRun:
             values.append(_text(tags["alarm", key], _escaped(text)))
         if any(overview.copies(new, self._member)):  # a chart in the layout that has no values would be empty
             values += summaries.custom_scalars(overview.layout(self._seen | new, self._member)).value
+        if record.checks or record.stages:  # for `diagnose`; TensorBoard shows no session log
+            states = json.dumps(
+                plain({"step": record.step, "checks": record.checks, "stages": record.stages})
+            )
+            self._preamble += _event(step=record.step, session_log={"msg": states})
         self._append(record.step, *values)
         self._seen |= new
 

@@ -20,7 +20,7 @@ from rollscope.loggers.jsonl import Opener, Start
 from rollscope.loggers.tensorboard_overview import SECTIONS
 from rollscope.loggers.trackers import OWN_EVENTS
 from rollscope.runs import libraries
-from rollscope.runs.run import NO_RECORD, Curve, Run, is_wanted, joined, seconds_of_training
+from rollscope.runs.run import NO_RECORD, Curve, Run, States, is_wanted, joined, seconds_of_training
 
 _START = 1  # of SessionLog.SessionStatus
 _FLOATS = {DT_FLOAT: "<f4", DT_DOUBLE: "<f8"}
@@ -42,6 +42,7 @@ class _Folder:
     texts: dict[str, tuple[int, str]] = field(default_factory=dict)
     hparams: dict[str, object] = field(default_factory=dict)
     starts: list[_OwnStart] = field(default_factory=list)
+    states: list[States] = field(default_factory=list)
     has_restarted: bool = False
 
     def read(self, path: Path, number: int, opener: Opener) -> None:
@@ -49,14 +50,24 @@ class _Folder:
         with opener(path) as file:
             for event in read_events(file):
                 step, time = event.step, event.wall_time
-                if not (values := event.summary.value) and event.session_log.status == _START:
-                    self._void_from(step)
-                    if path.suffix == OWN_EVENTS and event.session_log.msg:
-                        self.starts.append(msgspec.json.decode(event.session_log.msg, type=_OwnStart))
+                if not (values := event.summary.value):
+                    self._read_session_log(event, is_own=path.suffix == OWN_EVENTS)
                 for value in values:
                     if (scalar := value.simple_value) or (scalar := self._scalar_in(value, step)) is not None:
                         numbers[value.tag].extend((step, scalar, time, number))
         self._add({tag: np.frombuffer(own).reshape(-1, 4) for tag, own in numbers.items()})
+
+    def _read_session_log(self, event: Any, *, is_own: bool) -> None:
+        """Note a start, or what our own logger says of the checks and the stages."""
+        message = event.session_log.msg if is_own else ""
+        if event.session_log.status == _START:
+            self._void_points_from(event.step)
+            self.texts = {tag: text for tag, text in self.texts.items() if text[0] < max(event.step, 1)}
+            self.states = [each for each in self.states if each.step < event.step]
+            if message:
+                self.starts.append(msgspec.json.decode(message, type=_OwnStart))
+        elif message:
+            self.states.append(msgspec.json.decode(message, type=States))
 
     def _scalar_in(self, value: Any, step: int) -> float | None:
         """Return the number that a value holds, or else keep its text or its hyperparameters."""
@@ -79,14 +90,13 @@ class _Folder:
         for tag in repeated:
             self.points[tag] = self.points[tag][self.points[tag][:, 0] < new[tag][0, 0]]
         if repeated:
-            self._void_from(int(max(new[tag][0, 0] for tag in repeated)))
+            self._void_points_from(int(max(new[tag][0, 0] for tag in repeated)))
             self.has_restarted |= not any(len(self.points[tag]) for tag in repeated)
         for tag, points in new.items():
             self.points[tag] = np.concatenate([self.points.get(tag, points[:0]), points])
 
-    def _void_from(self, step: int) -> None:
+    def _void_points_from(self, step: int) -> None:
         self.points = {tag: points[points[:, 0] < step] for tag, points in self.points.items()}
-        self.texts = {tag: text for tag, text in self.texts.items() if text[0] < max(step, 1)}
 
 
 def runs_in_events(
@@ -157,6 +167,7 @@ def _as_described(run: Run, folder: _Folder, inner_path: Path) -> Run:
             for tag, (step, text) in folder.texts.items()
             if tag.startswith("alarms/")
         },
+        states=folder.states,
     )
 
 

@@ -188,4 +188,5 @@ def _continued(earlier: Run, later: Run) -> Run:
         clock=joined([clock, Curve(later.clock.steps, later.clock.values + clock.values[-1:].sum())]),
         resume_step=earlier.resume_step,
         alarms=later.alarms | {name: each for name, each in earlier.alarms.items() if each[0] <= step},
+        states=[each for each in earlier.states if each.step <= step] + later.states,
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollscope.core.errors import InputError
 from rollscope.core.host.scores import RETURN
-from rollscope.core.records import Alarm, Record
+from rollscope.core.records import Alarm, CheckState, Record, StageState
 from rollscope.loggers.jsonl import Line, read_runs
 from rollscope.runs.libraries import CLEANRL, TAGS
 from rollscope.runs.loading import files_under, load, progress
@@ -40,11 +40,18 @@ def _records_of(run: Run, runs: Sequence[Run]) -> Iterator[Record]:
     for key, (steps, values) in (_as_reports(run) if run.library == CLEANRL else run.curves).items():
         for step, value in zip(steps.tolist(), values.tolist(), strict=True):
             scalars[step][key] = value
-    for step in sorted({*scalars, *(step for step, _ in run.alarms.values())}):
+    checks: defaultdict[int, list[CheckState]] = defaultdict(list)
+    stages: defaultdict[int, list[StageState]] = defaultdict(list)
+    for states in run.states:
+        checks[states.step] += states.checks
+        stages[states.step] += states.stages
+    for step in sorted({*scalars, *stages, *(step for step, _ in run.alarms.values())}):
         yield Record(
             step,
             scalars[step],
             alarms=[Alarm(name, message) for name, (at, message) in run.alarms.items() if at == step],
+            checks=checks[step],
+            stages=stages[step],
             num_runs=1 if run.member is None else len(runs),
             group=run.group,
             seed=run.member,

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
+
+from rollscope.core.records import CheckState, StageState
 
 NO_RECORD = "{} holds no whole record: the run ended before its first report."
 
@@ -18,6 +21,14 @@ class Curve(NamedTuple):
 
     def where(self, is_kept: np.ndarray) -> "Curve":
         return Curve(self.steps[is_kept], self.values[is_kept])
+
+
+class States(msgspec.Struct):
+    """How the checks and the stages stood in one report."""
+
+    step: int
+    checks: list[CheckState]
+    stages: list[StageState]
 
 
 @dataclass
@@ -37,6 +48,7 @@ class Run:
         resume_step: The step at which its file begins, if that is in the middle of the run.
         total_steps: The step at which it was meant to end.
         alarms: The step and the message of each alarm's first firing.
+        states: Of the checks and the stages, where they were read from event files.
     """
 
     source: str
@@ -50,6 +62,7 @@ class Run:
     resume_step: int | None = None
     total_steps: float | None = None
     alarms: dict[str, tuple[int, str]] = field(default_factory=dict)
+    states: list[States] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         first_seed = self.settings.get("seed") if "seeds" in self.settings and not self.group else None

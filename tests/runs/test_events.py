@@ -10,7 +10,7 @@ from tensorboardX import SummaryWriter
 
 from rollscope import InputError, Monitor, Reporter, load_runs
 from rollscope.cli import main
-from rollscope.core.records import Alarm
+from rollscope.core.records import Alarm, CheckState, StageState
 from rollscope.loggers import JsonlLogger, TensorBoardLogger
 from rollscope.loggers.event_files import Event, framed
 from tests.readback import read_tensorboard
@@ -214,3 +214,27 @@ def test_diagnose_reads_the_alarms_in_our_own_event_files(tmp_path, capsys):
     )
     (finding,) = findings_in(tmp_path, capsys)
     assert (finding["name"], finding["step"], finding["message"]) == (alarm.name, 30, alarm.message)
+
+
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_diagnose_says_the_same_of_our_event_files_as_of_the_jsonl_after_a_resume(tmp_path, capsys, seeds):
+    def run(notes, steps, **options):
+        loggers = [TensorBoardLogger(tmp_path / "board"), JsonlLogger(tmp_path / "lines/metrics.jsonl")]
+        with Reporter(Monitor([]), loggers, run_id="a", **options) as reporter:
+            for step in steps:
+                reporter.log([{KEY: step, **notes.get(step, {})}] * seeds, step)
+
+    kept = {"stage": StageState("targets", "departs", "G is é"), "check": CheckState("own", "not run", "x")}
+    void = {"stage": StageState("ratio", "departs", "void"), "alarm": Alarm("void", "void")}
+    run({1: kept, 3: void}, [1, 2, 3])
+    later = {"stage": StageState("sampling", "matches", "whole rows"), "alarm": Alarm("later", "late")}
+    run({4: later}, [3, 4], resume_step=2)
+    capsys.readouterr()
+    found = []
+    for name in ("board", "lines"):
+        assert main(["diagnose", str(tmp_path / name), "--json"]) == 0
+        found.append(json.loads(capsys.readouterr().out))
+    assert found[0] == found[1]
+    assert [each["stage"] for each in found[0]["stages"]] == ["targets", "sampling"]
+    assert [each["name"] for each in found[0]["findings"]] == ["later"]
+    assert read_tensorboard(tmp_path / "board" / ("seed_0" * (seeds > 1))).texts.keys() == {"alarms/later"}
