@@ -96,6 +96,17 @@ def test_a_planted_bug_gets_its_stage(right, wrong, stage):
     assert run.memory.alarms
 
 
+def test_a_loop_that_does_not_bootstrap_at_time_limits_is_told_so_without_an_alarm():
+    run = run_example(
+        ("reward[env] += GAMMA *", "reward[env] += 0 *"),
+        ("=same_step)", "=same_step, max_episode_steps=12)"),
+        ("Callback(ALL", 'Callback("health"'),
+    )
+    details = [each.detail for record in run.memory.records for each in record.stages]
+    assert any("time limits count as terminations" in detail for detail in details)
+    assert run.memory.alarms == []
+
+
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_episodes_are_the_envs_own_behind_a_reward_wrapper_in_each_autoreset_mode(mode):
     def make():

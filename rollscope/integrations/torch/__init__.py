@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
+from rollscope.core.callback import Callback, Host
 from rollscope.core.errors import require
 from rollscope.core.levels import BASIC
 from rollscope.core.logger import Logger
+from rollscope.core.records import Record
 from rollscope.integrations.shared.relay import Metrics, Relay
 
 if TYPE_CHECKING:
@@ -42,5 +44,15 @@ def watch(
     from rollscope.integrations.torch.env_steps import EnvSteps
     from rollscope.integrations.torch.scope import Scope
 
-    relay = Relay(loggers, level, None)
-    return Scope(model, optimizer, relay, EnvSteps(autoreset), config=config, total_steps=total_steps)
+    relay, steps, callbacks = Relay(loggers, level, None), EnvSteps(autoreset), [_EnvsOwnTimeLimits()]
+    return Scope(model, optimizer, relay, steps, config=config, total_steps=total_steps, callbacks=callbacks)
+
+
+class _EnvsOwnTimeLimits(Callback):
+    """Leaves it to the stage `advantages` to say that time limits count as terminations.
+
+    A JAX loop that passes `truncated` means to bootstrap there. `step` gets the env's flag from every loop.
+    """
+
+    def on_report(self, record: Record, reporter: Host) -> None:
+        record.alarms[:] = [alarm for alarm in record.alarms if alarm.name != "time_limit_as_terminal"]
