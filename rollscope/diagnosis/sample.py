@@ -23,7 +23,8 @@ class Sample:
         minibatches: Per-sample arrays, with a leading axis of the first three gradient steps and the last.
         kept_steps: Which gradient steps those are. A minibatch of another size than the first is never kept.
         steps: Losses, rates and sums, with a leading axis of the first `KEPT_STEPS` gradient steps.
-        optimiser: For the same steps, `grad` and `update` are `[step, coordinate]`, and `grad_norm` is the
+        late_step: The same for the last of `kept_steps`, if it comes after those and is the update's last.
+        optimiser: For the first steps, `grad` and `update` are `[step, coordinate]`, and `grad_norm` is the
             norm of the whole gradient. `update_sum` is `[coordinate]`, over all of the update's steps.
         params: `before` and `after` are the parameters at the same coordinates, as they were observed in the
             update before and in this one. `before` is NaN where there was none.
@@ -35,5 +36,6 @@ class Sample:
     minibatches: Arrays
     kept_steps: Sequence[int]
     steps: Arrays
+    late_step: Arrays
     optimiser: Arrays
     params: Arrays

@@ -262,6 +262,20 @@ def test_a_fault_departs_at_its_stage_and_is_an_alarm_only_if_it_is_known(case):
     )
 
 
+@pytest.mark.parametrize(
+    ("actor", "status"),
+    [(clipped, "matches"), (lambda r, a: -np.maximum(r * a, r.clip(0.8, 1.2) * a), "departs")],
+)
+def test_the_clip_is_judged_at_the_last_of_very_many_gradient_steps(actor, status):
+    rng, updates = np.random.default_rng(0), []
+    for _ in range(2):
+        rollout = rollout_of(rng)
+        unclipped, later = (minibatches_of(rng, rollout, actor=actor, drift=each) for each in (1e-3, 0.05))
+        updates.append([{"rollout": rollout}, *({"minibatch": each} for each in 10 * unclipped + later)])
+    stage = replayed(samples_of(*updates))[1]["actor_loss"]
+    assert (stage.status, "not judged" in stage.detail) == (status, False), stage
+
+
 def test_a_worked_example_quotes_the_rollout_and_adds_up():
     detail = replayed(samples(gae={"cut_at_ends": False}))[1]["advantages"].detail
     example = detail[detail.index("For env") :]

@@ -50,7 +50,7 @@ def sampled(signals: Signals, carry: HealthCarry) -> tuple[HealthCarry, dict[str
     if minibatch := signals.minibatch:
         return carry, {
             "minibatches": part(minibatch_sample(minibatch), step, KEPT_MINIBATCHES),
-            "steps": part(step_sample(minibatch), step, KEPT_STEPS, step < KEPT_STEPS),
+            "steps": part(step_sample(minibatch), step, KEPT_STEPS + 1),  # the last row holds the last step
         }
     if (gradients := signals.gradients) and (coordinates := gradients.coordinates) is not None:
         if gradients.update is not None:

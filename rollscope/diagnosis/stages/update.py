@@ -19,7 +19,7 @@ class Rows(NamedTuple):
 
     Attributes:
         step: Which gradient step of the update it is, from 0.
-        numbers: That step's losses, settings and means. They are missing for a very late step.
+        numbers: That step's losses, settings and means. A late step has them only if it was the last.
     """
 
     step: int
@@ -55,6 +55,7 @@ class Update:
             valid = stacked["valid"][slot] > 0 if "valid" in stacked else slice(None)
             arrays = {field: rows[slot][valid] for field, rows in stacked.items() if field != "valid"}
             numbers = {name: float(each[step]) for name, each in steps.items() if step < len(each)}
+            numbers = numbers or {name: float(each) for name, each in _own(sample.late_step, agent).items()}
             if all(rows.size > 1 for rows in arrays.values()):
                 minibatches.append(Rows(step, arrays, numbers))
         if "count" in steps:
