@@ -276,6 +276,14 @@ def test_the_clip_is_judged_at_the_last_of_very_many_gradient_steps(actor, statu
     assert (stage.status, "not judged" in stage.detail) == (status, False), stage
 
 
+def test_a_clipped_loss_of_values_far_from_their_targets_is_not_taken_for_hubers():
+    far = samples(
+        change=lambda r: r.replace(value=r.value - 200),
+        critic=lambda value, old, target: (old + (value - old).clip(-1, 1) - target) ** 2,
+    )
+    assert "clipped at 1 around the old value" in replayed(far)[1]["critic_loss"].detail
+
+
 def test_a_worked_example_quotes_the_rollout_and_adds_up():
     detail = replayed(samples(gae={"cut_at_ends": False}))[1]["advantages"].detail
     example = detail[detail.index("For env") :]

@@ -57,7 +57,9 @@ class Loss(NamedTuple):
         unseen = max(1 - changes.size / rows.numbers["count"], 0)
         chance = 4 * changes.std() * np.sqrt(unseen / changes.size)
         rounding = (precision(*rows.arrays.values()) / 2 + 2e-6) * abs(textbook).mean() + 1e-30
-        return self.exact(rows) + changes.mean(), chance, rounding + self.slack * abs(changes).mean()
+        mean = self.exact(rows) + changes.mean()
+        # A formula far below the textbook's would have its slack stretched by the weight.
+        return mean, chance, rounding + self.slack * min(abs(changes).mean(), abs(mean))
 
     def example(self, words: str) -> str:
         """Work through the first and the last minibatch, whose weights cannot both be right."""
