@@ -12,8 +12,8 @@ from rollscope import ALL, NONE, MetricsCallback
 
 print((kernels(MetricsCallback(ALL)) - kernels(MetricsCallback(NONE))).tolist())
 """
-# These are 2% above the counts in docs/performance.md, since XLA chooses some fusions by the processor.
-MOST = {"compiled": 359, "launched by an update": 2669, "launched by a report": 118}
+# These are at most 3% above the counts in docs/performance.md, since XLA chooses some fusions by the processor.
+MOST = {"compiled": 356, "launched by an update": 2669, "launched by a report": 114}
 
 
 @pytest.mark.slow
