@@ -12,7 +12,7 @@ from rollscope import ALL, NONE, MetricsCallback
 
 print((kernels(MetricsCallback(ALL)) - kernels(MetricsCallback(NONE))).tolist())
 """
-# These are at most 3% above the counts in docs/performance.md, since XLA chooses some fusions by the processor.
+# These are 1 to 3% above the counts in docs/performance.md, as XLA chooses some fusions by the processor.
 MOST = {"compiled": 356, "launched by an update": 2669, "launched by a report": 114}
 
 
