@@ -11,8 +11,9 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from rollscope.reducers.kernels import stacked
+
 T = TypeVar("T")
-Pair = tuple[jax.Array, jax.Array]
 
 Reduction = Literal["sum", "mean", "max", "min", "last"]
 _COMBINERS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
@@ -60,50 +61,49 @@ def with_open_episodes(tree: T, change: Callable[[OpenEpisodes], OpenEpisodes]) 
     return jax.tree.map(lambda node: change(node) if is_open(node) else node, tree, is_leaf=is_open)
 
 
-@partial(jax.jit, static_argnames="reductions")
+@partial(jax.jit, static_argnames=("reductions", "first_metric"))
 def advance(
     episodes: OpenEpisodes,
     values: Float[Array, "series time env"],
-    counted: Bool[Array, "series time env"],
-    reductions: tuple[Reduction, ...],
     done: Bool[Array, "time env agent"],
     valid: Bool[Array, "time env agent"],
     abandoned: Bool[Array, "time env"],
+    reductions: tuple[Reduction, ...],
+    first_metric: int,
 ) -> tuple[OpenEpisodes, Bool[Array, "time env"], Float[Array, "series time env"]]:
     """Run a rollout through the open episodes, and give those that stay open, the ends, and their totals.
 
     An episode ends when none of its agents is left. An abandoned one is dropped without ending.
+
+    Args:
+        first_metric: The series from this one on skip a value that is not finite. In the others it counts.
     """
     finished, ended = _ends(episodes.finished, done & valid, valid, abandoned)
-    kinds = np.array(reductions)[:, None]
+    kinds, counts_all = np.array(reductions)[:, None], np.arange(len(reductions))[:, None] < first_metric
+    floats, integers = values.dtype, jnp.result_type(int)
 
-    # Totals and counts are arrays of their own, and the loop is not unrolled, so that it stays vector code.
-    def step(state: tuple[Pair, Pair], inputs: tuple[jax.Array, ...]) -> tuple[tuple[Pair, Pair], Pair]:
-        (earlier, count), (value, counted, over) = state, inputs
-        total, error = _added(earlier, value, counted)
+    # The state is one array of integers, so that one kernel writes it and the counts stay exact.
+    def step(state: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (earlier, error), count, (value, is_over) = state[:2].view(floats), state[2], inputs
+        counted, term = jnp.isfinite(value) | counts_all, value - error
+        total = jnp.where(counted, earlier + term, earlier)
+        error = jnp.where(counted, (earlier + term - earlier) - term, error)
         for kind in sorted(_COMBINERS.keys() & set(reductions)):
-            combined = jnp.where(count[0] > 0, _COMBINERS[kind](earlier[0], value), value)
+            combined = jnp.where(count > 0, _COMBINERS[kind](earlier, value), value)
             total = jnp.where((kinds == kind) & counted, combined, total)
             error = jnp.where(kinds == kind, 0, error)
-        state = (total, error), _added(count, 1, counted)
-        # `where`, so that a NaN cannot reach the next episode.
-        return jax.tree.map(lambda array: jnp.where(over, 0, array), state), (total, state[1][0])
+        count += counted
+        reduced = total / jnp.where(kinds == "mean", count, 1)
+        state = jnp.where(is_over, 0, stacked([total.view(integers), error.view(integers), count]))
+        return state, jnp.where((count > 0) | (kinds == "sum"), reduced, jnp.nan)
 
-    start = (episodes.sums[0], episodes.errors[0]), (episodes.sums[1], episodes.errors[1])
-    steps: tuple[jax.Array, ...] = (values.swapaxes(0, 1), counted.swapaxes(0, 1), ended | abandoned)
-    state, history = lax.scan(step, start, steps)
-    totals, counts = history
-    reduced = totals / jnp.where(kinds == "mean", counts, 1)
-    reduced = jnp.where((counts > 0) | (kinds == "sum"), reduced, jnp.nan)
-    sums, errors = (jnp.stack([state[0][part], state[1][part]]) for part in range(2))
+    (total, count), (error, count_error) = episodes.sums, episodes.errors
+    exact_count = count.astype(integers) - count_error.astype(integers)
+    start = stacked([total.view(integers), error.view(integers), exact_count])
+    state, reduced = lax.scan(step, start, (values.swapaxes(0, 1), ended | abandoned))
+    (total, error), count = state[:2].view(floats), state[2].astype(floats)
+    sums, errors = stacked([total, count]), stacked([error, count.astype(integers) - state[2]])
     return OpenEpisodes(sums, errors, finished), ended & ~abandoned, reduced.swapaxes(0, 1)
-
-
-def _added(earlier: Pair, value: jax.Array | int, counted: jax.Array) -> Pair:
-    """Add to a sum and its rounding error, where the value counts."""
-    total, error = earlier
-    term = value - error
-    return jnp.where(counted, total + term, total), jnp.where(counted, (total + term - total) - term, error)
 
 
 def _ends(

@@ -110,7 +110,12 @@ def reduce_each(kind: Kind, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     found: dict[int, jax.Array] = {}
     for size in dict.fromkeys(array.size for array in arrays):
         alike = {at: array.ravel() for at, array in enumerate(arrays) if array.size == size}
-        found.update(zip(alike, reduce_together([kind] * len(alike), list(alike.values())), strict=True))
+        operands = list(alike.values())
+        if kind == "min" and len(alike) == 1:  # alone, it would be written to memory first
+            results: Sequence[jax.Array] = [jnp.minimum(*reduce_together(["min", "max"], operands * 2))]
+        else:
+            results = reduce_together([kind] * len(alike), operands)
+        found.update(zip(alike, results, strict=True))
     return [found[at] for at in range(len(arrays))]
 
 

@@ -150,16 +150,11 @@ class Episodes(Part):
         # A metric that is filtered out keeps its place in the carry, so that checkpoints fit any filter.
         needed = np.flatnonzero([True] * (1 + len(terms)) + list(map(self._shows, metrics)))
         steps = jnp.stack([tracks[row].values for row in needed])
-        counted = jnp.isfinite(steps) | (needed <= len(terms))[:, None, None]  # a NaN reward makes a fault
         abandoned = by_agent(done & False if rollout.abandoned is None else rollout.abandoned).any(axis=-1)
-        reductions = tuple(tracks[row].reduction for row in needed)
-        if len(needed) == len(tracks):
-            episodes, ended, totals = advance(episodes, steps, counted, reductions, done, valid, abandoned)
-        else:
-            part, ended, totals = advance(
-                episodes.only(needed), steps, counted, reductions, done, valid, abandoned
-            )
-            episodes = episodes.continued_by(part, needed)
+        reductions, is_whole = tuple(tracks[row].reduction for row in needed), len(needed) == len(tracks)
+        part = episodes if is_whole else episodes.only(needed)
+        part, ended, totals = advance(part, steps, done, valid, abandoned, reductions, 1 + len(terms))
+        episodes = part if is_whole else episodes.continued_by(part, needed)
         length, *rest = totals
         returns, reduced = dict(zip(terms, rest, strict=False)), iter(rest[len(terms) :])
         values = {"episode/length": length}
