@@ -98,6 +98,13 @@ def test_a_normaliser_that_moves_while_acting_is_named_and_stops_no_run():
         watch(runner.learn, [memory], MetricsCallback("health", health=HealthConfig(action="raise")))(1)
     assert memory.alarms == []
 
+    health = HealthConfig(max_kl=1e-9)
+    with pytest.warns(UserWarning, match="first_ratio_error is off"):
+        watch(runner.learn, [memory := Memory()], MetricsCallback("health", health=health))(1)
+    (spike,) = memory.alarms
+    assert spike.name == "kl_spike"
+    assert "follows from" not in spike.message
+
 
 def test_the_runner_itself_is_refused():
     with pytest.raises(InputError, match=r"takes `runner\.learn`"):

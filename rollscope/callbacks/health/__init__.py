@@ -1,1 +1,1 @@
-"""Alarms. Their state lives on the device, so each seed has its own and a checkpoint keeps it."""
+"""What `Level.HEALTH` records on the device, for `diagnosis` to judge on the host."""

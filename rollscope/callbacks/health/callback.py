@@ -1,6 +1,7 @@
 """Records rows and samples inside jit, hands them to `diagnosis` on the host, and acts on its alarms."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import jax
@@ -14,7 +15,7 @@ from rollscope.callbacks.health.sampling import sampled
 from rollscope.callbacks.part import Part
 from rollscope.core.callback import PLACES, Host, RunFollower, Signals
 from rollscope.core.records import Record
-from rollscope.diagnosis.alarms import CONSEQUENCES, REMARKS
+from rollscope.diagnosis.alarms import CONSEQUENCES, REMARKS, AlarmName
 from rollscope.diagnosis.algorithms import TELLING_PATHS
 from rollscope.diagnosis.config import AlarmError, HealthConfig
 from rollscope.diagnosis.memory import Memories
@@ -59,6 +60,12 @@ class Health(Part, RunFollower):
     def expects(self) -> tuple[str, ...]:
         watches = (watch for watch in GENERAL_WATCHES if watch.alarm not in self._config.ignore)
         return tuple(path for watch in watches for path in watch.needs)
+
+    def ignoring(self, alarms: Iterable[AlarmName]) -> Self:
+        """Make a copy in which these alarms are off too."""
+        health = copy.copy(self)
+        health._config = self._config.model_copy(update={"ignore": (*self._config.ignore, *alarms)})
+        return health
 
     def init(self, signals: Signals) -> HealthCarry:
         return HealthCarry.start(HostLink(self._memories))

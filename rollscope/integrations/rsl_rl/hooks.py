@@ -4,19 +4,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import torch
+from rsl_rl.algorithms import PPO
 from rsl_rl.runners import OnPolicyRunner
 from tensordict import TensorDict
 
-from rollscope.core.callback import Callback, Host
 from rollscope.core.errors import warn_user
 from rollscope.core.levels import Level
-from rollscope.core.records import Record
+from rollscope.diagnosis.alarms import AlarmName
 from rollscope.integrations.shared.calls import StopTraining, Variables, after_each_batch, wrapped
 from rollscope.integrations.shared.relay import Relay
 from rollscope.integrations.torch.env_steps import EnvSteps
 from rollscope.integrations.torch.scope import Scope
 from rollscope.integrations.torch.tensors import log_of, on_host
-from rollscope.reducers.tree import Tree
 
 Means = Mapping[str, float]
 
@@ -33,10 +32,10 @@ def watching(runner: OnPolicyRunner, relay: Relay, iterations: int) -> Iterator[
     name = type(getattr(env, "unwrapped", env)).__name__
     config = {**runner.cfg, "num_envs": env.num_envs, "env": name, "env_options": env.cfg}
     model, steps = {"actor": algorithm.actor, "critic": algorithm.critic}, EnvSteps("same_step")
-    run: dict[str, Tree] = {"config": config, "total_steps": step + iterations * size, "step": step}
-    normalises_as_it_acts = "update_normalization" in type(algorithm).process_env_step.__code__.co_names
-    if normalises_as_it_acts and getattr(algorithm.actor, "obs_normalization", False):
-        run["callbacks"] = [_MovingNormaliser()]
+    total_steps, ignore = (
+        step + iterations * size,
+        _expected_alarms(algorithm) if relay.wants(Level.HEALTH) else [],
+    )
 
     def act(act: Callable[[TensorDict], torch.Tensor], obs: TensorDict) -> torch.Tensor:
         if scope.stop_reason:
@@ -78,7 +77,16 @@ def watching(runner: OnPolicyRunner, relay: Relay, iterations: int) -> Iterator[
 
     minibatches = after_each_batch(lambda loop: _report_step(scope, loop, algorithm.clip_param))
     with (
-        Scope(model, algorithm.optimizer, relay, steps, **run) as scope,
+        Scope(
+            model,
+            algorithm.optimizer,
+            relay,
+            steps,
+            config=config,
+            total_steps=total_steps,
+            step=step,
+            ignore=ignore,
+        ) as scope,
         wrapped(algorithm, act=act, process_env_step=process_env_step, update=update),
         wrapped(
             algorithm.storage, mini_batch_generator=minibatches, recurrent_mini_batch_generator=minibatches
@@ -88,18 +96,18 @@ def watching(runner: OnPolicyRunner, relay: Relay, iterations: int) -> Iterator[
         yield scope
 
 
-class _MovingNormaliser(Callback):
-    """Gives the known cause of RSL-RL 5's ratio error, which as an alarm would be blamed for any trouble."""
-
-    def on_report(self, record: Record, reporter: Host) -> None:
-        if any(alarm.name == "first_ratio_error" for alarm in record.alarms):
-            record.alarms[:] = [alarm for alarm in record.alarms if alarm.name != "first_ratio_error"]
-            warn_user(
-                "The probability ratio is not 1 before the first gradient step, since this RSL-RL changes "
-                "its observation normaliser at each env step. Runs learn in spite of that, and RSL-RL 6.1 "
-                "has mended it. `policy/first_ratio_error` has the size, and the stage `ratio` departs if "
-                "the usual error is large."
-            )
+def _expected_alarms(algorithm: PPO) -> list[AlarmName]:
+    """Name RSL-RL 5's known ratio error, which as an alarm would be blamed for any trouble."""
+    normalises_as_it_acts = "update_normalization" in type(algorithm).process_env_step.__code__.co_names
+    if not (normalises_as_it_acts and getattr(algorithm.actor, "obs_normalization", False)):
+        return []
+    warn_user(
+        "This RSL-RL changes its observation normaliser at each env step, so the probability ratio is not 1 "
+        "before the first gradient step, and the alarm first_ratio_error is off. Runs learn in spite of "
+        "that, and RSL-RL 6.1 has mended it. `policy/first_ratio_error` has the size, and the stage `ratio` "
+        "departs if the usual error is large."
+    )
+    return ["first_ratio_error"]
 
 
 def _report_step(scope: Scope, loop: Variables, clip_range: float) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from rollscope.callbacks.episodes.finished import Episode
 from rollscope.callbacks.episodes.live import Episodes
+from rollscope.callbacks.health.callback import Health
 from rollscope.callbacks.metrics import MetricsCallback
 from rollscope.core.callback import Callback, Host, Preset, Signals
 from rollscope.core.errors import InputError
@@ -20,6 +21,7 @@ from rollscope.core.reporter import Reporter
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.state import MonitorState
 from rollscope.core.traced.updates import init_for_updates
+from rollscope.diagnosis.alarms import AlarmName
 from rollscope.integrations.shared.coverage import Coverage
 from rollscope.integrations.shared.tally import Tally
 from rollscope.reducers.counter import Counter
@@ -70,6 +72,7 @@ class Relay:
         step: int = 0,
         finished_episodes: bool = False,
         callbacks: Sequence[Callback] = (),
+        ignore: Sequence[AlarmName] = (),
         axis_name: str | None = None,
     ) -> Iterator[None]:
         """Start the loggers. However the block ends, report what is left and close them.
@@ -77,6 +80,7 @@ class Relay:
         Args:
             finished_episodes: The loop hands episodes to `update`, so they are not counted from rollouts.
             callbacks: They may correct a record before the diagnosis reads it.
+            ignore: Alarms that would be false for this loop.
         """
         is_resumed = bool(step and self._run_id)
         if not is_resumed:
@@ -86,7 +90,7 @@ class Relay:
         self._layout: object = None
         self._blanks: dict[object, MonitorState] = {}
         self._observe = jax.jit(self._add_update, donate_argnums=0)
-        self._preset = _AvailableParts(self.metrics, (Episodes,) if finished_episodes else ())
+        self._preset = _AvailableParts(self.metrics, (Episodes,) if finished_episodes else (), ignore)
         self._additions = _Additions(self._coverage)
         self.monitor = Monitor([*callbacks, self._preset, self._additions], axis_name=axis_name)
         self.reporter = Reporter(
@@ -202,13 +206,16 @@ class _AvailableParts(Preset):
 
     gives_notice = False
 
-    def __init__(self, metrics: MetricsCallback, without: tuple[type[Callback], ...]) -> None:
+    def __init__(
+        self, metrics: MetricsCallback, without: tuple[type[Callback], ...], ignore: Sequence[AlarmName]
+    ) -> None:
         self._metrics, self.report_every = metrics, metrics.report_every
-        self.parts = [part for part in metrics.parts if not isinstance(part, without)]
+        parts = (part for part in metrics.parts if not isinstance(part, without))
+        self.parts = [part.ignoring(ignore) if isinstance(part, Health) else part for part in parts]
 
     def select(self, signals: Signals) -> Sequence[Callback]:
         if self.gives_notice:
-            return self._metrics.select(signals)
+            self._metrics.select(signals)
         return [part for part in self.parts if all(map(signals.has, part.needs))]
 
     def keeps(self, key: str) -> bool:

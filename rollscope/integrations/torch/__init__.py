@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
-from rollscope.core.callback import Callback, Host
 from rollscope.core.errors import require
 from rollscope.core.levels import BASIC
 from rollscope.core.logger import Logger
-from rollscope.core.records import Record
+from rollscope.diagnosis.alarms import AlarmName
 from rollscope.integrations.shared.relay import Metrics, Relay
 
 if TYPE_CHECKING:
@@ -44,15 +43,7 @@ def watch(
     from rollscope.integrations.torch.env_steps import EnvSteps
     from rollscope.integrations.torch.scope import Scope
 
-    relay, steps, callbacks = Relay(loggers, level, None), EnvSteps(autoreset), [_EnvsOwnTimeLimits()]
-    return Scope(model, optimizer, relay, steps, config=config, total_steps=total_steps, callbacks=callbacks)
-
-
-class _EnvsOwnTimeLimits(Callback):
-    """Leaves it to the stage `advantages` to say that time limits count as terminations.
-
-    A JAX loop that passes `truncated` means to bootstrap there. `step` gets the env's flag from every loop.
-    """
-
-    def on_report(self, record: Record, reporter: Host) -> None:
-        record.alarms[:] = [alarm for alarm in record.alarms if alarm.name != "time_limit_as_terminal"]
+    # A JAX loop that passes `truncated` means to bootstrap there, but `step` gets it from every loop.
+    ignore: list[AlarmName] = ["time_limit_as_terminal"]
+    relay, steps = Relay(loggers, level, None), EnvSteps(autoreset)
+    return Scope(model, optimizer, relay, steps, config=config, total_steps=total_steps, ignore=ignore)

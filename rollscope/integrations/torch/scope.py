@@ -2,7 +2,7 @@
 
 import atexit
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 
 import jax
@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from rollscope.core.callback import Callback
 from rollscope.core.errors import InputError, warn_user
 from rollscope.core.levels import Level
+from rollscope.diagnosis.alarms import AlarmName
 from rollscope.integrations.shared.relay import READS_OBS, Reduced, Relay
 from rollscope.integrations.torch.env_steps import EnvSteps
 from rollscope.integrations.torch.infos import Info
@@ -41,7 +41,7 @@ class Scope(ExitStack):
         config: object,
         total_steps: int | None,
         step: int = 0,
-        callbacks: Iterable[Callback] = (),
+        ignore: Sequence[AlarmName] = (),
     ) -> None:
         modules = model.values() if isinstance(model, Mapping) else [model]
         if not all(isinstance(each, nn.Module) for each in modules):
@@ -63,7 +63,7 @@ class Scope(ExitStack):
             self._network = stack.enter_context(closing(Network(module, optimizers, relay.metrics.level)))
             stack.enter_context(
                 relay.running(
-                    config, total_steps=total_steps, step=step, callbacks=[self._worker, *callbacks]
+                    config, total_steps=total_steps, step=step, callbacks=[self._worker], ignore=ignore
                 )
             )
             stack.enter_context(self._worker.running())
