@@ -103,6 +103,11 @@ FAULTY = {
     "mostly NaN": (np.r_[FLAT[:3], np.full(97, np.nan)], {}, "return_not_finite"),
     "slow": (np.linspace(20, 45, 100), {"others": TINY_STEPS}, "learning_rate_too_low"),
     "still": (FLAT[:20], {"others": {"learning_rate": 1e-6}}, "learning_rate_too_low never_learnt"),
+    "still, with two rates": (
+        FLAT[:20],
+        {"others": {"learning_rate/actor": 1e-6, "learning_rate/critic": 1e-5}},
+        "learning_rate_too_low never_learnt",
+    ),
     "wild": (RISING, {"others": {KL: 0.9}}, "learning_rate_too_high"),
     "wrecked at once": (
         FLAT,

@@ -31,6 +31,7 @@ _PLAIN = {
     *(LENGTH, TRUNCATED, RATE, KL, CLIPPED, ENTROPY, CRITIC_LOSS, GRAD_NORM, GRAD_SPREAD),
 }
 _PATTERNS = {
+    RATE: r"learning_rate/.*",
     UPDATE_RATIO: r"layers/.*/update_ratio",
     CRITIC_GRAD: r"layers/(.*[/_])?(critic|value|vf)([/_].*)?/grad_norm",
     ACTOR_GRAD: r"layers/(.*[/_])?(actor|policy|action|pi)([/_].*)?/grad_norm",
@@ -61,6 +62,8 @@ def _pattern_of(key: str) -> str | None:
 def _pooled(name: str, values: list[float]) -> float:
     if len(values) == 1:
         return values[0]
+    if name == RATE:  # a run learns slowly only if all of its rates are low
+        return max(values)
     if name != UPDATE_RATIO:
         return math.hypot(*values)
     # Frozen arrays have no ratio, and biases, which start at zero, a large one at any learning rate.
