@@ -41,8 +41,8 @@ class TensorBoardRun:
         # The Python loader voids all points from a START's step on, but only from the second START in a run.
         first_step = 0 if info.resume_step is None else info.resume_step + 1
         about = json.dumps(plain(vars(info) | name._asdict()))  # for `load_runs`
-        self._preamble = _event(file_version=_FILE_VERSION)
-        self._preamble += _event(step=first_step, session_log={"status": "START", "msg": about})
+        self._pending = _event(file_version=_FILE_VERSION)
+        self._pending += _event(step=first_step, session_log={"status": "START", "msg": about})
         self._tags = trackers.SeriesNames((*_RESERVED_TAGS, *overview.TAGS))
         self._member = name.member
         self._seen: set[str] = set()
@@ -78,7 +78,7 @@ class TensorBoardRun:
             states = json.dumps(
                 plain({"step": record.step, "checks": record.checks, "stages": record.stages})
             )
-            self._preamble += _event(step=record.step, session_log={"msg": states})
+            self._pending += _event(step=record.step, session_log={"msg": states})
         self._append(record.step, *values)
         self._seen |= new
 
@@ -106,8 +106,9 @@ class TensorBoardRun:
         self._file.close()
 
     def _append(self, step: int, *values: _Value) -> None:
-        self._file.append(self._preamble + _event(step=step, summary={"value": values}))
-        self._preamble = b""
+        """Write the values after any pending events. If that fails, those events wait for the next write."""
+        self._file.append(self._pending + _event(step=step, summary={"value": values}))
+        self._pending = b""
 
 
 def _event(**fields: object) -> bytes:
