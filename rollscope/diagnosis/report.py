@@ -13,7 +13,7 @@ from rollscope.diagnosis.config import HealthConfig
 from rollscope.diagnosis.memory import Memories
 from rollscope.diagnosis.nonfinite import blame
 from rollscope.diagnosis.notes import Row
-from rollscope.diagnosis.sample import KEPT_STEPS, Arrays, Sample
+from rollscope.diagnosis.sample import Arrays, Sample
 from rollscope.diagnosis.watches import WATCHES
 
 
@@ -106,16 +106,13 @@ def _sample(update: int, parts: Mapping[str, Arrays]) -> Sample:
     if (total := params.pop("update_sum", None)) is not None and "update" in optimiser:
         optimiser["update_sum"] = total
     stepped = parts.keys() & {"minibatches", "optimiser"}
-    kept_steps = parts["minibatches"]["_step"].tolist() if "minibatches" in parts else []
-    has_late_step = kept_steps and KEPT_STEPS <= kept_steps[-1] == parts["steps"]["_step"][-1]
     return Sample(
         update=update,
         rollout=arrays("rollout", 0),
         num_steps=1 + max((int(parts[name]["_step"][-1]) for name in stepped), default=-1),
         minibatches=arrays("minibatches"),
-        kept_steps=kept_steps,
-        steps=arrays("steps", slice(KEPT_STEPS)),
-        late_step=arrays("steps", -1) if has_late_step else {},
+        kept_steps=parts["minibatches"]["_step"].tolist() if "minibatches" in parts else [],
+        steps=arrays("steps"),
         optimiser=optimiser,
         params=params,
     )

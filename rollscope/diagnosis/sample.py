@@ -20,10 +20,10 @@ class Sample:
         update: The update's index, from 0.
         rollout: Whole columns of a few envs.
         num_steps: How many gradient steps the update took.
-        minibatches: Per-sample arrays, with a leading axis of the first three gradient steps and the last.
+        minibatches: The rows and the numbers of the first three gradient steps and the last, along a leading
+            axis.
         kept_steps: Which gradient steps those are. A minibatch of another size than the first is never kept.
-        steps: Losses, rates and sums, with a leading axis of the first `KEPT_STEPS` gradient steps.
-        late_step: The same for the last of `kept_steps`, if it comes after those and is the update's last.
+        steps: Those numbers, which are losses, rates and means, for the first `KEPT_STEPS` gradient steps.
         optimiser: For the first steps, `grad` and `update` are `[step, coordinate]`, and `grad_norm` is the
             norm of the whole gradient. `update_sum` is `[coordinate]`, over all of the update's steps.
         params: `before` and `after` are the parameters at the same coordinates, as they were observed in the
@@ -36,6 +36,5 @@ class Sample:
     minibatches: Arrays
     kept_steps: Sequence[int]
     steps: Arrays
-    late_step: Arrays
     optimiser: Arrays
     params: Arrays

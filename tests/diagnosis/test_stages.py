@@ -266,11 +266,13 @@ def test_a_fault_departs_at_its_stage_and_is_an_alarm_only_if_it_is_known(case):
     ("actor", "status"),
     [(clipped, "matches"), (lambda r, a: -np.maximum(r * a, r.clip(0.8, 1.2) * a), "departs")],
 )
-def test_the_clip_is_judged_at_the_last_of_very_many_gradient_steps(actor, status):
+@pytest.mark.parametrize("has_remainder", [False, True])
+def test_the_clip_is_judged_at_the_last_of_very_many_gradient_steps(actor, status, has_remainder):
     rng, updates = np.random.default_rng(0), []
     for _ in range(2):
         rollout = rollout_of(rng)
         unclipped, later = (minibatches_of(rng, rollout, actor=actor, drift=each) for each in (1e-3, 0.05))
+        later += minibatches_of(rng, rollout, actor=actor, sizes=STEPS)[-1:] if has_remainder else []
         updates.append([{"rollout": rollout}, *({"minibatch": each} for each in 10 * unclipped + later)])
     stage = replayed(samples_of(*updates))[1]["actor_loss"]
     assert (stage.status, "not judged" in stage.detail) == (status, False), stage

@@ -104,8 +104,8 @@ def _columns(rollout: Rollout, name: str, index: int, count: int, agents: int) -
         sample["action_dimensions"] = jnp.asarray(_dimensions(action), float)
         sample["is_continuous"] = jnp.asarray(any(map(_is_floating, action)), float)
     if 0 < (dimensions := _dimensions(obs := own(rollout.obs, 4))) <= _OBS_DIMENSIONS:
-        room = _OBS_VALUES // agents // dimensions
-        sample["obs"] = kept(obs)[-room:, : max(1, room // steps)]
+        transitions = _OBS_VALUES // agents // dimensions
+        sample["obs"] = kept(obs)[-transitions:, : max(1, transitions // steps)]
         sample["obs_is_floating"] = jnp.asarray(all(map(_is_floating, obs)), float)
     return sample
 

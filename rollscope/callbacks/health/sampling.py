@@ -48,9 +48,10 @@ def sampled(signals: Signals, carry: HealthCarry) -> tuple[HealthCarry, dict[str
     if signals.rollout:
         return carry, {"rollout": part(rollout)}
     if minibatch := signals.minibatch:
+        numbers = step_sample(minibatch)
         return carry, {
-            "minibatches": part(minibatch_sample(minibatch), step, KEPT_MINIBATCHES),
-            "steps": part(step_sample(minibatch), step, KEPT_STEPS + 1),  # the last row holds the last step
+            "minibatches": part(minibatch_sample(minibatch) | numbers, step, KEPT_MINIBATCHES),
+            "steps": part(numbers, step, KEPT_STEPS, step < KEPT_STEPS),
         }
     if (gradients := signals.gradients) and (coordinates := gradients.coordinates) is not None:
         if gradients.update is not None:

@@ -19,7 +19,7 @@ class Rows(NamedTuple):
 
     Attributes:
         step: Which gradient step of the update it is, from 0.
-        numbers: That step's losses, settings and means. A late step has them only if it was the last.
+        numbers: That step's losses, settings and means.
     """
 
     step: int
@@ -51,12 +51,12 @@ class Update:
         *before, sample = samples
         steps, stacked = _own(sample.steps, agent), _own(sample.minibatches, agent)
         minibatches = []
-        for slot, step in enumerate(sample.kept_steps if stacked else ()):
-            valid = stacked["valid"][slot] > 0 if "valid" in stacked else slice(None)
-            arrays = {field: rows[slot][valid] for field, rows in stacked.items() if field != "valid"}
-            numbers = {name: float(each[step]) for name, each in steps.items() if step < len(each)}
-            numbers = numbers or {name: float(each) for name, each in _own(sample.late_step, agent).items()}
-            if all(rows.size > 1 for rows in arrays.values()):
+        for slot, step in enumerate(sample.kept_steps):
+            numbers = {name: float(each[slot]) for name, each in stacked.items() if each.ndim == 1}
+            arrays = {field: each[slot] for field, each in stacked.items() if each.ndim == 2}
+            valid = arrays.pop("valid") > 0 if "valid" in arrays else slice(None)
+            arrays = {field: rows[valid] for field, rows in arrays.items()}
+            if arrays and all(rows.size > 1 for rows in arrays.values()):
                 minibatches.append(Rows(step, arrays, numbers))
         if "count" in steps:
             steps = {name: each[steps["count"] > 0] for name, each in steps.items()}
