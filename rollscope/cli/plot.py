@@ -81,9 +81,8 @@ def plot(
                 if (suffix := path.suffix.lower()) in table.FORMATS:
                     draft.write_text(table.FORMATS[suffix](ranking), "utf-8")
                 else:
-                    require("rollscope.runs.figure", extra="plot").draw(
-                        ranking, draft, suffix, width, by_time=wall_time
-                    )
+                    draw = require("rollscope.runs.figure", extra="plot").draw
+                    draw(ranking, draft, suffix, width, by_time=wall_time)
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}.") from None
         print(f"Wrote {path}", file=sys.stderr if json else sys.stdout)

@@ -37,9 +37,8 @@ def version(*, json: Flag = False) -> None:
     if json:
         print(dumps(report | {"dependencies": packages}, indent=2))
         return
-    for name, value in (
-        report | {name: found or "not installed" for name, found in packages.items()}
-    ).items():
+    versions = {name: found or "not installed" for name, found in packages.items()}
+    for name, value in (report | versions).items():
         print(f"{name:<19}{value}")
 
 

@@ -158,9 +158,9 @@ def _vector_recorder(envs: VectorEnv) -> wrappers.vector.RecordEpisodeStatistics
 
 def _each_records(envs: VectorEnv) -> bool:
     """Say whether `RecordEpisodeStatistics` is around each single env."""
-    return isinstance(envs, SyncVectorEnv | AsyncVectorEnv) and all(
-        envs.call("has_wrapper_attr", "return_queue")
-    )
+    if not isinstance(envs, SyncVectorEnv | AsyncVectorEnv):
+        return False
+    return all(envs.call("has_wrapper_attr", "return_queue"))
 
 
 def _start_episodes(recorder: wrappers.vector.RecordEpisodeStatistics, ended: np.ndarray) -> None:

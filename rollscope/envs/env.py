@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree, Real, Shaped
 
 from rollscope.core.errors import InputError
+from rollscope.envs.types import Action, EnvState, Obs
 from rollscope.envs.vector import BaseEnv, Outcome, VectorEnv, along, where_env
 from rollscope.reducers.tree import Tree
 
@@ -24,13 +26,13 @@ class Step(struct.PyTreeNode):
         task_id: An integer, such as a level or a goal, by which returns are grouped.
     """
 
-    state: Tree
-    obs: Tree
-    reward: Tree
-    terminated: Tree
-    truncated: Tree = False
-    metrics: Tree = None
-    task_id: Tree = None
+    state: EnvState
+    obs: Obs
+    reward: PyTree[Real[Array, "*agent"]]
+    terminated: Shaped[ArrayLike, "*agent"]
+    truncated: Shaped[ArrayLike, "*agent"] = False
+    metrics: PyTree[Array] = None
+    task_id: Int[Array, ""] | None = None
 
 
 class Env(BaseEnv):
@@ -45,14 +47,14 @@ class Env(BaseEnv):
     max_steps: int | None = None
     costly_reset = False
 
-    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
+    def reset(self, key: jax.Array) -> tuple[EnvState, Obs]:
         """Give a first state and its observation."""
         raise NotImplementedError
 
-    def step(self, key: jax.Array, state: Tree, action: jax.Array) -> Step:
+    def step(self, key: jax.Array, state: EnvState, action: jax.Array) -> Step:
         raise NotImplementedError
 
-    def render(self, state: Tree) -> np.ndarray:
+    def render(self, state: EnvState) -> np.ndarray:
         """Draw a uint8 frame shaped `[height, width, 3]`, on the host. An env need not have this."""
         raise NotImplementedError
 
@@ -67,9 +69,9 @@ class Env(BaseEnv):
 class BatchState(struct.PyTreeNode):
     """`alive` marks the agents that have not finished their episode."""
 
-    envs: Tree
-    elapsed: jax.Array
-    alive: jax.Array
+    envs: EnvState
+    elapsed: Int[Array, " env"]
+    alive: Bool[Array, "env ..."]
 
 
 class Batched(VectorEnv):
@@ -79,18 +81,18 @@ class Batched(VectorEnv):
         super().__init__(env, num_envs)
         self._env = env
 
-    def reset(self, key: jax.Array) -> tuple[BatchState, Tree]:
+    def reset(self, key: jax.Array) -> tuple[BatchState, Obs]:
         states, obs = jax.vmap(self._env.reset)(jax.random.split(key, self.num_envs))
         state = BatchState(states, jnp.zeros(self.num_envs, jnp.int32), jnp.ones(self.batch_shape, bool))
         # Weak types would change in the first step, and compile the update a second time.
         return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if leaf.weak_type else leaf, (state, obs))
 
-    def step(self, key: jax.Array, state: BatchState, action: Tree) -> tuple[BatchState, Outcome]:
+    def step(self, key: jax.Array, state: BatchState, action: Action) -> tuple[BatchState, Outcome]:
         keys = jax.random.split(key, self.num_envs)
         step = jax.vmap(self._env.step)(keys, state.envs, self.clipped(action))
         elapsed = state.elapsed + 1
         terminated, truncated = (
-            jnp.broadcast_to(along(flag.astype(bool), state.alive), self.batch_shape)
+            jnp.broadcast_to(along(jnp.asarray(flag, bool), state.alive), self.batch_shape)
             for flag in (step.terminated, step.truncated)
         )
         if self._env.max_steps is not None:
@@ -98,7 +100,7 @@ class Batched(VectorEnv):
         alive = state.alive & ~terminated & ~truncated
         ended = ~alive.reshape(self.num_envs, -1).any(axis=1)
 
-        def with_resets(going_on: tuple[BatchState, Tree]) -> tuple[BatchState, Tree]:
+        def with_resets(going_on: tuple[BatchState, Obs]) -> tuple[BatchState, Obs]:
             fresh = self.reset(jax.random.fold_in(key, self.num_envs))
             return where_env(ended, jax.tree.map_with_path(_keeping_scores, fresh, going_on), going_on)
 
@@ -125,7 +127,7 @@ class Batched(VectorEnv):
         return self._env.render(jax.tree.map(lambda leaf: leaf[0], state.envs))
 
 
-def unwrapped(state: Tree) -> Tree:
+def unwrapped(state: EnvState) -> EnvState:
     """Return the state inside those of gymnax's or JaxMARL's wrappers."""
     while hasattr(state, "env_state"):
         state = state.env_state

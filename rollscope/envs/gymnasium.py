@@ -13,8 +13,8 @@ from rollscope.core.errors import InputError, MissingExtraError, require
 from rollscope.envs._adapting import action_space_of, blaming_options, check_task
 from rollscope.envs._drawing import check_mujoco_can_draw
 from rollscope.envs.host import HostVector
+from rollscope.envs.types import Action, Obs
 from rollscope.envs.vector import BaseEnv, Outcome, VectorEnv
-from rollscope.reducers.tree import Tree
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -136,11 +136,11 @@ class _LocalVector(HostVector):
             stepper.close()
             raise InputError(f"`vector` was asked for {self.num_envs} envs, and made {made}.")
 
-    def reset_on_host(self) -> Tree:
+    def reset_on_host(self) -> Obs:
         # Gymnasium gives env i the seed plus i, so runs with neighbouring seeds would share most envs.
         return self._stepper.reset(int(self._seeds.integers(2**30)))
 
-    def step_on_host(self, action: Tree) -> Outcome:
+    def step_on_host(self, action: Action) -> Outcome:
         return Outcome(**self._stepper.step(action))
 
     def render(self, state: jax.Array) -> np.ndarray:

@@ -11,10 +11,10 @@ from rollscope.core.errors import require
 from rollscope.envs._adapting import action_space_of, blaming_options, check_own_env, check_task, kind_of
 from rollscope.envs._drawing import figure_frame, grid_frame
 from rollscope.envs.env import Env, Step, unwrapped
-from rollscope.reducers.tree import Tree
+from rollscope.envs.types import EnvState, Obs
 
 if TYPE_CHECKING:
-    from gymnax.environments.environment import Environment, EnvParams, EnvState
+    from gymnax.environments.environment import Environment, EnvParams
 
 gymnax = require("gymnax", extra="gymnax")
 
@@ -57,11 +57,11 @@ class Gymnax(Env):
             seen = self._env.observation_space(self._params)
             self._categories = seen.n if kind_of(seen) == "Discrete" else None
 
-    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
+    def reset(self, key: jax.Array) -> tuple[EnvState, Obs]:
         obs, state = self._env.reset(key, self._params)
         return state, self._encoded(obs)
 
-    def step(self, key: jax.Array, state: Tree, action: jax.Array) -> Step:
+    def step(self, key: jax.Array, state: EnvState, action: jax.Array) -> Step:
         env, params = self._env, self._params
         if isinstance(env, gymnax.environments.environment.Environment):
             obs, state, reward, terminated, info = env.step_env(key, state, action, params)
@@ -72,7 +72,7 @@ class Gymnax(Env):
         metrics = {entry: value for entry, value in info.items() if entry not in _ALREADY_COUNTED}
         return Step(state, self._encoded(obs), reward, terminated, truncated, metrics or None)
 
-    def _encoded(self, obs: Tree) -> Tree:
+    def _encoded(self, obs: Obs) -> Obs:
         """Encode a state's number as one-hot, since it says nothing of its neighbours."""
         return obs if self._categories is None else jax.nn.one_hot(obs, self._categories, dtype=bool)
 
@@ -80,13 +80,13 @@ class Gymnax(Env):
     def can_render(self) -> bool:
         return self._painter() is not None
 
-    def render(self, state: Tree) -> np.ndarray:
+    def render(self, state: EnvState) -> np.ndarray:
         paint = self._painter()
         if paint is None:
             return super().render(state)
         return paint(unwrapped(state))
 
-    def _painter(self) -> Callable[["EnvState"], np.ndarray] | None:
+    def _painter(self) -> Callable[[EnvState], np.ndarray] | None:
         from gymnax.visualize import vis_gym
 
         env, params = self._env, self._params

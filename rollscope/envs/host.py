@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
+from rollscope.envs.types import Action, Obs
 from rollscope.envs.vector import BaseEnv, Outcome, VectorEnv
 from rollscope.reducers.tree import Tree
 
@@ -27,20 +28,20 @@ class HostVector(VectorEnv):
         self._in_use, self._closed = threading.Lock(), False
         self._failure: Exception | None = None
 
-    def reset_on_host(self) -> Tree:
+    def reset_on_host(self) -> Obs:
         """Start new episodes in all envs, and give their observations."""
         raise NotImplementedError
 
-    def step_on_host(self, action: Tree) -> Outcome:
+    def step_on_host(self, action: Action) -> Outcome:
         raise NotImplementedError
 
     def close_on_host(self) -> None:
         """Let go of processes and windows."""
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, Tree]:
+    def reset(self, key: jax.Array) -> tuple[jax.Array, Obs]:
         return self._call(lambda _: self.reset_on_host(), self._shapes.obs, jnp.uint32(0), jnp.zeros(()))
 
-    def step(self, key: jax.Array, state: jax.Array, action: Tree) -> tuple[jax.Array, Outcome]:
+    def step(self, key: jax.Array, state: jax.Array, action: Action) -> tuple[jax.Array, Outcome]:
         return self._call(self.step_on_host, self._shapes, state, self.clipped(action))
 
     def close(self) -> None:
@@ -54,9 +55,9 @@ class HostVector(VectorEnv):
             raise self._failure from self._failure.__cause__
 
     def _call(
-        self, method: Callable[[Tree], Tree], shapes: Tree, count: jax.Array, action: Tree
+        self, method: Callable[[Tree], Tree], shapes: Tree, count: jax.Array, action: Action
     ) -> tuple[jax.Array, Tree]:
-        def call(count: jax.Array, action: Tree) -> tuple[np.ndarray, Tree]:
+        def call(count: jax.Array, action: Action) -> tuple[np.ndarray, Tree]:
             with self._in_use:
                 if self._closed:  # nobody will read the rest of this update
                     zeros = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)

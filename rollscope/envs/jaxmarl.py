@@ -16,6 +16,7 @@ from rollscope.envs._adapting import action_space_of, blaming_options, check_own
 from rollscope.envs._drawing import figure_frame
 from rollscope.envs.env import Env, Step, unwrapped
 from rollscope.envs.spaces import ACTION_MASK, Box, Discrete, Space
+from rollscope.envs.types import EnvState
 from rollscope.reducers.tree import Tree
 
 if TYPE_CHECKING:
@@ -55,11 +56,11 @@ class JaxMarl(Env):
         self.action_space = _shared_space(name, self._spaces)
         self._legal_actions = self._source_of_masks(state)
 
-    def reset(self, key: jax.Array) -> tuple[Tree, dict[str, jax.Array]]:
+    def reset(self, key: jax.Array) -> tuple[EnvState, dict[str, jax.Array]]:
         obs, state = self._env.reset(key)
         return state, self._observed(obs, state)
 
-    def step(self, key: jax.Array, state: Tree, action: jax.Array) -> Step:
+    def step(self, key: jax.Array, state: EnvState, action: jax.Array) -> Step:
         env = self._env
         # `step_env` would go round a wrapper, for which we pay with a reset on every step.
         step = env.step_env if isinstance(env, jaxmarl.environments.MultiAgentEnv) else env.step
@@ -67,7 +68,7 @@ class JaxMarl(Env):
         rewards = jnp.stack([jnp.asarray(reward[agent], float).reshape(()) for agent in self.agents])
         return Step(state, self._observed(obs, state), rewards, done[WHOLE_ENV], metrics=self._metrics(info))
 
-    def _observed(self, obs: Mapping[str, jax.Array], state: Tree) -> dict[str, jax.Array]:
+    def _observed(self, obs: Mapping[str, jax.Array], state: EnvState) -> dict[str, jax.Array]:
         # As floats: the grid worlds keep counts in bytes, which the default network would take for pixels.
         views = [obs[agent].astype(float) for agent in self.agents]
         observed = {"view": _stacked(views), "identity": jnp.eye(len(self.agents), dtype=bool)}
@@ -76,7 +77,7 @@ class JaxMarl(Env):
             observed[ACTION_MASK] = _stacked([legal[agent].astype(bool) for agent in self.agents])
         return observed
 
-    def _source_of_masks(self, state: Tree) -> Callable[[Tree], Mapping[str, jax.Array]] | None:
+    def _source_of_masks(self, state: EnvState) -> Callable[[EnvState], Mapping[str, jax.Array]] | None:
         """Give a function from a state to each agent's legal actions, or None if all are always legal."""
         sizes = {agent: space.n for agent, space in self._spaces.items() if isinstance(space, Discrete)}
         if not sizes:
@@ -111,7 +112,7 @@ class JaxMarl(Env):
             env = env._env
         return isinstance(env, jaxmarl.environments.SimpleMPE)
 
-    def render(self, state: Tree) -> np.ndarray:
+    def render(self, state: EnvState) -> np.ndarray:
         from jaxmarl.environments.mpe.mpe_visualizer import MPEVisualizer
 
         with contextlib.redirect_stdout(io.StringIO()):  # it prints for each figure

@@ -11,7 +11,7 @@ from rollscope.envs._adapting import blaming_options, check_own_env, check_task
 from rollscope.envs._drawing import check_mujoco_can_draw
 from rollscope.envs.env import Env, Step
 from rollscope.envs.spaces import Box
-from rollscope.reducers.tree import Tree
+from rollscope.envs.types import Obs
 
 if TYPE_CHECKING:
     import brax.envs
@@ -40,7 +40,7 @@ class _Physics(Env):
             env = vars(env).get("env")
         self.action_space = Box(-np.ones(self._env.action_size), np.ones(self._env.action_size))
 
-    def reset(self, key: jax.Array) -> tuple["State", Tree]:
+    def reset(self, key: jax.Array) -> tuple["State", Obs]:
         state = self._env.reset(jax.random.key_data(key))  # these envs keep raw keys in their state
         return state, state.obs
 

@@ -16,9 +16,9 @@ import numpy as np
 from rollscope.core.errors import InputError, checked_count, require
 from rollscope.envs._adapting import blaming_options
 from rollscope.envs.host import HostVector
+from rollscope.envs.types import Action, Obs
 from rollscope.envs.vector import Outcome, VectorEnv
 from rollscope.local_ray import start_local_ray
-from rollscope.reducers.tree import Tree
 
 if TYPE_CHECKING:
     import ray
@@ -111,7 +111,7 @@ class _Worker:
             self.reply = self.actor.reset.remote(int(self._seeds.integers(2**30)))
             self.deadline = time.monotonic() + self._env.start_timeout
 
-    def send_step(self, action: Tree) -> None:
+    def send_step(self, action: Action) -> None:
         self.reply = self.actor.step.remote(jax.tree.map(itemgetter(self.share), action))
         self.deadline = time.monotonic() + self._env.timeout
 
@@ -131,9 +131,9 @@ class _Worker:
         if not self.up:
             self.up, self._obs = True, answer
             return None
-        outcome = Outcome(**answer, abandoned=np.zeros_like(self._mid_episode))
+        outcome = Outcome(**answer | {"abandoned": np.zeros_like(self._mid_episode)})
         valid = np.ones_like(outcome.ended) if outcome.valid is None else outcome.valid
-        self._obs, self._mid_episode = outcome.obs, valid & ~outcome.ended
+        self._obs, self._mid_episode = outcome.obs, np.logical_and(valid, ~outcome.ended)
         if outcome.ended.any():
             self._failures_in_a_row = 0
         return outcome.replace(valid=valid)
@@ -171,7 +171,7 @@ class _RayVector(HostVector):
         self._workers = [_Worker(env, index, share, seed) for index, share in enumerate(shares)]
         super().__init__(env, self._joined({}))
 
-    def reset_on_host(self) -> Tree:
+    def reset_on_host(self) -> Obs:
         for worker in self._workers:
             worker.send_reset()
         first_calls = {worker: worker.reply for worker in self._starting()}
@@ -180,7 +180,7 @@ class _RayVector(HostVector):
         self._await_someone()
         return self._joined({}).obs
 
-    def step_on_host(self, action: Tree) -> Outcome:
+    def step_on_host(self, action: Action) -> Outcome:
         stepping = [worker for worker in self._workers if worker.up]
         for worker in stepping:
             worker.send_step(action)

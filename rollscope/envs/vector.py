@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import Array, Bool, Float, Int, PyTree, Real, Shaped
 
 from rollscope.core.signals import Rollout
 from rollscope.envs.spaces import Box, Space
+from rollscope.envs.types import Action, EnvState, Obs
 from rollscope.reducers.tree import Tree
 
 
@@ -26,30 +28,30 @@ def where_env(flags: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
 
 
 class Outcome(struct.PyTreeNode):
-    """One step of all envs. Arrays lead with `[env]`, or `[env, agent]` where they are per agent.
+    """One step of all envs. With several agents, the rewards and their flags have a second axis.
 
     Attributes:
         obs: To act on next: after an end, the new episode's first.
         final_obs: Before any reset, to bootstrap from at a time limit.
-        ended: `[env]`: whether the whole episode is over.
+        ended: Whether the whole episode is over.
         valid: False for a dummy step or a dead agent. None when every step always counts.
-        abandoned: `[env]`: the open episode was lost. That step is invalid and `ended`, with neither flag.
-        episode_return: `[env]`: the score that a wrapper kept, where it ends an episode, and otherwise NaN.
-        is_success: `[env]`: where an episode ends, what the env said of it, and otherwise NaN.
+        abandoned: The open episode was lost. That step is invalid and `ended`, with neither flag.
+        episode_return: The score that a wrapper kept, where it ends an episode, and otherwise NaN.
+        is_success: Where an episode ends, what the env said of it, and otherwise NaN.
     """
 
-    obs: Tree
-    final_obs: Tree
-    reward: Tree
-    terminated: Tree
-    truncated: Tree
-    ended: Tree
-    valid: Tree = None
-    metrics: Tree = None
-    task_id: Tree = None
-    abandoned: Tree = None
-    episode_return: Tree = None
-    is_success: Tree = None
+    obs: Obs
+    final_obs: Obs
+    reward: PyTree[Real[Array, "env ..."]]
+    terminated: Bool[Array, "env ..."]
+    truncated: Bool[Array, "env ..."]
+    ended: Bool[Array, " env"]
+    valid: Bool[Array, "env ..."] | None = None
+    metrics: PyTree[Shaped[Array, "env ..."]] = None
+    task_id: Int[Array, " env"] | None = None
+    abandoned: Bool[Array, " env"] | None = None
+    episode_return: Float[Array, " env"] | None = None
+    is_success: Float[Array, " env"] | None = None
 
     def cut_short(self, now: jax.Array) -> Self:
         return self.replace(truncated=self.truncated | now, ended=self.ended | now)
@@ -114,13 +116,13 @@ class VectorEnv:
         self.batch_shape = (num_envs, len(env.agents)) if env.agents else (num_envs,)
         self._tells_truncation = env.tells_truncation
 
-    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
+    def reset(self, key: jax.Array) -> tuple[EnvState, Obs]:
         raise NotImplementedError
 
-    def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Outcome]:
+    def step(self, key: jax.Array, state: EnvState, action: Action) -> tuple[EnvState, Outcome]:
         raise NotImplementedError
 
-    def render(self, state: Tree) -> np.ndarray:
+    def render(self, state: EnvState) -> np.ndarray:
         """Draw a frame of the first env."""
         raise NotImplementedError
 
@@ -131,7 +133,7 @@ class VectorEnv:
     def close(self) -> None:
         """Let go of processes and windows."""
 
-    def clipped(self, action: Tree) -> Tree:
+    def clipped(self, action: Action) -> Action:
         """Clip the continuous parts of an action to their bounds."""
 
         def within(space: Space, part: jax.Array) -> jax.Array:

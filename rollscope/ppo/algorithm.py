@@ -15,6 +15,7 @@ from rollscope.core.errors import InputError
 from rollscope.core.signals import Minibatch, Rollout
 from rollscope.core.signals.activations import Activations, capture_activations
 from rollscope.core.signals.parameters import Gradients
+from rollscope.envs.types import Memory
 from rollscope.envs.vector import VectorEnv, along
 from rollscope.ppo import rollout as acting
 from rollscope.ppo.config import PPOConfig, Schedule
@@ -143,9 +144,8 @@ class PPO:
             batch = _merged(batch.replace(restart=None))
         else:
             length = 1  # sequences stay whole
-            batch = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch).replace(
-                memory=state.position.memory
-            )
+            by_row = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch)
+            batch = by_row.replace(memory=state.position.memory)
         progress = state.updates / config.num_updates
         clip_range = config.clip_range * _remaining(config.clip_range_schedule, progress)
         entropy_weight = config.entropy_weight * _remaining(config.entropy_weight_schedule, progress)
@@ -215,7 +215,7 @@ class PPO:
         )
 
     def _activations(
-        self, policy: Policy, batch: Batch, experience: acting.Experience, memory: Tree
+        self, policy: Policy, batch: Batch, experience: acting.Experience, memory: Memory
     ) -> Activations:
         """Capture activations on samples spread over the rollout, the first non-finite one among them."""
         length, rows = experience.value.shape

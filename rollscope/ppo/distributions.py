@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from rollscope.reducers.tree import Tree
+from rollscope.envs.types import Action
 
 __all__ = ["Categorical", "Gaussian", "Joint", "MultiCategorical"]
 
@@ -17,9 +17,9 @@ _FEW_ACTIONS = 4
 
 
 class Distribution(Protocol):
-    def sample(self, *, seed: jax.Array) -> Tree: ...
-    def mode(self) -> Tree: ...
-    def log_prob(self, action: Tree) -> jax.Array: ...
+    def sample(self, *, seed: jax.Array) -> Action: ...
+    def mode(self) -> Action: ...
+    def log_prob(self, action: Action) -> jax.Array: ...
     def entropy(self) -> jax.Array: ...
 
 
@@ -94,14 +94,14 @@ class Joint(struct.PyTreeNode):
 
     parts: dict[str, Distribution]
 
-    def sample(self, *, seed: jax.Array) -> dict[str, Tree]:
+    def sample(self, *, seed: jax.Array) -> dict[str, Action]:
         keys = dict(zip(sorted(self.parts), jax.random.split(seed, len(self.parts)), strict=True))
         return {name: part.sample(seed=keys[name]) for name, part in self.parts.items()}
 
-    def mode(self) -> dict[str, Tree]:
+    def mode(self) -> dict[str, Action]:
         return {name: part.mode() for name, part in self.parts.items()}
 
-    def log_prob(self, action: dict[str, Tree]) -> jax.Array:
+    def log_prob(self, action: dict[str, Action]) -> jax.Array:
         return jnp.stack([part.log_prob(action[name]) for name, part in self.parts.items()]).sum(axis=0)
 
     def entropy(self) -> jax.Array:

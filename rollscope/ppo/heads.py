@@ -10,14 +10,14 @@ from flax import nnx
 from rollscope.core.errors import InputError
 from rollscope.envs.spaces import ACTION_MASK, Discrete, MultiDiscrete, Space
 from rollscope.ppo.distributions import Categorical, Gaussian, Joint, MultiCategorical
-from rollscope.reducers.tree import Tree
+from rollscope.reducers.tree import Mask
 
 
 class _Choice(nnx.Module):
     def __init__(self, space: Discrete) -> None:
         self.width = space.n
 
-    def __call__(self, outputs: jax.Array, legal: Tree) -> Categorical:
+    def __call__(self, outputs: jax.Array, legal: jax.Array | None) -> Categorical:
         return Categorical(_masked(outputs, legal))
 
 
@@ -26,7 +26,7 @@ class _Choices(nnx.Module):
         self.shape, self.sizes = np.shape(space.sizes), tuple(np.ravel(space.sizes).tolist())
         self.width = sum(self.sizes)
 
-    def __call__(self, outputs: jax.Array, legal: Tree) -> MultiCategorical:
+    def __call__(self, outputs: jax.Array, legal: jax.Array | None) -> MultiCategorical:
         sizes, places = np.array(self.sizes)[:, None], np.arange(max(self.sizes))
         columns = np.minimum(np.cumsum(sizes)[:, None] - sizes + places, self.width - 1)
         exists = places < sizes
@@ -44,7 +44,7 @@ class _Floats(nnx.Module):
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.width, self.log_std = math.prod(shape), nnx.Param(jnp.zeros(shape, jnp.float32))
 
-    def __call__(self, outputs: jax.Array, legal: Tree) -> Gaussian:
+    def __call__(self, outputs: jax.Array, legal: jax.Array | None) -> Gaussian:
         return Gaussian(outputs.reshape(len(outputs), *self.log_std.shape), self.log_std[...])
 
 
@@ -54,7 +54,7 @@ class _Named(nnx.Module):
         self.parts = nnx.List([head_for(spaces[name]) for name in self.names])
         self.width: int = sum(part.width for part in self.parts)
 
-    def __call__(self, outputs: jax.Array, legal: Tree) -> Joint:
+    def __call__(self, outputs: jax.Array, legal: dict[str, Mask] | None) -> Joint:
         if not isinstance(legal, dict | None):
             raise InputError(f"For a dict of actions, `{ACTION_MASK}` must be a dict with some of its keys.")
         shares = jnp.split(outputs, np.cumsum([part.width for part in self.parts])[:-1], axis=1)
@@ -71,7 +71,7 @@ def head_for(space: Space) -> _Choice | _Choices | _Floats | _Named:
     return _Choices(space) if isinstance(space, MultiDiscrete) else _Floats(space.shape)
 
 
-def _masked(logits: jax.Array, legal: Tree) -> jax.Array:
+def _masked(logits: jax.Array, legal: jax.Array | np.ndarray | None) -> jax.Array:
     if legal is None:
         return logits
     legal = legal > 0  # none is, on a step that does not count

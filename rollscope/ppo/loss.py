@@ -4,31 +4,32 @@ import jax
 import jax.numpy as jnp
 from flax import nnx, struct
 from jax import lax
+from jaxtyping import Array, Bool, Float
 
 from rollscope.core.signals import Minibatch
+from rollscope.envs.types import Action, Memory, Obs
 from rollscope.ppo.config import PPOConfig
 from rollscope.ppo.policy import Policy
 from rollscope.ppo.rollout import memory_after_restarts
-from rollscope.reducers.tree import Tree
 
 
 class Batch(struct.PyTreeNode):
     """`[sample, ...]` arrays, or if recurrent `[row, time, ...]` with each row's first `memory`."""
 
-    obs: Tree
-    action: Tree
-    log_prob: jax.Array
-    advantage: jax.Array
-    value_target: jax.Array
-    valid: jax.Array | None
-    restart: jax.Array | None = None
-    memory: Tree = None
+    obs: Obs
+    action: Action
+    log_prob: Float[Array, "*sample"]
+    advantage: Float[Array, "*sample"]
+    value_target: Float[Array, "*sample"]
+    valid: Bool[Array, "*sample"] | None
+    restart: Bool[Array, "*sample"] | None = None
+    memory: Memory = None
 
 
 def _replayed(policy: Policy, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Compute the present log-probability, entropy and value of each sample."""
 
-    def step(memory: Tree, batch: Batch) -> tuple[Tree, tuple[jax.Array, jax.Array, jax.Array]]:
+    def step(memory: Memory, batch: Batch) -> tuple[Memory, tuple[jax.Array, jax.Array, jax.Array]]:
         distribution, value, memory, _ = policy.predict(batch.obs, memory)
         log_prob, entropy = distribution.log_prob(batch.action), distribution.entropy()
         memory = None if batch.restart is None else memory_after_restarts(policy, memory, batch.restart)

@@ -10,16 +10,16 @@ from flax.typing import DotGeneralT
 
 from rollscope.core.errors import InputError
 from rollscope.envs.spaces import ACTION_MASK, Box, Space
+from rollscope.envs.types import Memory, Obs
 from rollscope.ppo.config import PPOConfig
 from rollscope.ppo.distributions import Categorical, Distribution, Gaussian
 from rollscope.ppo.heads import head_for
-from rollscope.reducers.tree import Tree
 
 _MOST_CHANNELS_FIRST = 4
 _WIDEST_WITHOUT_STRIDE = 10
 
 
-def _flattened(obs: Tree) -> jax.Array:
+def _flattened(obs: Obs) -> jax.Array:
     """Join a batch of observations into `[batch, features]`."""
     return jnp.concatenate([_floats(leaf).reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], axis=1)
 
@@ -27,7 +27,7 @@ def _flattened(obs: Tree) -> jax.Array:
 class Convolutions(nnx.Module):
     """Applies a stack of 3 × 3 convolutions to each image. Other leaves are only flattened."""
 
-    def __init__(self, obs: Tree, channels: tuple[int, ...], activation: str, rngs: nnx.Rngs) -> None:
+    def __init__(self, obs: Obs, channels: tuple[int, ...], activation: str, rngs: nnx.Rngs) -> None:
         images = [image for image in map(_as_image, jax.tree.leaves(obs)) if image is not None]
         if not images:
             shapes = ", ".join(str(leaf.shape[1:]) for leaf in jax.tree.leaves(obs))
@@ -35,7 +35,7 @@ class Convolutions(nnx.Module):
         self.activation = activation
         self.stacks = nnx.List([_stack(image.shape[1:], channels, rngs) for image in images])
 
-    def __call__(self, obs: Tree) -> jax.Array:
+    def __call__(self, obs: Obs) -> jax.Array:
         stacks, parts = iter(self.stacks), []
         for leaf in jax.tree.leaves(obs):
             if (image := _as_image(leaf)) is not None:
@@ -77,7 +77,7 @@ def _narrow_dot(inputs: jax.Array, kernel: jax.Array, *_: object, **__: object) 
 class Tower(nnx.Module):
     """Applies any convolutions, the hidden layers, any memory cell, and a linear head."""
 
-    def __init__(self, obs: Tree, outputs: int, head_gain: float, config: PPOConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, obs: Obs, outputs: int, head_gain: float, config: PPOConfig, rngs: nnx.Rngs) -> None:
         def linear(
             inputs: int, outputs: int, gain: float, dot: DotGeneralT = jax.lax.dot_general
         ) -> nnx.Linear:
@@ -93,14 +93,14 @@ class Tower(nnx.Module):
         self.cell = cells[config.recurrent](self.width, self.width, rngs=rngs) if config.recurrent else None
         self.head = linear(self.width, outputs, head_gain, _narrow_dot)
 
-    def initial_memory(self, batch: int) -> Tree:
+    def initial_memory(self, batch: int) -> Memory:
         zeros = jnp.zeros((batch, self.width), jnp.float32)
         return zeros if isinstance(self.cell, nnx.GRUCell) else (zeros, zeros)
 
-    def _features(self, obs: Tree) -> jax.Array:
+    def _features(self, obs: Obs) -> jax.Array:
         return _flattened(obs) if self.conv is None else self.conv(obs)
 
-    def __call__(self, obs: Tree, memory: Tree = None) -> tuple[jax.Array, Tree]:
+    def __call__(self, obs: Obs, memory: Memory = None) -> tuple[jax.Array, Memory]:
         features = self._features(obs)
         for layer in self.hidden:
             features = getattr(jax.nn, self.activation)(layer(features))
@@ -110,7 +110,7 @@ class Tower(nnx.Module):
 
 
 class ActorCritic(nnx.Module):
-    def __init__(self, obs: Tree, space: Space, config: PPOConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, obs: Obs, space: Space, config: PPOConfig, rngs: nnx.Rngs) -> None:
         # Checkpoints and logged keys know a lone Box's spread as `log_std`, so it stays out of a head.
         self.actions = None if isinstance(space, Box) else head_for(space)
         if isinstance(space, Box):
@@ -119,10 +119,10 @@ class ActorCritic(nnx.Module):
         self.actor = Tower(obs, outputs, 0.01, config, rngs)
         self.critic = Tower(obs, 1, 1.0, config, rngs)
 
-    def __call__(self, obs: Tree) -> tuple[Distribution, jax.Array]:
+    def __call__(self, obs: Obs) -> tuple[Distribution, jax.Array]:
         return self._distribution(self.actor(obs)[0], obs), self.critic(obs)[0][:, 0]
 
-    def _distribution(self, outputs: jax.Array, obs: Tree) -> Distribution:
+    def _distribution(self, outputs: jax.Array, obs: Obs) -> Distribution:
         if self.actions is None:
             spread = jnp.exp(self.log_std[...]).mean()
             self.sow(nnx.Intermediate, "action_std", jnp.broadcast_to(spread, len(outputs)))
@@ -136,14 +136,14 @@ class ActorCritic(nnx.Module):
 
 
 class RecurrentActorCritic(ActorCritic):
-    def initial_memory(self, batch: int) -> Tree:
+    def initial_memory(self, batch: int) -> Memory:
         return self.actor.initial_memory(batch), self.critic.initial_memory(batch)
 
-    def __call__(self, obs: Tree, memory: Tree) -> tuple[Distribution, jax.Array, Tree]:  # type: ignore[override]
+    def __call__(self, obs: Obs, memory: Memory) -> tuple[Distribution, jax.Array, Memory]:  # type: ignore[override]
         outputs, actor_memory = self.actor(obs, memory[0])
         value, critic_memory = self.critic(obs, memory[1])
         return self._distribution(outputs, obs), value[:, 0], (actor_memory, critic_memory)
 
 
-def default_network(obs: Tree, space: Space, config: PPOConfig, rngs: nnx.Rngs) -> ActorCritic:
+def default_network(obs: Obs, space: Space, config: PPOConfig, rngs: nnx.Rngs) -> ActorCritic:
     return (RecurrentActorCritic if config.recurrent else ActorCritic)(obs, space, config, rngs)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import lax
 
+from rollscope.envs.types import Obs
 from rollscope.reducers.counter import Counter
 from rollscope.reducers.moments import Moments
-from rollscope.reducers.tree import Tree
 
 _LIMIT = 10.0
 
@@ -20,7 +20,7 @@ class Normalizer(struct.PyTreeNode):
     moments: tuple[Moments | None, ...]
 
     @classmethod
-    def of(cls, batch: Tree) -> Self:
+    def of(cls, batch: Obs) -> Self:
         """Make a normaliser that has seen nothing, for trees like this `[batch, ...]` one."""
 
         def empty(leaf: jax.Array) -> Moments:
@@ -34,7 +34,7 @@ class Normalizer(struct.PyTreeNode):
         leaves = jax.tree.leaves_with_path(batch)
         return cls(tuple(empty(leaf) if scaled(path, leaf) else None for path, leaf in leaves))
 
-    def updated(self, batch: Tree, valid: jax.Array | None) -> Self:
+    def updated(self, batch: Obs, valid: jax.Array | None) -> Self:
         pairs = zip(self.moments, jax.tree.leaves(batch), strict=True)
         return self.replace(
             moments=tuple(
@@ -42,7 +42,7 @@ class Normalizer(struct.PyTreeNode):
             )
         )
 
-    def __call__(self, batch: Tree, *, center: bool = True) -> Tree:
+    def __call__(self, batch: Obs, *, center: bool = True) -> Obs:
         def standardised(leaf: jax.Array, moments: Moments) -> jax.Array:
             scaled = (leaf - moments.mean * center) / jnp.where(moments.std > 1e-6, moments.std, 1)
             return jnp.clip(scaled, -_LIMIT, _LIMIT).astype(leaf.dtype)

@@ -7,6 +7,7 @@ import jax
 from flax import nnx, struct
 
 from rollscope.core.errors import InputError
+from rollscope.envs.types import Action, Memory, Obs
 from rollscope.ppo.distributions import Distribution
 from rollscope.ppo.normalizers import Normalizer
 from rollscope.reducers.tree import Tree, named_leaves
@@ -15,7 +16,7 @@ from rollscope.reducers.tree import Tree, named_leaves
 class Prediction(NamedTuple):
     distribution: Distribution
     value: jax.Array
-    memory: Tree
+    memory: Memory
     metrics: dict[str, jax.Array]
 
 
@@ -34,7 +35,7 @@ class Policy(struct.PyTreeNode):
     normalizer: Normalizer | None
 
     @classmethod
-    def of(cls, network: nnx.Module, obs: Tree, normalize: bool) -> Self:
+    def of(cls, network: nnx.Module, obs: Obs, normalize: bool) -> Self:
         graph, params, constants = nnx.split(network, nnx.Param, ...)  # type: ignore[misc]
         ranks = tuple(leaf.ndim - 1 for leaf in jax.tree.leaves(obs))
         return cls(graph, ranks, params, constants, Normalizer.of(obs) if normalize else None)
@@ -44,15 +45,15 @@ class Policy(struct.PyTreeNode):
         """A copy of the network. It expects observations that have been through `normalize`."""
         return nnx.merge(self.graph, self.params, self.constants, copy=True)
 
-    def normalize(self, obs: Tree) -> Tree:
+    def normalize(self, obs: Obs) -> Obs:
         return self.normalizer(obs) if self.normalizer else obs
 
-    def initial_memory(self, batch_shape: tuple[int, ...] = ()) -> Tree:
+    def initial_memory(self, batch_shape: tuple[int, ...] = ()) -> Memory:
         """Give the memory of a recurrent network at an episode's start, or None for any other."""
         network = self.network
         return network.initial_memory(math.prod(batch_shape)) if hasattr(network, "initial_memory") else None
 
-    def act(self, obs: Tree, memory: Tree = None, key: jax.Array | None = None) -> tuple[Tree, Tree]:
+    def act(self, obs: Obs, memory: Memory = None, key: jax.Array | None = None) -> tuple[Action, Memory]:
         """Choose an action for raw observations with any leading axes, and give the next memory.
 
         Without a key, it is the most likely action.
@@ -65,7 +66,7 @@ class Policy(struct.PyTreeNode):
         action = distribution.mode() if key is None else distribution.sample(seed=key)
         return unflattened(action, batch_shape), memory
 
-    def predict(self, normalized_obs: Tree, memory: Tree) -> Prediction:
+    def predict(self, normalized_obs: Obs, memory: Memory) -> Prediction:
         """Call the network on a flat batch, and collect what it sowed."""
         arguments = (normalized_obs,) if memory is None else (normalized_obs, memory)
         outputs, sown = nnx.capture(self.network, nnx.Intermediate)(*arguments)

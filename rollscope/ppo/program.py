@@ -72,9 +72,8 @@ class Program:
         # Orthogonal weights come from LAPACK, and two batched calls of it can deadlock XLA's CPU threads.
         init = jax.jit(self._batched(self._ppo.init, sequential_vmap))
         self._layout = self._layout_of(init.eval_shape(self._seed_array()))
-        self._init = (jax.jit(init, out_shardings=self._layout) if self._mesh else init).trace(
-            self._seed_array()
-        )
+        init = jax.jit(init, out_shardings=self._layout) if self._mesh else init
+        self._init = init.trace(self._seed_array())
         self.shapes: TrainState = self._init.out_info
 
     def trace(self) -> Iterator[tuple[str, jax.stages.Traced]]:
@@ -147,9 +146,8 @@ class Program:
         """Compile `function(policy, seed, *shared)` into a function of `(policy, *shared)`."""
 
         def for_each(policy: Policy, *shared: Tree) -> Tree:
-            return self._batched(lambda policy, seed: function(policy, seed, *shared))(
-                policy, self._seed_array()
-            )
+            batched = self._batched(lambda policy, seed: function(policy, seed, *shared))
+            return batched(policy, self._seed_array())
 
         return jax.jit(for_each, out_shardings=self._sharding())
 

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
+from jaxtyping import Array, Bool, Float, PyTree, Shaped
 
+from rollscope.envs.types import Action, EnvState, Memory, Obs
 from rollscope.envs.vector import Outcome, VectorEnv, where_env
 from rollscope.ppo.policy import Policy, unflattened
 from rollscope.reducers.tree import Tree
@@ -13,9 +15,9 @@ from rollscope.reducers.tree import Tree
 class Position(struct.PyTreeNode):
     """Where acting left off. `obs` and `memory` are flat: a row for each agent of each env."""
 
-    envs: Tree
-    obs: Tree
-    memory: Tree
+    envs: EnvState
+    obs: Obs
+    memory: Memory
 
 
 class Experience(struct.PyTreeNode):
@@ -25,12 +27,12 @@ class Experience(struct.PyTreeNode):
         final_value: Of the true final observation, where a time limit ended the episode.
     """
 
-    obs: Tree
-    action: Tree
-    log_prob: jax.Array
-    value: jax.Array
-    final_value: jax.Array
-    net_metrics: Tree
+    obs: Obs
+    action: Action
+    log_prob: Float[Array, "time row"]
+    value: Float[Array, "time row"]
+    final_value: Float[Array, "time row"]
+    net_metrics: PyTree[Shaped[Array, "time ..."]]
     outcome: Outcome
 
 
@@ -42,7 +44,7 @@ def as_rows(tree: Tree, envs: VectorEnv) -> Tree:
 def collect(
     envs: VectorEnv, policy: Policy, position: Position, key: jax.Array, length: int
 ) -> tuple[Position, Experience]:
-    def step(position: Position, keys: jax.Array) -> tuple[Position, tuple[Experience, Tree]]:
+    def step(position: Position, keys: jax.Array) -> tuple[Position, tuple[Experience, tuple[Obs, Memory]]]:
         distribution, value, memory, sown = policy.predict(policy.normalize(position.obs), position.memory)
         action = distribution.sample(seed=keys[0])
         state, outcome = envs.step(keys[1], position.envs, unflattened(action, envs.batch_shape))
@@ -53,7 +55,7 @@ def collect(
         experience = Experience(position.obs, action, log_prob, value, jnp.zeros_like(value), sown, kept)
         return Position(state, as_rows(outcome.obs, envs), memory), (experience, final)
 
-    def final_values(finals: tuple[Tree, Tree]) -> jax.Array:
+    def final_values(finals: tuple[Obs, Memory]) -> jax.Array:
         return lax.map(lambda final: policy.predict(policy.normalize(final[0]), final[1]).value, finals)
 
     position, steps = lax.scan(step, position, jax.random.split(key, (length, 2)))
@@ -71,19 +73,19 @@ def restarts(outcome: Outcome) -> jax.Array:
     return done if outcome.valid is None else done | ~outcome.valid
 
 
-def memory_after_restarts(policy: Policy, memory: Tree, restart: jax.Array) -> Tree:
+def memory_after_restarts(policy: Policy, memory: Memory, restart: jax.Array) -> Memory:
     return None if memory is None else where_env(restart, policy.initial_memory(restart.shape), memory)
 
 
 def advantages(
-    reward: jax.Array,
-    value: jax.Array,
-    next_value: jax.Array,
-    terminated: jax.Array,
-    restart: jax.Array,
+    reward: Float[Array, "time row"],
+    value: Float[Array, "time row"],
+    next_value: Float[Array, "time row"],
+    terminated: Bool[Array, "time row"],
+    restart: Bool[Array, "time row"],
     gamma: float,
     gae_lambda: float,
-) -> jax.Array:
+) -> Float[Array, "time row"]:
     """Compute generalised advantage estimates. `next_value` is that of the true next observation."""
     errors = reward + gamma * jnp.where(terminated, 0, next_value) - value
 

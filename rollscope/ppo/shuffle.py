@@ -1,5 +1,7 @@
 """The order in which an epoch visits the samples."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
@@ -16,9 +18,8 @@ def shuffles(key: jax.Array, count: int, height: int, width: int) -> jax.Array:
         return jax.vmap(lambda key: jax.random.permutation(key, height * width))(jax.random.split(key, count))
     turns = (jax.random.bits(key, (_ROUNDS, count, height + width), jnp.uint32) >> 2).astype(jnp.int32)
     row, column = jnp.divmod(jnp.tile(jnp.arange(height * width), (count, 1)), width)
+    pick = partial(jnp.take_along_axis, axis=1, mode="promise_in_bounds")
     for turn in turns:
-        row = (row + jnp.take_along_axis(turn[:, height:], column, axis=1, mode="promise_in_bounds")) % height
-        column = (
-            column + jnp.take_along_axis(turn[:, :height], row, axis=1, mode="promise_in_bounds")
-        ) % width
+        row = (row + pick(turn[:, height:], column)) % height
+        column = (column + pick(turn[:, :height], row)) % width
     return row * width + column

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from rollscope.reducers.kernels import LARGE, keys_of, written_together
 from rollscope.reducers.stats import Pooled, Rows, Series, Stats
-from rollscope.reducers.tree import Tree, as_array, is_random_key, join, mask_for, named_leaves
+from rollscope.reducers.tree import Mask, as_array, is_random_key, join, mask_for, named_leaves
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Columns:
     series: tuple[Series, ...]
     parts: Sequence[jax.Array]
     shape: tuple[int, ...]
-    mask: Tree = None
+    mask: Mask = None
 
     @property
     def sizes(self) -> tuple[int, ...]:

@@ -12,10 +12,10 @@ from rollscope.reducers.moments import Moments
 from rollscope.reducers.percentiles import checked_percentiles, percentile_name
 from rollscope.reducers.statistics import Statistics
 from rollscope.reducers.stats import Series, Stats
-from rollscope.reducers.tree import Tree, join, named_arrays
+from rollscope.reducers.tree import Mask, Tree, join, named_arrays
 
 
-def describe(tree: Tree, *, percentiles: Iterable[float] = (), mask: Tree = None) -> dict[str, jax.Array]:
+def describe(tree: Tree, *, percentiles: Iterable[float] = (), mask: Mask = None) -> dict[str, jax.Array]:
     """Compute the mean, standard deviation and exact percentiles of each leaf's finite, unmasked values.
 
     A boolean leaf gives the share that is true. A leaf with no such values gives only `nonfinite`, except
@@ -42,7 +42,7 @@ def describe(tree: Tree, *, percentiles: Iterable[float] = (), mask: Tree = None
 
 @partial(jax.jit, static_argnums=2)
 def _describe(
-    arrays: dict[str, jax.Array], mask: Tree, percentiles: tuple[float, ...]
+    arrays: dict[str, jax.Array], mask: Mask, percentiles: tuple[float, ...]
 ) -> dict[str, jax.Array]:
     columns = list(columns_of(Stats(arrays, mask=mask), Series("", percentiles=percentiles)))
     if not columns:

@@ -61,9 +61,8 @@ def norm(values: jax.Array) -> jax.Array:
     def scales(peak: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Give a power of two near the peak, and its inverse."""
         exponent, one = jnp.clip(peak >> limits.nmant, 1, 2 * limits.maxexp - 3), limits.maxexp - 1
-        return (exponent << limits.nmant).view(values.dtype), (2 * one - exponent << limits.nmant).view(
-            values.dtype
-        )
+        power, inverse = exponent << limits.nmant, (2 * one - exponent) << limits.nmant
+        return power.view(values.dtype), inverse.view(values.dtype)
 
     _, inverse = scales(_size_bits(largest_size(values)))
     peak, squares = reduce_together(["max", "sum"], [_size_bits(values), (values * inverse[..., None]) ** 2])

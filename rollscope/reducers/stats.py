@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from rollscope.reducers.histograms import bin_counts
 from rollscope.reducers.percentiles import percentile_name
-from rollscope.reducers.tree import Tree, join
+from rollscope.reducers.tree import Mask, Tree, join
 
 Field = Literal["mean", "std", "min", "max", "sum", "count"]
 
@@ -27,7 +27,7 @@ class Stats:
 
     values: Tree
     _: KW_ONLY
-    mask: Tree = None
+    mask: Mask = None
     fields: tuple[Field, ...] = ("mean", "std")
     only: Field | None = None
 

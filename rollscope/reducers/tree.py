@@ -9,9 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, PyTree, Shaped
 
 Tree: TypeAlias = Any
 """An array, or mappings, sequences, dataclasses and other pytrees of them. No static type can say that."""
+
+Mask: TypeAlias = PyTree[Shaped[Array, "..."]]
+"""True where a value counts: one array, or one for each agent. It lines up with the values' leading axes."""
 
 
 def join(*names: str) -> str:
@@ -37,9 +41,9 @@ def named_arrays(tree: Tree, prefix: str = "") -> dict[str, jax.Array]:
 
 
 def is_random_key(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.issubdtype(
-        leaf.dtype, jax.dtypes.prng_key
-    )
+    if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+        return False
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def as_pytree(tree: Tree, name: str) -> Tree:
@@ -96,7 +100,7 @@ def _children(node: Tree) -> list[tuple[str, Tree]] | None:
     return [(jax.tree_util.keystr(path, simple=True), child) for path, child in pairs]
 
 
-def mask_for(name: str, shape: tuple[int, ...], mask: Tree) -> jax.Array:
+def mask_for(name: str, shape: tuple[int, ...], mask: Mask) -> jax.Array:
     """Give the part of `mask` that applies to one leaf, in the leaf's shape.
 
     A mask lines up with the leading axes. Where it is finer than the leaf (one for each agent, say,

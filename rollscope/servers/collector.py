@@ -40,9 +40,8 @@ class Collector:
         with ExitStack() as stack:
             journal, total = Journal(output, self.agents, stack), len(self.agents)
             if earlier := total - len(journal.to_do):
-                final = f", of which {journal.failed_for_good:,} failed for good" * bool(
-                    journal.failed_for_good
-                )
+                failed = journal.failed_for_good
+                final = f", of which {failed:,} failed for good" if failed else ""
                 say(f"Resuming: {earlier:,} of {total:,} rollouts are already in {output}{final}.")
             try:
                 with progress_bar(total, "Collecting", completed=earlier) as show:

@@ -21,7 +21,7 @@ from rollscope.reducers.counter import Counter
 from rollscope.reducers.episodes import OpenEpisodes, Recent, Reduction, advance
 from rollscope.reducers.reducer import Last
 from rollscope.reducers.stats import Field, Series, Stats, Summary
-from rollscope.reducers.tree import Tree, join, mask_for, named_arrays
+from rollscope.reducers.tree import Mask, Tree, join, mask_for, named_arrays
 
 FIELDS: tuple[Field, ...] = ("mean", "std", "min", "max")
 _COUNTS = ("episode/count", "episode/total", "episode/faulty")
@@ -201,7 +201,7 @@ def _with_total(key: str, terms: Mapping[str, jax.Array]) -> dict[str, jax.Array
     return {key: jnp.stack(list(terms.values())).sum(axis=0), **parts}
 
 
-def _terms(rewards: Tree, valid: Tree = None) -> dict[str, jax.Array]:
+def _terms(rewards: Tree, valid: Mask = None) -> dict[str, jax.Array]:
     """Split rewards into a `[time, env]` array for each leaf and column, with 0 where it does not count."""
     terms = {}
     for name, reward in named_arrays(rewards).items():

@@ -44,9 +44,8 @@ def _rollout(signals: Signals, carry: HealthCarry) -> tuple[HealthCarry, Row]:
     terms = (valid, reward, reward**2, reward != 0, ended, differs, ends_alone, *critic)
     sums = reduce_each("sum", [term.astype(float) for term in terms])
     steps, total, squares, rewarded, ends, other_rewards, lone_ends, *critic_sums = sums
-    added = np.array([[1], [_FADING]]) * carry.progress + stacked(
-        [1.0, steps, total, squares, rewarded, ends]
-    )
+    latest = stacked([1.0, steps, total, squares, rewarded, ends])
+    added = np.array([[1], [_FADING]]) * carry.progress + latest
     is_fixed = np.array([[True], [False]]) & (carry.progress[0, 0] >= _EARLY_UPDATES)
     carry = carry.replace(progress=jnp.where(is_fixed, carry.progress, added))
     row: Row = {"progress": carry.progress, "steps": steps, "length": len(valid), "lone_ends": lone_ends}

@@ -98,9 +98,8 @@ def _columns(rollout: Rollout, name: str, index: int, count: int, agents: int) -
     log_probs = _own(_fitting(rollout.log_prob, shape), name).values()
     is_joint = count and log_probs and not any(map(has_agent_axis, log_probs))
     if action := list(_fitting(rollout.action, shape).values()) if is_joint else own(rollout.action):
-        sample["action"] = kept(leaf.reshape(*shape, -1)[..., :_ACTION_DIMENSIONS] for leaf in action)[
-            ..., :_ACTION_DIMENSIONS
-        ]
+        firsts = [leaf.reshape(*shape, -1)[..., :_ACTION_DIMENSIONS] for leaf in action]
+        sample["action"] = kept(firsts)[..., :_ACTION_DIMENSIONS]
         sample["action_dimensions"] = jnp.asarray(_dimensions(action), float)
         sample["is_continuous"] = jnp.asarray(any(map(_is_floating, action)), float)
     if 0 < (dimensions := _dimensions(obs := own(rollout.obs, 4))) <= _OBS_DIMENSIONS:

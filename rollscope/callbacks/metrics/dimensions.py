@@ -83,12 +83,11 @@ class DimensionTable(Part):
                 rows.append(_rows(array, steps)[:kept].astype(float))
                 if (valid := mask_of(rollout, self._field, array)) is not None:
                     masks.append(_rows(mask_for(name, array.shape, valid), steps)[:kept])
-        notes = [f"These are the first {len(names)} of {sum(widths):,} dimensions."] * (
-            sum(widths) > len(names)
-        )
-        notes += ["An image has a row for each index of its last axis."] * any(
-            map(_is_image, arrays.values())
-        )
+        notes = []
+        if sum(widths) > len(names):
+            notes.append(f"These are the first {len(names)} of {sum(widths):,} dimensions.")
+        if any(map(_is_image, arrays.values())):
+            notes.append("An image has a row for each index of its last axis.")
         keys = keys_of(jnp.concatenate(rows), jnp.concatenate(masks) if masks else None)
         count = signals.clock.update + 1
         due = reduce(or_, [count == 4**power for power in range(5)], count % 1024 == 0)

@@ -7,7 +7,7 @@ from rollscope.callbacks.part import Part
 from rollscope.core.callback import Signals
 from rollscope.core.signals.rollout import Rollout, agent_flags, mask_of, time_and_envs
 from rollscope.reducers.stats import Stats
-from rollscope.reducers.tree import Tree, mask_for, named_leaves
+from rollscope.reducers.tree import Mask, mask_for, named_leaves
 
 _THINNED_SIZE, _MOST_VALUES = 2**18, 2**22
 
@@ -35,7 +35,7 @@ class RolloutField(Part):
         return has_frames and leaf.size > (_THINNED_SIZE if is_image else _MOST_VALUES)
 
 
-def _thinned(key: str, values: jax.Array, valid: Tree) -> Stats:
+def _thinned(key: str, values: jax.Array, valid: Mask) -> Stats:
     """Keep whole frames, spread over time and envs. Only a frame that is too large is thinned too."""
     time, envs = values.shape[:2]
     frames = max(1, _THINNED_SIZE * time * envs // values.size)

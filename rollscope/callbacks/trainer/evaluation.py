@@ -17,9 +17,9 @@ from rollscope.core.signals import Rollout
 from rollscope.core.traced.monitor import Monitor
 from rollscope.core.traced.packet import Packet
 from rollscope.core.traced.state import MonitorState
+from rollscope.envs.types import EnvState, Memory, Obs
 from rollscope.envs.vector import BaseEnv, VectorEnv
 from rollscope.reducers.percentiles import checked_percentiles
-from rollscope.reducers.tree import Tree
 
 _CHUNK = 25
 
@@ -107,9 +107,9 @@ class EvalCallback(TrainerCallback):
 
 
 class _Game(NamedTuple):
-    envs: Tree
-    obs: Tree
-    memory: Tree
+    envs: EnvState
+    obs: Obs
+    memory: Memory
     playing: jax.Array
     elapsed: jax.Array
     earned: jax.Array

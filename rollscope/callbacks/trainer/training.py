@@ -5,12 +5,14 @@ from operator import itemgetter
 from typing import Protocol
 
 import jax
+from flax import nnx
 
 from rollscope.callbacks.trainer.checkpoint_store import Checkpoint
 from rollscope.core.callback import Callback, Host
 from rollscope.core.errors import InputError
 from rollscope.core.reporter import Reporter
 from rollscope.core.traced.monitor import Monitor
+from rollscope.envs.types import Action, Memory, Obs
 from rollscope.envs.vector import BaseEnv
 from rollscope.reducers.tree import Tree
 
@@ -19,11 +21,11 @@ class Policy(Protocol):
     """The trainer's policy, which is a pytree. With several runs, its arrays lead with their axis."""
 
     @property
-    def params(self) -> Tree: ...
+    def params(self) -> nnx.State: ...
 
-    def initial_memory(self, batch_shape: tuple[int, ...]) -> Tree: ...
+    def initial_memory(self, batch_shape: tuple[int, ...]) -> Memory: ...
 
-    def act(self, obs: Tree, memory: Tree, key: jax.Array | None = None) -> tuple[Tree, Tree]: ...
+    def act(self, obs: Obs, memory: Memory, key: jax.Array | None = None) -> tuple[Action, Memory]: ...
 
 
 def by_run(policy: Policy, runs: int) -> list[Policy]:

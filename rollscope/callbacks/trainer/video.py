@@ -8,8 +8,8 @@ from rollscope.callbacks.trainer.training import Policy, TrainerCallback, Traini
 from rollscope.core.callback import Host
 from rollscope.core.errors import InputError, checked_count
 from rollscope.core.records import Video
+from rollscope.envs.types import EnvState, Memory, Obs
 from rollscope.envs.vector import BaseEnv
-from rollscope.reducers.tree import Tree
 
 
 class VideoCallback(TrainerCallback):
@@ -74,7 +74,9 @@ class Camera:
     def close(self) -> None:
         self._envs.close()
 
-    def _step(self, policy: Policy, key: jax.Array, state: Tree, obs: Tree, memory: Tree) -> tuple[Tree, ...]:
+    def _step(
+        self, policy: Policy, key: jax.Array, state: EnvState, obs: Obs, memory: Memory
+    ) -> tuple[jax.Array, EnvState, Obs, Memory, jax.Array]:
         action, memory = policy.act(obs, memory)
         key, step_key = jax.random.split(key)
         state, outcome = self._envs.step(step_key, state, action)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, PyTree, ScalarLike, Shaped
 from rollscope.core.errors import InputError
 from rollscope.reducers.kernels import mean_of
 from rollscope.reducers.norms import largest_size
-from rollscope.reducers.tree import Tree, join, mask_for, named_arrays
+from rollscope.reducers.tree import Mask, Tree, join, mask_for, named_arrays
 
 
 class Minibatch(struct.PyTreeNode):
@@ -48,7 +48,7 @@ class Minibatch(struct.PyTreeNode):
     old_value: PyTree[Float[Array, "*sample"]] = None
 
 
-def any_valid(minibatch: Minibatch) -> Tree:
+def any_valid(minibatch: Minibatch) -> Mask:
     """Say for each leaf of `valid` whether any sample counts. That is the mask of a mean over samples."""
     return jax.tree.map(lambda part: jnp.asarray(part).astype(bool).any(), minibatch.valid)
 
@@ -59,7 +59,7 @@ def is_taken(minibatch: Minibatch) -> jax.Array | None:
     return minibatch.valid.astype(bool) if is_flag else None
 
 
-def masked_mean(name: str, values: jax.Array, valid: Tree) -> jax.Array:
+def masked_mean(name: str, values: jax.Array, valid: Mask) -> jax.Array:
     """Average the samples that count. A single number is a mean already."""
     values = values.astype(float)
     if values.ndim == 0 or values.size == 0:

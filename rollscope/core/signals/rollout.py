@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int, PyTree, Real, Shaped
 
 from rollscope.core.errors import InputError
 from rollscope.core.signals.transition import fields_of
-from rollscope.reducers.tree import Tree, named_arrays
+from rollscope.reducers.tree import Mask, Tree, named_arrays
 
 Flags: TypeAlias = Bool[Array, "time env agent"]
 
@@ -97,14 +97,14 @@ def time_and_envs(rollout: Rollout) -> tuple[int, int]:
     return shape[0], shape[1]
 
 
-def by_agent(flags: Tree) -> Flags:
+def by_agent(flags: Mask) -> Flags:
     """Stack the agents' flags, with one agent where they speak for the env."""
     leaves = named_arrays(flags)
     chosen = [leaves[WHOLE_ENV]] if WHOLE_ENV in leaves else leaves.values()
     return jnp.concatenate([leaf.astype(bool).reshape(*leaf.shape[:2], -1) for leaf in chosen], axis=-1)
 
 
-def mask_of(rollout: Rollout, field: str, leaf: jax.Array) -> Tree:
+def mask_of(rollout: Rollout, field: str, leaf: jax.Array) -> Mask:
     """Give `valid` for one array of a field. What belongs to the env counts while any agent is valid."""
     of_the_env = field.endswith("_metrics") or (field == "obs" and leaf.ndim <= 3)
     if not of_the_env or all(part.ndim <= 2 for part in jax.tree.leaves(rollout.valid)):
@@ -142,6 +142,5 @@ def without_dummy_steps(rollout: Rollout, finished: jax.Array | None) -> tuple[R
     def masked(valid: jax.Array) -> jax.Array:
         return valid.astype(bool) & real.reshape(real.shape + (1,) * (valid.ndim - 2))
 
-    return rollout.replace(
-        valid=real if rollout.valid is None else jax.tree.map(masked, rollout.valid)
-    ), finished
+    valid = real if rollout.valid is None else jax.tree.map(masked, rollout.valid)
+    return rollout.replace(valid=valid), finished

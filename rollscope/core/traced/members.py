@@ -48,9 +48,8 @@ class Member:
             private = Series("", owner=self.name, place=place, latest=self.callback.latest_only)
             percentiles = checked_percentiles(self.callback.percentiles)
             logged = replace(private, percentiles=percentiles, histogram=self.callback.histograms)
-            for key, value in named_leaves(
-                values, is_leaf=lambda node: isinstance(node, Stats | Reducer)
-            ).items():
+            named = named_leaves(values, is_leaf=lambda node: isinstance(node, Stats | Reducer))
+            for key, value in named.items():
                 if isinstance(value, Reducer):
                     reducers[key] = value
                     continue

@@ -88,9 +88,10 @@ class Monitor:
         def blank(leaf: Tree) -> jax.Array:
             return jnp.zeros(getattr(leaf, "shape", ()), jnp.result_type(leaf))
 
-        return jax.jit(
-            sharded_by_the_compiler(lambda: self._first_state(jax.tree.map(blank, examples), step))
-        )()
+        def first_state() -> MonitorState:
+            return self._first_state(jax.tree.map(blank, examples), step)
+
+        return jax.jit(sharded_by_the_compiler(first_state))()
 
     def observe(
         self, state: MonitorState, *, step: int | jax.Array | Counter | None = None, **signals: Tree

@@ -67,9 +67,8 @@ def _in_other_units(update: Update, gae: Recursion) -> Verdict:
     is_gae = unit > 0 <= scale and -0.01 < decay < discounted / unit + 0.01 < 1.02 and discounted > 0.1 * unit
     if free.error <= gae.tolerance and is_gae:
         gamma = discounted / unit
-        return against_config(update, "γ", gamma, doubt=0.05) or matches(
-            f"GAE with normalised values or shifted rewards, γ = {gamma:.3g}"
-        )
+        formula = f"GAE with normalised values or shifted rewards, γ = {gamma:.3g}"
+        return against_config(update, "γ", gamma, doubt=0.05) or matches(formula)
     if (
         rms(gae.fit.residual) < 0.1 * gae.fit.weights[0] * rms(gae.reward[gae.steps])
         and free.error > gae.rounding

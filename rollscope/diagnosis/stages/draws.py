@@ -65,9 +65,8 @@ def fresh_noise(update: Update) -> Verdict | None:
             continue
         # For independent draws, 1(a = a′) ÷ π(a) has a mean of at most 1.
         likeness = (own == other) * np.minimum(np.exp(-rollout["log_prob"][paired]), _LARGEST_WEIGHT)
-        is_clear = likeness.mean() > 1.25 and likeness.sum() - count > 7 * np.sqrt(
-            likeness @ likeness - count
-        )
+        excess, deviation = likeness.sum() - count, np.sqrt(likeness @ likeness - count)
+        is_clear = likeness.mean() > 1.25 and excess > 7 * deviation
         if is_clear and rollout["action"].shape[-1] == dimensions:
             return departs(
                 f"The actions of {partners} agree {likeness.mean():.2f} times as often as independent draws "

@@ -118,9 +118,8 @@ def _best_rule(update: Update, grads: np.ndarray, updates: np.ndarray) -> tuple[
         steps = -direction(clipped)
         fitted = steps / np.linalg.norm(steps, axis=1, keepdims=True)
         for axis in (2, 1, 2):  # each step's rate, and each coordinate's, in turn
-            fitted *= (target * fitted).sum(axis, keepdims=True) / (
-                (fitted**2).sum(axis, keepdims=True) + 1e-300
-            )
+            squares = (fitted**2).sum(axis, keepdims=True) + 1e-300
+            fitted *= (target * fitted).sum(axis, keepdims=True) / squares
         errors = np.nan_to_num(np.median(np.linalg.norm(target - fitted, axis=1), axis=1), nan=np.inf)
         index = int(np.argmax(errors <= 1.5 * errors.min() + 1e-6))
         if errors[index] < best[0] - 1e-6:

@@ -1,4 +1,4 @@
-"""Runs a monitor inside brax's compiled loop, by riding in the state of the training env."""
+"""Runs a monitor inside brax's compiled loop, and keeps its state in that of the training env."""
 
 import functools
 import math
@@ -79,8 +79,8 @@ class Schedule:
         )
 
 
-class _Passenger(struct.PyTreeNode):
-    """What rides in the env's `info` between unrolls.
+class _Gathered(struct.PyTreeNode):
+    """The steps so far and the monitor's state, which the env's `info` holds between unrolls.
 
     Attributes:
         rollout: The present update's steps, of which the first `time` are filled in.
@@ -112,20 +112,19 @@ class ObservedEnv:
         rollout = jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), example)
         metrics = self._relay.monitor.init(rollout=rollout).for_forced_drains()
         if self._schedule.resets:
-            metrics = metrics.replace(
-                carry=io_callback(self._restore, metrics.carry, metrics.carry)
-            ).after_reset()
-        return _with_info(state, _Passenger(rollout, jnp.int32(0), jnp.int32(0), metrics))
+            carry = io_callback(self._restore, metrics.carry, metrics.carry)
+            metrics = metrics.replace(carry=carry).after_reset()
+        return _with_info(state, _Gathered(rollout, jnp.int32(0), jnp.int32(0), metrics))
 
     def step(self, state: "State", action: jax.Array) -> "State":
         """Show the env's metrics in `info`, from where an unroll collects them."""
         info = dict(state.info)  # an inner wrapper may merge it with that of a reset, which lacks our key
-        if isinstance(info.pop(_KEY), _Passenger):
+        if isinstance(info.pop(_KEY), _Gathered):
             raise InputError("This brax does not step through acting.generate_unroll, which `watch` needs.")
         state = self._env.step(state.replace(info=info), action)
         return _with_info(state, state.metrics)
 
-    def after_unroll(self, passenger: _Passenger, steps: "Transition") -> _Passenger:
+    def after_unroll(self, gathered: _Gathered, steps: "Transition") -> _Gathered:
         """Keep an unroll's steps, and observe the update after its last. No env step pays for a `cond`."""
         extras = steps.extras["state_extras"]
         truncated, log_prob = extras["truncation"] > 0, steps.extras["policy_extras"]["log_prob"]
@@ -134,16 +133,14 @@ class ObservedEnv:
             steps.reward, (steps.discount < 1) & ~truncated, truncated, log_prob=log_prob, **fields
         )
         rollout = jax.tree.map(
-            lambda kept, new: lax.dynamic_update_slice_in_dim(
-                kept, new.astype(kept.dtype), passenger.time, 0
-            ),
-            passenger.rollout,
+            lambda kept, new: lax.dynamic_update_slice_in_dim(kept, new.astype(kept.dtype), gathered.time, 0),
+            gathered.rollout,
             new,
         )
-        time = (passenger.time + len(steps.reward)) % self._schedule.rollout_length
-        operands = (rollout, passenger.update, passenger.metrics)
+        time = (gathered.time + len(steps.reward)) % self._schedule.rollout_length
+        operands = (rollout, gathered.update, gathered.metrics)
         update, metrics = lax.cond(time == 0, self._end_update, lambda _, *same: same, *operands)
-        return _Passenger(rollout, time, update, metrics)
+        return _Gathered(rollout, time, update, metrics)
 
     def _rollout(
         self, reward: jax.Array, terminated: jax.Array, truncated: jax.Array, **fields: Tree
@@ -209,9 +206,9 @@ def generate_unroll(
     """Wrap brax's function of this name, since it has no hook between an env step and an epoch's end."""
     if not isinstance(env, ObservedEnv):
         return unroll(env, state, *args, **kwargs)
-    passenger, kwargs["extra_fields"] = state.info[_KEY], (*kwargs["extra_fields"], _KEY)
+    gathered, kwargs["extra_fields"] = state.info[_KEY], (*kwargs["extra_fields"], _KEY)
     state, steps = unroll(env, _with_info(state, state.metrics), *args, **kwargs)
-    return _with_info(state, env.after_unroll(passenger, steps)), steps
+    return _with_info(state, env.after_unroll(gathered, steps)), steps
 
 
 def _with_info(state: "State", value: Tree) -> "State":

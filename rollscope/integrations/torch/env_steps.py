@@ -120,10 +120,8 @@ class EnvSteps:
         after_end, self._last_ends = np.concatenate([last, ended[:-1]]), ended[-1:]
         if self._autoreset is None and after_end.any():
             rewards = [each for path, each in arrays.items() if path.startswith("reward")]
-            is_eventful = np.dstack([each.reshape(*ended.shape, -1) for each in (ended, *rewards)]).any(
-                axis=2
-            )
-            self._autoreset = self._autoreset_of(np.asarray(is_eventful), after_end)
+            events = np.dstack([each.reshape(*ended.shape, -1) for each in (ended, *rewards)])
+            self._autoreset = self._autoreset_of(np.asarray(events.any(axis=2)), after_end)
         if self._autoreset is None and self._infos.has_final_step:
             self._autoreset = "same_step"
         return after_end & (self._autoreset == "next_step")

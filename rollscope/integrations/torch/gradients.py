@@ -24,9 +24,8 @@ class StepRecorder:
 
     def __init__(self, tensors: Sequence[torch.Tensor], coordinates: Iterable[tuple[int, int]]) -> None:
         self._tensors, device = list(tensors), tensors[0].device
-        *self._starts, self._blocks = np.cumsum(
-            [0, *(each.numel() // _BLOCK + 1 for each in tensors)]
-        ).tolist()
+        blocks = [each.numel() // _BLOCK + 1 for each in tensors]
+        *self._starts, self._blocks = np.cumsum([0, *blocks]).tolist()
         places = [self._starts[tensor] * _BLOCK + offset for tensor, offset in coordinates]
         self._places = torch.tensor(places, dtype=torch.long, device=device)
         steps = min(max(_KEPT_VALUES // (self._blocks * _BLOCK), 1), _KEPT_STEPS)

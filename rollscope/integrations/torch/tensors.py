@@ -81,9 +81,8 @@ def concatenated(path: str, arrays: Sequence[Array]) -> np.ndarray:
         return on_host(path, np.concatenate(arrays, axis=None))
     with torch.no_grad():
         is_even = len({array.shape for array in arrays}) == 1
-        return on_host(
-            path, list(arrays) if is_even else torch.cat([each.ravel() for each in arrays])
-        ).ravel()
+        joined = list(arrays) if is_even else torch.cat([each.ravel() for each in arrays])
+        return on_host(path, joined).ravel()
 
 
 def padded_size(size: int, earlier: int) -> int:
