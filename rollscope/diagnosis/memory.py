@@ -12,7 +12,7 @@ from rollscope.diagnosis.alarms import AlarmName
 from rollscope.diagnosis.config import HealthConfig
 from rollscope.diagnosis.notes import NOTE, Notes, Row
 from rollscope.diagnosis.sample import Sample
-from rollscope.diagnosis.stages import KEPT_SAMPLES, Standing, replay
+from rollscope.diagnosis.stages import KEPT_SAMPLES, StageMemory, replay
 from rollscope.diagnosis.watches import WATCHES
 
 _KEPT_REPORTS = 32
@@ -40,13 +40,13 @@ class Memory(msgspec.Struct):
     latches: dict[str, Latch] = {}
     notes: Notes = msgspec.field(default_factory=Notes)
     bugs: tuple[str, ...] = ()
-    stages: dict[str, Standing] = {}
+    stages: dict[str, StageMemory] = {}
     samples: tuple[Sample, ...] = ()
 
     @property
     def standing(self) -> set[str]:
         """The alarms that have fired and not cleared."""
-        alarms = {watch.look.__name__: watch.alarm for watch in WATCHES}
+        alarms = {watch.check.__name__: watch.alarm for watch in WATCHES}
         return {
             *self.bugs,
             *(alarms.get(name, name) for name, latch in self.latches.items() if latch.fired >= 0),
@@ -84,20 +84,20 @@ class Memory(msgspec.Struct):
                     continue
                 if place in NOTE:
                     NOTE[place](row, self.notes)
-                for alarm, look, _, wait in watches[place]:
-                    message = look(row, self.notes, config)
+                for alarm, check, _, wait in watches[place]:
+                    message = check(row, self.notes, config)
                     wait = config.patience if wait == "patience" else wait
-                    if self._latch(look.__name__, update, bool(message), wait, config.patience):
+                    if self._latch(check.__name__, update, bool(message), wait, config.patience):
                         fired.setdefault(alarm, message or "")
         return fired
 
     def _latch(self, name: str, update: int, is_bad: bool, wait: int, patience: int) -> bool:
-        """Take in one look, and say whether the alarm fires."""
+        """Take in one result of a check, and say whether the alarm fires."""
         good, bad, fired = self.latches.get(name, (-1, -1, -1))
         good = good if is_bad else update
         if good >= bad and update - bad > patience:
             fired = -1
-        # Looks may be far apart, so one alone does not show that a fault has lasted.
+        # Checks may be far apart, so one alone does not show that a fault has lasted.
         fires = is_bad and fired < 0 and update - good >= wait and (wait <= 1 or bad > good)
         self.latches[name] = Latch(good, update if is_bad else bad, update if fires else fired)
         return fires

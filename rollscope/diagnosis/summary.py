@@ -11,7 +11,7 @@ from rollscope.core.host.scores import final_score
 from rollscope.core.records import CheckState, StageState
 from rollscope.diagnosis.alarms import CONSEQUENCES, EFFECTS, SYMPTOMS
 from rollscope.diagnosis.findings import causes, outcomes
-from rollscope.diagnosis.findings.course import Course, Seen
+from rollscope.diagnosis.findings.curves import Conclusion, RunCurves
 from rollscope.diagnosis.findings.history import Histories, History
 from rollscope.diagnosis.grpo import findings as grpo
 from rollscope.diagnosis.stages import STAGES
@@ -87,7 +87,7 @@ def diagnoses_of(histories: Histories, config: Mapping[str, object]) -> list[Dia
 def _diagnosis_of(group: str, history: History, config: Mapping[str, object]) -> Diagnosis:
     wanted: dict[str, str] = {}
     with np.errstate(all="ignore"):  # a broken run's values may overflow
-        runs = {index: Course(seed, config) for index, seed in sorted(history.seeds.items())}
+        runs = {index: RunCurves(seed, config) for index, seed in sorted(history.seeds.items())}
         findings = [each for index, run in runs.items() for each in _findings_of(index, run, wanted)]
         has_groups = any(map(grpo.has_groups, runs.values()))
         with _noting("seed_differs", wanted):
@@ -131,8 +131,8 @@ def _noting(rule: str, wanted: dict[str, str]) -> Iterator[None]:
         wanted.setdefault(rule, str(needs))
 
 
-def _findings_of(seed: int, run: Course, wanted: dict[str, str]) -> Iterator[Finding]:
-    def found(*rules: Callable[..., Seen | None], **known: bool) -> Iterator[Finding]:
+def _findings_of(seed: int, run: RunCurves, wanted: dict[str, str]) -> Iterator[Finding]:
+    def found(*rules: Callable[..., Conclusion | None], **known: bool) -> Iterator[Finding]:
         for rule in rules:
             with _noting(rule.__name__, wanted):
                 if seen := rule(run, **known):
@@ -149,7 +149,7 @@ def _findings_of(seed: int, run: Course, wanted: dict[str, str]) -> Iterator[Fin
     if departures and (failures or blamed) and not bugs:
         first = min(departures, key=lambda each: [*STAGES, each.stage].index(each.stage))
         message = f"The first stage that matches no right formula is {first.stage}. {first.detail}"
-        blamed.insert(0, _finding("stage_departs", seed, Seen((failures or blamed)[0].step, message)))
+        blamed.insert(0, _finding("stage_departs", seed, Conclusion((failures or blamed)[0].step, message)))
     if not (bugs or blamed):
         blamed = list(found(*_LIKELY_CAUSES))
     cause = next(
@@ -165,7 +165,7 @@ def _findings_of(seed: int, run: Course, wanted: dict[str, str]) -> Iterator[Fin
     yield from found(outcomes.return_not_finite, outcomes.evaluation_flat)
 
 
-def _finding(name: str, seed: int, seen: Seen) -> Finding:
+def _finding(name: str, seed: int, seen: Conclusion) -> Finding:
     return Finding(name, "finding", seen.step, (seed,), seen.message)
 
 

@@ -201,7 +201,7 @@ class Watch(NamedTuple):
     """
 
     alarm: AlarmName
-    look: Callable[[Row, Notes, HealthConfig], str | None]
+    check: Callable[[Row, Notes, HealthConfig], str | None]
     needs: tuple[str, ...]
     wait: int | Literal["patience"] = 0
 

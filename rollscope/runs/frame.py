@@ -35,7 +35,7 @@ def load_runs(
     runs, notes = load(paths, wanted, needs_times=wall_time)
     check_keys(runs, wanted or (), paths)
     grouping = grouped(runs)
-    for note in [*notes, *grouping.doubts]:
+    for note in [*notes, *grouping.ambiguities]:
         warn_user(note)
     seeds, numbers = grouping.seeds, list(map(_number_of, grouping.seeds))
     by_run = {

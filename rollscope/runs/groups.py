@@ -48,10 +48,10 @@ class Seed:
 
 @dataclass
 class Grouping:
-    """The runs, with notes on what was ambiguous (`doubts`) and on what was ignored (`assumptions`)."""
+    """The runs, with notes on what was ambiguous (`ambiguities`) and on what was ignored (`assumptions`)."""
 
     seeds: list[Seed]
-    doubts: list[str]
+    ambiguities: list[str]
     assumptions: list[str]
 
 
@@ -155,7 +155,9 @@ def _name_groups(seeds: Sequence[Seed], family: str, by: Sequence[str] | None, g
     if by:
         pooled = varying(seeds, [(seed.group, seed.env) for seed in seeds])
         if pooled := [name for name in pooled if name in factors]:
-            grouping.doubts.append(f"A group's runs differ in {listed(pooled)}, and are taken as its seeds.")
+            grouping.ambiguities.append(
+                f"A group's runs differ in {listed(pooled)}, and are taken as its seeds."
+            )
     else:
         _separate_repeats(seeds, labels, grouping)
         if labels:
@@ -216,7 +218,7 @@ def _separate_repeats(seeds: Sequence[Seed], labels: Sequence[str], grouping: Gr
         for what, names in _ways_to_separate(own, labels).items():
             if not _has_repeats(own, names) or what == "folder":
                 break
-        grouping.doubts.append(
+        grouping.ambiguities.append(
             f"Some runs have the same settings and no different seed, so each {what} is a group of its own. "
             "To take them as seeds, group by a setting or by `folder`."
         )

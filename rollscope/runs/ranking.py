@@ -85,7 +85,7 @@ def ranking_of(
 ) -> Ranking:
     """Rank the settings by their final score in `key`, taken at the step `at` if that is given."""
     sign, grouping = -1 if lower_is_better else 1, grouped(runs, by)
-    notes, envs = [*grouping.doubts], defaultdict(list)
+    notes, envs = [*grouping.ambiguities], defaultdict(list)
     for seed in grouping.seeds:
         envs[seed.env].append(seed)
     if len(envs) > 1 and "" in envs:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollscope.diagnosis.findings import keys
-from rollscope.diagnosis.findings.course import LEAST_REPORTS, Course, Seen
+from rollscope.diagnosis.findings.curves import LEAST_REPORTS, Conclusion, RunCurves
 from rollscope.diagnosis.verdicts import CannotTell, number
 
 # The keys that witness a step's size: what each is called, its usual value, and what is far below that.
@@ -16,7 +16,7 @@ _ROUNDING_KL = 1e-12
 _HIGH_KL, _RUINOUS_KL = 0.1, 0.25
 
 
-def learning_rate_too_low(run: Course) -> Seen | None:
+def learning_rate_too_low(run: RunCurves) -> Conclusion | None:
     """Read the rate at its peak and the rest from the first half, since an annealed rate ends near zero."""
     returns = run.all_returns
     curves = {key: run.seed.curve(key) for key in _SMALL_STEPS}
@@ -40,7 +40,7 @@ def learning_rate_too_low(run: Course) -> Seen | None:
         f"{_SMALL_STEPS[key][0]} of {number(size)} (usually about {_SMALL_STEPS[key][1]})"
         for key, size in sizes.items()
     )
-    return Seen(
+    return Conclusion(
         step,
         f"Updates had {seen}, and by step {step:,} the return went only from {number(returns.start)} to "
         f"{number(returns.end)}. The policy hardly moves. Try a learning rate {_better_rate(sizes)}.",
@@ -55,7 +55,7 @@ def _better_rate(sizes: dict[str, float]) -> str:
     return f"about {float(f'{shortfall**0.5 if key == keys.KL else shortfall:.1g}'):,.0f} times higher"
 
 
-def learning_rate_too_high(run: Course) -> Seen | None:
+def learning_rate_too_high(run: RunCurves) -> Conclusion | None:
     """Read up to the fall, if there was one. A policy that is wrecked early has no KL afterwards."""
     kl = run.curve(keys.KL, "ACTOR_EXTRA")
     is_lasting = len(kl.values) >= LEAST_REPORTS and np.median(kl.part(0, 0.5)) > _RUINOUS_KL
@@ -68,7 +68,7 @@ def learning_rate_too_high(run: Course) -> Seen | None:
     step = int(kl.steps[high[0]])
     clipped = run.seed.curve(keys.CLIPPED).values
     share = f", and up to {clipped.max():.0%} of the samples were clipped" if clipped.size else ""
-    return Seen(
+    return Conclusion(
         step,
         f"The approximate KL passed {_HIGH_KL} at step {step:,} and reached {number(values.max())}, where "
         f"under 0.02 is usual{share}. Updates take the policy far beyond what their data supports. Try a "
@@ -76,7 +76,7 @@ def learning_rate_too_high(run: Course) -> Seen | None:
     )
 
 
-def exploration_ended(run: Course) -> Seen | None:
+def exploration_ended(run: RunCurves) -> Conclusion | None:
     entropy = run.curve(keys.ENTROPY, "ACTOR_EXTRA")
     if not (run.is_flat and run.has_no_reward):
         return None
@@ -85,7 +85,7 @@ def exploration_ended(run: Course) -> Seen | None:
     if last > floor:
         return None
     step = int(entropy.steps[np.argmax(entropy.values <= floor)])
-    return Seen(
+    return Conclusion(
         step,
         f"The entropy fell from {number(first)} to under {number(floor)} by step {step:,}, while every "
         f"episode's return was {number(run.returns.end)}. The policy settled before it found any reward, and "
@@ -93,14 +93,14 @@ def exploration_ended(run: Course) -> Seen | None:
     )
 
 
-def critic_swamps_actor(run: Course) -> Seen | None:
+def critic_swamps_actor(run: RunCurves) -> Conclusion | None:
     critic, actor = run.curve(keys.CRITIC_GRAD, "LAYERS"), run.curve(keys.ACTOR_GRAD, "LAYERS")
     # A policy that has become certain has no gradient, so only the start tells.
     large, small = (float(np.median(curve.part(0, 0.25))) for curve in (critic, actor))
     if not (run.went_badly and 0 < 100 * small < large and 30 * actor.values[0] < critic.values[0]):
         return None
     step = int(critic.steps[len(critic.part(0, 0.25)) - 1])
-    return Seen(
+    return Conclusion(
         step,
         f"Up to step {step:,} the critic's gradient norm was about {number(large)}, and the actor's "
         f"{number(small)}. Where they share layers or one clipping norm, the critic's loss decides the step. "
@@ -108,14 +108,14 @@ def critic_swamps_actor(run: Course) -> Seen | None:
     )
 
 
-def every_step_clipped(run: Course) -> Seen | None:
+def every_step_clipped(run: RunCurves) -> Conclusion | None:
     norms, limit = run.curve(keys.GRAD_NORM, "GRAD_NORM"), run.config.get("max_grad_norm", "")
     if not isinstance(limit, int | float | None):
         raise CannotTell("max_grad_norm in the config")
     if not run.went_badly or not limit or not 0 < 10 * limit < norms.values.min():
         return None
     step = int(norms.steps[-1])
-    return Seen(
+    return Conclusion(
         step,
         f"Up to step {step:,} no report's gradient norm was under {number(norms.values.min())}, and "
         f"max_grad_norm is {number(limit)}. Clipping then shrinks small gradients along with the large one, "
@@ -123,7 +123,7 @@ def every_step_clipped(run: Course) -> Seen | None:
     )
 
 
-def actions_at_bounds(run: Course) -> Seen | None:
+def actions_at_bounds(run: RunCurves) -> Conclusion | None:
     """Look for actions that outgrow their start or pile up at extremes, since no bounds are logged."""
     mean, std = (run.curve(f"{keys.ACTION}/{each}", "ROLLOUT_STATS") for each in ("mean", "std"))
     if not run.went_badly or len(mean.values) != len(std.values):
@@ -138,7 +138,7 @@ def actions_at_bounds(run: Course) -> Seen | None:
         seen = f"the actions' root mean square was {number(sizes[-1])}, and none was beyond ±{number(bound)}"
     else:
         return None
-    return Seen(
+    return Conclusion(
         step,
         f"By step {step:,} {seen}. Once actions are clipped or squashed to a bound, a change in the policy "
         "changes nothing in the env. Try a smaller entropy bonus, a penalty on large actions, or a lower "

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from rollscope.diagnosis.findings import keys
-from rollscope.diagnosis.findings.course import FAIR_TRIAL_STEPS, Course, Seen
+from rollscope.diagnosis.findings.curves import FAIR_TRIAL_STEPS, Conclusion, RunCurves
 from rollscope.diagnosis.verdicts import CannotTell, number
 
 _PRECURSORS = {
@@ -16,12 +16,12 @@ _PRECURSORS = {
 }
 
 
-def return_not_finite(run: Course) -> Seen | None:
+def return_not_finite(run: RunCurves) -> Conclusion | None:
     """Wait for most reports, since a loop may log NaN for one in which no episode ended."""
     broken, reports = run.seed.broken_returns, run.seed.returns
     if broken < 3 or broken <= reports / 2:
         return None
-    return Seen(
+    return Conclusion(
         run.seed.rows[-1].step if run.seed.rows else 0,
         f"The return was not finite in {broken:,} of {reports:,} reports, so the others say little. Look "
         "for a NaN in the rewards. If it only means that no episode ended, leave the key out of those "
@@ -29,7 +29,7 @@ def return_not_finite(run: Course) -> Seen | None:
     )
 
 
-def never_learnt(run: Course, *, has_cause: bool) -> Seen | None:
+def never_learnt(run: RunCurves, *, has_cause: bool) -> Conclusion | None:
     """Ask for more than a flat return if no cause is known: it may be a slow start, or a solved task."""
     if not run.is_flat:
         return None
@@ -40,27 +40,29 @@ def never_learnt(run: Course, *, has_cause: bool) -> Seen | None:
         f"while episodes differ by {number(returns.spread)}."
     )
     if has_cause:
-        return Seen(step, f"{seen} The policy is no better than it was, so mend the cause and run again.")
+        return Conclusion(
+            step, f"{seen} The policy is no better than it was, so mend the cause and run again."
+        )
     if returns.creeps_up:
         return None
     if not (run.had_a_fair_trial or run.has_fallen):
         raise CannotTell(f"{FAIR_TRIAL_STEPS:,} steps")
     if not (run.has_no_reward or run.has_fallen or (returns.headroom or 0) > 2 or run.began_untrained):
         raise CannotTell("a sign that a higher return is possible")
-    return Seen(
+    return Conclusion(
         step,
         f"{seen} Usually the reward does not reach the policy's gradient, or is too rare to be found. Check "
         "the reward's sign, the discount and the observations, and try the loop on an easy task.",
     )
 
 
-def collapsed(run: Course) -> Seen | None:
+def collapsed(run: RunCurves) -> Conclusion | None:
     if run.fall is None:
         return None
     returns = run.returns
     peak, step = int(returns.smooth.argmax()), returns.step_of(run.fall)
     _, first = min(_precursors(run, step), default=(0, ""))
-    return Seen(
+    return Conclusion(
         step,
         f"The return rose from {number(returns.start)} to {number(returns.smooth[peak])} by step "
         f"{returns.step_of(peak):,}, had lost half of that by step {step:,}, and ended at "
@@ -69,7 +71,7 @@ def collapsed(run: Course) -> Seen | None:
     )
 
 
-def _precursors(run: Course, step: int) -> Iterator[tuple[int, str]]:
+def _precursors(run: RunCurves, step: int) -> Iterator[tuple[int, str]]:
     """Say when each signal left its earlier range, in the last reports up to `step`."""
     for key, label in _PRECURSORS.items():
         curve = run.seed.curve(key)
@@ -83,7 +85,7 @@ def _precursors(run: Course, step: int) -> Iterator[tuple[int, str]]:
                 yield at, f"First to move was {label}, {change}. "
 
 
-def evaluation_flat(run: Course) -> Seen | None:
+def evaluation_flat(run: RunCurves) -> Conclusion | None:
     training, evaluation = run.returns, run.evaluation
     if evaluation is training:
         raise CannotTell(f"{keys.RETURN}/mean (EPISODES)")
@@ -98,7 +100,7 @@ def evaluation_flat(run: Course) -> Seen | None:
     rose = evaluation.gain > min(gain / 4, max(evaluation.spread, 0.1 * abs(evaluation.start)))
     if not training.is_clear(gain, 2) or not is_behind or was_best or rose:
         return None
-    return Seen(
+    return Conclusion(
         last,
         f"Between steps {first:,} and {last:,} the training return rose from {number(levels[0])} to "
         f"{number(levels[1])}, but the evaluation return went from {number(evaluation.start)} to "
@@ -108,7 +110,7 @@ def evaluation_flat(run: Course) -> Seen | None:
     )
 
 
-def seed_differs(runs: Mapping[int, Course]) -> tuple[int, Seen] | None:
+def seed_differs(runs: Mapping[int, RunCurves]) -> tuple[int, Conclusion] | None:
     """Find a seed that has made under half of the progress on which all the others agree."""
     if len(runs) < 3:
         raise CannotTell("3 seeds")
@@ -120,7 +122,7 @@ def seed_differs(runs: Mapping[int, Course]) -> tuple[int, Seen] | None:
     if gap < max(2 / 3 * progress, 3 * (high - low)) or not is_clear:
         return None
     step = int(trends[worst].curve.steps[-1])
-    return worst, Seen(
+    return worst, Conclusion(
         step,
         f"By step {step:,} its return was {number(odd)}, and that of the {len(others)} others from "
         f"{number(low)} to {number(high)}. If they share their settings, these work only with luck, and a "

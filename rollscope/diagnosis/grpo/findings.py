@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollscope.diagnosis.findings import group_keys as keys
-from rollscope.diagnosis.findings.course import LEAST_REPORTS, Course, Seen
+from rollscope.diagnosis.findings.curves import LEAST_REPORTS, Conclusion, RunCurves
 from rollscope.diagnosis.findings.history import Curve, Seed
 from rollscope.diagnosis.verdicts import CannotTell, number
 
@@ -49,7 +49,7 @@ def change_of(curve: Curve, start: float = 0, errors: float = 4, width: float = 
     return Change(float(early.mean()), float(late.mean()), float(luck))
 
 
-def has_groups(run: Course) -> bool:
+def has_groups(run: RunCurves) -> bool:
     """Say whether the run's reports are those of groups, and not a dataset's profile beside another run."""
     with_groups = sum(any(key.startswith(keys.GROUPS) for key in row.values) for row in run.seed.rows)
     has_episodes = run.any_returns is not None and run.any_returns.name != keys.REWARD
@@ -74,7 +74,7 @@ def progress_of(seed: Seed) -> tuple[str, Curve]:
     return success_of(seed) or ("the reward", seed.curve(f"{keys.REWARD}/mean"))
 
 
-def reward_hacking(run: Course) -> Seen | None:
+def reward_hacking(run: RunCurves) -> Conclusion | None:
     seed, rewards = run.seed, _curve(run, f"{keys.REWARD}/mean", "rewards")
     success, components = success_of(seed), components_of(seed)
     if not (components or seed.curve(keys.LENGTH).values.size):
@@ -113,7 +113,7 @@ def _component_given_up(components: dict[str, Curve], start: float) -> str | Non
     return None
 
 
-def length_runaway(run: Course) -> Seen | None:
+def length_runaway(run: RunCurves) -> Conclusion | None:
     seed, lengths = run.seed, _curve(run, keys.LENGTH, "lengths")
     name, progress = progress_of(seed)
     for start in _STARTS:
@@ -132,7 +132,7 @@ def length_runaway(run: Course) -> Seen | None:
     return None
 
 
-def no_signal(run: Course) -> Seen | None:
+def no_signal(run: RunCurves) -> Conclusion | None:
     seed, equal = run.seed, change_of(_curve(run, keys.NO_SIGNAL, "groups of several rollouts"))
     shaping = np.nan_to_num(change_of(seed.curve(keys.SHAPING_ONLY)).after)
     name, progress = progress_of(seed)
@@ -163,12 +163,12 @@ def no_signal(run: Course) -> Seen | None:
 RULES = (reward_hacking, length_runaway, no_signal)
 
 
-def _curve(run: Course, key: str, wanted: str) -> Curve:
+def _curve(run: RunCurves, key: str, wanted: str) -> Curve:
     curve = run.seed.curve(key)
     if len(curve.values) < LEAST_REPORTS:
         raise CannotTell(f"{LEAST_REPORTS} steps" if curve.values.size else wanted)
     return curve
 
 
-def _seen(seed: Seed, name: str, message: str) -> Seen:
-    return Seen(seed.rows[-1].step, f"{message} {seed.examples.get(name, '')}".strip())
+def _seen(seed: Seed, name: str, message: str) -> Conclusion:
+    return Conclusion(seed.rows[-1].step, f"{message} {seed.examples.get(name, '')}".strip())

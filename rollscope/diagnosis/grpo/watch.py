@@ -8,7 +8,7 @@ import numpy as np
 
 from rollscope.core.records import Alarm, Record, StageState, Table
 from rollscope.diagnosis.findings import group_keys as keys
-from rollscope.diagnosis.findings.course import Course
+from rollscope.diagnosis.findings.curves import RunCurves
 from rollscope.diagnosis.findings.history import Seed
 from rollscope.diagnosis.grpo import findings
 from rollscope.diagnosis.grpo.advantages import Advantages
@@ -62,7 +62,7 @@ class Watch:
 
     def examples(self) -> dict[str, Table]:
         """Point each finding so far to a group of the latest step that shows it."""
-        rows, run, step = [], Course(self._history, {}), self._latest
+        rows, run, step = [], RunCurves(self._history, {}), self._latest
         with np.errstate(all="ignore"):
             for rule in findings.RULES:
                 with suppress(CannotTell):

@@ -63,7 +63,7 @@ _FAIR_TRIAL = 128
 """The updates after which a run that has not improved counts as failing to learn."""
 
 
-class Standing(msgspec.Struct, frozen=True):
+class StageMemory(msgspec.Struct, frozen=True):
     """What the samples so far say of a stage. A later sample may hold less evidence than an earlier one.
 
     Attributes:
@@ -78,7 +78,7 @@ class Standing(msgspec.Struct, frozen=True):
     departed: str = _FORMULA
     departures: int = 0
 
-    def after(self, verdicts: Sequence[tuple[str, Verdict]], reasons: dict[str, str]) -> "Standing":
+    def after(self, verdicts: Sequence[tuple[str, Verdict]], reasons: dict[str, str]) -> "StageMemory":
         """Add what each check made of a new sample."""
         passed = {check: verdict.detail for check, verdict in verdicts if not verdict.departs}
         # A clip or a limit shows only in the samples that reach it, so no formula gives way to a part of it.
@@ -95,7 +95,7 @@ class Standing(msgspec.Struct, frozen=True):
             departures += 1 + surest.is_final
         elif departures < 2 and departed in passed:
             departure = ""
-        return Standing(formulas, reasons, departure, departed, departures)
+        return StageMemory(formulas, reasons, departure, departed, departures)
 
     def state(self, stage: str) -> StageState:
         formulas = "; ".join(self.formulas[check] for check in STAGES[stage] if check in self.formulas)
@@ -112,7 +112,7 @@ class Replay(NamedTuple):
 
     alarms: dict[AlarmName, str]
     stages: list[StageState]
-    memory: dict[str, Standing]
+    memory: dict[str, StageMemory]
 
 
 def replay(
@@ -121,7 +121,7 @@ def replay(
     config: Mapping[str, object],
     improved: bool | None,
     ignore: Collection[str] = (),
-    memory: Mapping[str, Standing] | None = None,
+    memory: Mapping[str, StageMemory] | None = None,
 ) -> Replay:
     """Judge the last of a run's latest samples.
 
@@ -140,7 +140,7 @@ def replay(
         alarms = {
             each.alarm: each.message or each.detail for _, each in verdicts[::-1] if each.alarm
         } | alarms
-        memory[stage] = memory.get(stage, Standing()).after(verdicts, reasons)
+        memory[stage] = memory.get(stage, StageMemory()).after(verdicts, reasons)
 
     settled = next((stage for stage in STAGES if stage in memory and memory[stage].departures > 1), None)
     if settled and not alarms and improved is False and (count := samples[-1].update + 1) >= _FAIR_TRIAL:

@@ -77,7 +77,7 @@ def _right_formulas(update: Update, given: float | None) -> Iterator[tuple[str, 
 def formula(update: Update) -> Verdict:
     update.require("Minibatch.log_ratio", "Minibatch.advantage")
     minibatches, given = with_loss(update, "actor"), update.minibatches[0].numbers.get("clip_range")
-    mismatch = against_config(update, "ε", given, doubt=0.05 * given) if given else None
+    mismatch = against_config(update, "ε", given, margin=0.05 * given) if given else None
     if verdict := left_out(update, "actor") or mismatch:
         return verdict
     moved = [rows for rows in minibatches if abs(rows.arrays["log_ratio"]).max() > 1e-4]
@@ -92,7 +92,7 @@ def formula(update: Update) -> Verdict:
             continue
         # A loop may log the objective in place of the loss. Its total shows that, or else the way it moves.
         share = shares_of_total(update).get("actor", Share())
-        is_known = abs(share.weight) > share.doubt
+        is_known = abs(share.weight) > share.margin
         is_reversed = share.weight * weight < 0 if is_known else weight < 0 and _goes_against(update)
         if is_reversed and not 0.95 < abs(weight) < 1.05 and not _goes_against(update):
             continue  # an odd weight may fit by chance
@@ -147,7 +147,7 @@ def _goes_against(update: Update) -> bool:
 def entropy_bonus(update: Update) -> Verdict | None:
     """Find the entropy's weight in the total loss, or else in the regularization."""
     name, shares, entropy = "total", shares_of_total(update), update.entropies
-    weight, doubt = shares.get("entropy", Share())
+    weight, margin = shares.get("entropy", Share())
     if "entropy" not in shares and "regularization" in update.steps and len(entropy) >= 4:
         name, line = "regularization", fit(update.steps["regularization"], entropy)
         is_exact = (
@@ -155,8 +155,8 @@ def entropy_bonus(update: Update) -> Verdict | None:
         )
         # A weight of 1 is the entropy itself, logged under another name.
         if is_exact and abs(line.weights[0] - 1) > 0.01:
-            weight, doubt = line.weights[0], 0
-    if weight > 10 * doubt + 1e-5:
+            weight, margin = line.weights[0], 0
+    if weight > 10 * margin + 1e-5:
         return departs(
             f"The {name} loss holds +{weight:.3g} × the entropy, so minimising it takes exploration away. "
             "Subtract the entropy, and log the term as it is added.",
@@ -166,13 +166,13 @@ def entropy_bonus(update: Update) -> Verdict | None:
         return left_out(update, "regularization")
     # The whole loss may be scaled, as when gradients accumulate, and the bonus may be part of the actor's.
     unit = abs(shares.get("actor", Share(1)).weight)
-    is_elsewhere = abs(weight) <= doubt and not _is_the_surrogate(update)
+    is_elsewhere = abs(weight) <= margin and not _is_the_surrogate(update)
     mismatch = against_config(
-        update, "the entropy's weight", -weight, -weight / unit, doubt=doubt + 0.2 * abs(weight)
+        update, "the entropy's weight", -weight, -weight / unit, margin=margin + 0.2 * abs(weight)
     )
     if mismatch and not is_elsewhere:
         return mismatch
-    return matches(f"an entropy bonus of {-weight:.2g}") if -weight > 20 * doubt else None
+    return matches(f"an entropy bonus of {-weight:.2g}") if -weight > 20 * margin else None
 
 
 def _is_the_surrogate(update: Update) -> bool:

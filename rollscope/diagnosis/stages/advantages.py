@@ -39,7 +39,7 @@ def _fitted(update: Update) -> Recursion | Verdict:
         return gae
     scale, gamma, decay = gae.fit.weights
     fitted = f"They follow A = {scale:.3g}·r + {gamma:.3g}·V′ − V {decay:+.3g}·A′."
-    if scale < -0.002 - gae.doubts[0]:
+    if scale < -0.002 - gae.margins[0]:
         return departs(f"The advantages count rewards with the wrong sign. {fitted}", "advantage_mismatch")
     return departs(f"No γ and λ between 0 and 1 fit the advantages. {fitted} The last weight is γλ.")
 
@@ -68,7 +68,7 @@ def _in_other_units(update: Update, gae: Recursion) -> Verdict:
     if free.error <= gae.tolerance and is_gae:
         gamma = discounted / unit
         formula = f"GAE with normalised values or shifted rewards, γ = {gamma:.3g}"
-        return against_config(update, "γ", gamma, doubt=0.05) or matches(formula)
+        return against_config(update, "γ", gamma, margin=0.05) or matches(formula)
     if (
         rms(gae.fit.residual) < 0.1 * gae.fit.weights[0] * rms(gae.reward[gae.steps])
         and free.error > gae.rounding
@@ -80,19 +80,19 @@ def _in_other_units(update: Update, gae: Recursion) -> Verdict:
 def within_episodes(update: Update) -> Verdict:
     if not isinstance(gae := _fitted(update), Recursion):
         return gae
-    (scale, gamma, decay), doubts, rewards = gae.fit.weights, gae.doubts, gae.changes
-    if doubts[1:].max() > 0.005:
+    (scale, gamma, decay), margins, rewards = gae.fit.weights, gae.margins, gae.changes
+    if margins[1:].max() > 0.005:
         raise CannotTell("GAE fits, but the values are too alike to show γ and λ")
-    if abs(scale) + doubts[0] < 1e-6 and gae.reward[gae.steps].any():
+    if abs(scale) + margins[0] < 1e-6 and gae.reward[gae.steps].any():
         example = _example(update, gae, gae)
         return departs(f"The advantages owe nothing to the rewards, which count as 0. {example}")
-    if not rewards and doubts[0] < 0.02 * scale and abs(scale - 1) > 0.005:
+    if not rewards and margins[0] < 0.02 * scale and abs(scale - 1) > 0.005:
         rewards = f"rewards × {scale:.2g}"
     lam = decay / gamma if gamma > 0.01 else 0
     formula = f"GAE, γ = {abs(round(gamma, 3)):g}, λ = {abs(round(lam, 3)):g}"
     return (
-        against_config(update, "γ", gamma, doubt=doubts[1] + 0.002)
-        or against_config(update, "λ", lam, doubt=(doubts[1:].sum() + 0.002) / abs(gamma))
+        against_config(update, "γ", gamma, margin=margins[1] + 0.002)
+        or against_config(update, "λ", lam, margin=(margins[1:].sum() + 0.002) / abs(gamma))
         or matches(f"{formula}, {rewards}" if rewards else formula)
     )
 
@@ -201,7 +201,7 @@ def _leak(gae: Recursion, steps: np.ndarray) -> Verdict | None:
         return None
     terms = (gae.next_advantage, gae.value, gae.reward)
     line = fit(gae.advantage[steps], *(term[steps] for term in terms), 1)
-    if not line.weights[0] > 0.1 + 10 * line.doubts[0] * (rms(line.residual) + gae.rounding):
+    if not line.weights[0] > 0.1 + 10 * line.sensitivities[0] * (rms(line.residual) + gae.rounding):
         return None
     return departs(
         f"The advantages of {steps.sum()} truncated steps hold {line.weights[0]:.3g} × the first advantage "

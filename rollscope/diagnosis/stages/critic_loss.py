@@ -101,7 +101,7 @@ def formula(update: Update) -> Verdict:
 def _against_config(update: Update, of_formula: float) -> Verdict | None:
     """Allow for a loop that logs the loss before or after its weight, and that halves the square or not."""
     shares = shares_of_total(update)
-    weight, doubt = shares.get("critic", Share())
+    weight, margin = shares.get("critic", Share())
     scaled = (weight * each for each in (1, of_formula, 2 * of_formula))
     readings = [each / unit for each in scaled for unit in (1, abs(shares.get("actor", Share()).weight))]
-    return against_config(update, "the critic's weight", *readings, doubt=doubt + 0.05 * weight)
+    return against_config(update, "the critic's weight", *readings, margin=margin + 0.05 * weight)

@@ -11,12 +11,12 @@ class Fit(NamedTuple):
     """A target as a weighted sum of columns.
 
     Attributes:
-        doubts: How far each weight could be off, for each unit of noise in the target.
+        sensitivities: How far each weight could be off, for each unit of noise in the target.
     """
 
     weights: np.ndarray
     residual: np.ndarray
-    doubts: np.ndarray
+    sensitivities: np.ndarray
 
     @property
     def error(self) -> float:
@@ -24,14 +24,14 @@ class Fit(NamedTuple):
 
 
 def fit(target: np.ndarray, *columns: np.ndarray | float) -> Fit:
-    """Fit by least squares. Where the data leave a weight open, it is near 0 and its doubt is huge."""
+    """Fit by least squares. Where the data leave a weight open, it is near 0 and its sensitivity is huge."""
     design = np.stack([np.broadcast_to(column, target.shape) for column in columns], axis=1)
     sizes = np.linalg.norm(design, axis=0) + 1e-30
     left, singular, right = np.linalg.svd(design / sizes, full_matrices=False)
     inverse = np.where(singular > 1e-9, 1 / np.maximum(singular, 1e-9), 0)
     weights = right.T @ (inverse * (left.T @ target)) / sizes
-    doubts = np.linalg.norm(right.T / np.maximum(singular, 1e-15), axis=1) / sizes
-    return Fit(weights, target - design @ weights, doubts)
+    sensitivities = np.linalg.norm(right.T / np.maximum(singular, 1e-15), axis=1) / sizes
+    return Fit(weights, target - design @ weights, sensitivities)
 
 
 def precision(*arrays: np.ndarray) -> float:

@@ -36,16 +36,16 @@ class Loss(NamedTuple):
         """
         found = np.array([rows.numbers[self.name] for rows in self.minibatches])
         expected, chance, rounding = np.array([self._estimate(formula, rows) for rows in self.minibatches]).T
-        doubts = chance + rounding
+        margins = chance + rounding
         terms = [np.array([extra(rows).mean() for rows in self.minibatches]) for extra in extras]
-        if not np.isfinite([expected, doubts, *terms]).all() or 4 * chance.max() > abs(expected).max():
+        if not np.isfinite([expected, margins, *terms]).all() or 4 * chance.max() > abs(expected).max():
             return 0
-        line = fit(found / doubts, *(column / doubts for column in (expected, *terms)))
+        line = fit(found / margins, *(column / margins for column in (expected, *terms)))
         weight = float(line.weights[0])
         # With extra terms the weight must be 1, or there would be too many weights to test.
         is_plain = not extras or (abs(weight - 1) < 0.01 and line.weights[1] > 0)
         # A huge weight would stretch a formula that is all rounding over any loss.
-        allowed = abs(weight) if (abs(expected) > 3 * doubts).any() else min(abs(weight), 1)
+        allowed = abs(weight) if (abs(expected) > 3 * margins).any() else min(abs(weight), 1)
         return weight if is_plain and line.error <= allowed else 0
 
     def _estimate(self, formula: Formula, rows: Rows) -> tuple[float, float, float]:
@@ -86,7 +86,7 @@ class Share(NamedTuple):
     """A term's weight in the total loss, and how far off that may be."""
 
     weight: float = np.nan
-    doubt: float = np.inf
+    margin: float = np.inf
 
 
 @lru_cache(maxsize=1)
@@ -103,16 +103,17 @@ def shares_of_total(update: Update) -> dict[str, Share]:
                 abs(weight * term).max() for weight, term in zip(line.weights, terms.values(), strict=False)
             )
             if line.error <= (rounding := 4 * precision(total) * size):
-                return dict(zip(terms, map(Share, line.weights, 2 * rounding * line.doubts), strict=False))
+                margins = 2 * rounding * line.sensitivities
+                return dict(zip(terms, map(Share, line.weights, margins), strict=False))
     return {}
 
 
 def left_out(update: Update, name: str) -> Verdict | None:
     """Say if the total does not hold a loss, or holds its negative beside the actor's."""
     shares = shares_of_total(update)
-    weight, doubt = shares.get(name, Share())
-    is_negated = weight < -doubt and name != "actor" and shares["actor"].weight > 0
-    if not (is_negated or abs(weight) + doubt < 1e-4):
+    weight, margin = shares.get(name, Share())
+    is_negated = weight < -margin and name != "actor" and shares["actor"].weight > 0
+    if not (is_negated or abs(weight) + margin < 1e-4):
         return None
     parts = " ".join(f"{round(share.weight, 4) + 0:+.3g} × {term}" for term, share in shares.items())
     fault = "subtracts" if is_negated else "leaves out"

@@ -145,5 +145,5 @@ def normalisation(update: Update) -> Verdict:
             f"mean of {mean:.3g} and a standard deviation of {deviation:.3g}, in place of 0 and 1. {example}"
         )
     is_raw = formula.endswith(("none", "not scaled")) and abs(deviation - 1) > 0.25
-    contradiction = against_config(update, "normalisation", False, doubt=0) if is_raw else None
+    contradiction = against_config(update, "normalisation", False, margin=0) if is_raw else None
     return contradiction or matches(formula)

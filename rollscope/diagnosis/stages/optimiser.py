@@ -78,7 +78,7 @@ def _first_rule(update: Update, grads: np.ndarray, updates: np.ndarray, is_fresh
     elif error < _EXACT:
         largest = update.sample.optimiser["grad_norm"][:_STEPS].max()
         wanted = min(configured(update, "the gradient's limit").values(), default=np.inf)
-        mismatch = against_config(update, "the gradient's limit", limit, doubt=0.01 * wanted)
+        mismatch = against_config(update, "the gradient's limit", limit, margin=0.01 * wanted)
         if mismatch and 0 < 1.5 * min(wanted, limit) < largest:
             return mismatch
         return matches(

@@ -77,16 +77,16 @@ class Recursion:
         return bool(self.steps.sum() >= LEAST_STEPS) and self.fit.error <= self.tolerance
 
     @property
-    def doubts(self) -> np.ndarray:
+    def margins(self) -> np.ndarray:
         """How far each weight may be off. What the fit leaves over may be no noise, but a bias."""
-        return self.fit.doubts * (3 * np.linalg.norm(self.fit.residual) + self.rounding)
+        return self.fit.sensitivities * (3 * np.linalg.norm(self.fit.residual) + self.rounding)
 
     @property
     def is_in_range(self) -> bool:
         """Whether γ and λ may lie between 0 and 1, and the rewards' scale may be positive."""
-        (scale, gamma, decay), doubts = self.fit.weights, self.doubts + 0.002
-        is_discounted = -doubts[2] <= decay <= min(gamma + doubts[1], 1) + doubts[2]
-        return bool(scale >= -doubts[0] and gamma <= 1 + doubts[1] and is_discounted)
+        (scale, gamma, decay), margins = self.fit.weights, self.margins + 0.002
+        is_discounted = -margins[2] <= decay <= min(gamma + margins[1], 1) + margins[2]
+        return bool(scale >= -margins[0] and gamma <= 1 + margins[1] and is_discounted)
 
     @property
     def value_changes(self) -> np.ndarray:
@@ -102,7 +102,7 @@ class Recursion:
     def bootstraps_nearby(self) -> np.ndarray:
         """Whether that is as near to the step's own value as a next value could be."""
         reach = 2 * np.quantile(self.value_changes, 0.99) + self.tolerance
-        return abs(self.bootstraps - self.value) <= reach + self.doubts[0] * abs(self.reward)
+        return abs(self.bootstraps - self.value) <= reach + self.margins[0] * abs(self.reward)
 
     def beats(self, *others: Self) -> bool:
         """Tell whether this fits exactly, and the others clearly do not."""

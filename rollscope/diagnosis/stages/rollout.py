@@ -96,20 +96,20 @@ def effects(update: Update) -> Verdict | None:
         return None
     links = np.mean([each[0] for each in found], axis=0)
     chances, counts = np.array([each[1:] for each in found]).T
-    chance, doubt = chances.mean(), 3 * np.sqrt(2 * (_LAGS - 1) * (chances / counts).sum()) / len(found)
+    chance, margin = chances.mean(), 3 * np.sqrt(2 * (_LAGS - 1) * (chances / counts).sum()) / len(found)
     _, own, late, later = np.diag(links[0]) - chance
     odd, even = np.trace((np.eye(_LAGS) - 1 / _LAGS) @ links, axis1=1, axis2=2) - (_LAGS - 1) * chance
     # A force that shows only in positions leaves its mark on one step. A late action does on two.
     if late > 0.3 + 10 * chance and own < late / 20 and later > 0.3 * late:
         return matches("the env reacts to the action of the step before, which is right only with that delay")
-    if max(odd, even) + doubt < _NO_EFFECT and len(found) > 1 and update.index < 32:
+    if max(odd, even) + margin < _NO_EFFECT and len(found) > 1 and update.index < 32:
         return departs(
             f"The action explains none of the change in observation or reward (under {_NO_EFFECT:.0%} of a "
             "single dimension's variance, over all of them), so the env seems to get another action than the "
             "one in the rollout. Look for a second sample, a constant, or a cast that rounds it away.",
             "action_ignored",
         )
-    return matches("actions have an effect") if max(odd, even) > doubt else None
+    return matches("actions have an effect") if max(odd, even) > margin else None
 
 
 def _links(update: Update) -> tuple[np.ndarray, float, int] | None:

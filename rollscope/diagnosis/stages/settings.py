@@ -27,12 +27,12 @@ def configured(update: Update, setting: str) -> dict[str, float]:
     }
 
 
-def against_config(update: Update, setting: str, *readings: float, doubt: float) -> Verdict | None:
+def against_config(update: Update, setting: str, *readings: float, margin: float) -> Verdict | None:
     """Raise an alarm if the config has the setting, and no entry for it is near any reading of the update."""
     wanted = configured(update, setting)
     # A schedule soon takes a setting away from the config's value. γ and λ seldom have one, and show later.
     is_early = update.index < (4 if setting in ("γ", "λ") else 1)
-    if not (wanted and is_early and all(abs(x - y) > doubt for x in wanted.values() for y in readings)):
+    if not (wanted and is_early and all(abs(x - y) > margin for x in wanted.values() for y in readings)):
         return None
     key, value = next(iter(wanted.items()))
     found = readings[0] if isinstance(value, bool) else f"{round(readings[0], 4) + 0:.3g}"

@@ -50,7 +50,7 @@ def formula(update: Update) -> Verdict:
             fix = "The critic then learns no returns. Use value_target = value + advantage."
             return departs(f"The value targets are {fault}. {example} {fix}", "value_target_mismatch")
     scaled = fit(target, advantage, value, 1)
-    is_sum = scaled.error <= tolerance and (scaled.weights > 3 * tolerance * scaled.doubts)[:2].all()
+    is_sum = scaled.error <= tolerance and (scaled.weights > 3 * tolerance * scaled.sensitivities)[:2].all()
     if is_sum and _is_normalised(update, *scaled.weights):
         return matches("A + V, of which the advantages or the targets are normalised")
     return _returns(update) or departs(f"The value targets are neither A + V nor returns. {example}")

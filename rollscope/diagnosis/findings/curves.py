@@ -1,4 +1,4 @@
-"""The course of one seed's return, measured against its own noise, as the rules of findings read it."""
+"""One seed's curves as the rules of findings read them, with its return measured against its own noise."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ FAIR_TRIAL_STEPS = 200_000
 _NEW_ENTROPIES = np.concatenate([np.log(np.arange(2, 21)), np.arange(1, 33) * np.log(2 * np.pi * np.e) / 2])
 
 
-class Seen(NamedTuple):
+class Conclusion(NamedTuple):
     """A rule's answer. Its message says what was seen, what that usually means, and what to try."""
 
     step: int
@@ -84,7 +84,7 @@ class Trend:
         return int(self.curve.steps[index + self.width // 2])
 
 
-class Course:
+class RunCurves:
     """One seed's records, and the run's hyperparameters.
 
     Attributes:
