@@ -18,11 +18,11 @@ class Names:
     """Lets the first task of an id keep it as its name, and calls later ones `<id>#2` and so on.
 
     Attributes:
-        doubts: What the user should know, and of which ids.
+        caveats: What the user should know, and of which ids.
     """
 
     def __init__(self, origins: Origins) -> None:
-        self.doubts: dict[str, set[TaskId]] = defaultdict(set)
+        self.caveats: dict[str, set[TaskId]] = defaultdict(set)
         self._origins = origins
         self._first_origin: dict[TaskId, int] = {}
         self._name_of_draw: dict[Hashable, TaskId] = {}
@@ -63,5 +63,5 @@ class Names:
         kinds = self._kinds[among]
         if (number := kinds.setdefault(kind, len(kinds) + 1)) == 1:
             return name
-        self.doubts[why].add(name)
+        self.caveats[why].add(name)
         return f"{name}{mark}{number}"

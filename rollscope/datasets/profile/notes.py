@@ -43,13 +43,13 @@ def why_unusable(grouping: Grouping, paths: Sequence[str]) -> str | None:
 
 
 def notes_on(grouping: Grouping) -> list[str]:
-    joins = _on_tasks(grouping.task_file.doubts if grouping.task_file else {})
-    return [*_on_grouping(grouping), *_on_tasks(grouping.names.doubts), *_on_judging(grouping), *joins]
+    joins = _on_tasks(grouping.task_file.caveats if grouping.task_file else {})
+    return [*_on_grouping(grouping), *_on_tasks(grouping.names.caveats), *_on_judging(grouping), *joins]
 
 
-def _on_tasks(doubts: Mapping[str, set[TaskId]]) -> Iterator[str]:
-    for doubt, ids in doubts.items():
-        yield f"For {counted(len(ids), 'task')} (such as {min(ids, key=str)}), {doubt}"
+def _on_tasks(caveats: Mapping[str, set[TaskId]]) -> Iterator[str]:
+    for caveat, ids in caveats.items():
+        yield f"For {counted(len(ids), 'task')} (such as {min(ids, key=str)}), {caveat}"
 
 
 def _on_grouping(grouping: Grouping) -> Iterator[str]:

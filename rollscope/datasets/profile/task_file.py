@@ -40,7 +40,7 @@ class TaskFile:
     Attributes:
         ids: Each task's own index, or else its rank among distinct lines.
         groups: Each task's value in the column of the breakdown.
-        doubts: What the user should know about the joins so far, and of which ids.
+        caveats: What the user should know about the joins so far, and of which ids.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class TaskFile:
         self.name, self.rows, self._config = display_name(path), RowStore(), config
         self.ids: list[TaskId] = []
         self.groups: list[str | None] = []
-        self.doubts: dict[str, set[TaskId]] = defaultdict(set)
+        self.caveats: dict[str, set[TaskId]] = defaultdict(set)
         self._parquet = (Path(path).absolute(), Stamp.of(path)) if is_parquet(path) else None
         self._line_numbers = array("q")
         self._prompts: list[str | None] = []
@@ -107,10 +107,10 @@ class TaskFile:
             return task
         # The index and the prompt disagree, as they do once the task file is filtered or reordered.
         if len(alike) == 1:
-            self._doubt(_MOVED, value)
+            self._add_caveat(_MOVED, value)
             return alike[0]
         if task is not None:
-            self._doubt(_DISOWNED if self._prompts_survive else _TRUSTED, value)
+            self._add_caveat(_DISOWNED if self._prompts_survive else _TRUSTED, value)
         return None if self._prompts_survive else task
 
     def _tasks_with(self, prompt: str, origins: Origins, number: int) -> list[int]:
@@ -123,16 +123,16 @@ class TaskFile:
     def _with_truth(self, alike: list[int], truth: TaskId | None) -> int | None:
         tasks = [task for task in alike if truth is None or self._truths[task] in (None, truth)]
         if alike and not tasks:
-            self._doubt(_OTHER_TRUTH, self.ids[alike[0]])
+            self._add_caveat(_OTHER_TRUTH, self.ids[alike[0]])
         return self._first_of(tasks)
 
     def _first_of(self, tasks: list[int]) -> int | None:
         if len(tasks) > 1:
-            self._doubt(_AMBIGUOUS, self.ids[tasks[0]])
+            self._add_caveat(_AMBIGUOUS, self.ids[tasks[0]])
         return tasks[0] if tasks else None
 
-    def _doubt(self, template: str, task: TaskId) -> None:
-        self.doubts[template.format(self.name)].add(task)
+    def _add_caveat(self, template: str, task: TaskId) -> None:
+        self.caveats[template.format(self.name)].add(task)
 
     @cached_property
     def _templated(self) -> TemplatedPrompts:
