@@ -13,7 +13,7 @@ from rollscope import ALL, NONE, MetricsCallback
 print((kernels(MetricsCallback(ALL)) - kernels(MetricsCallback(NONE))).tolist())
 """
 # These are 1 to 3% above the counts in docs/performance.md, as XLA chooses some fusions by the processor.
-MOST = {"compiled": 356, "launched by an update": 2669, "launched by a report": 114}
+MOST = {"compiled": 342, "launched by an update": 2420, "launched by a report": 114}
 
 
 @pytest.mark.slow
