@@ -43,7 +43,13 @@ def test_each_bug_is_named_first_with_discrete_actions_and_healthy_runs_are_sile
 
 
 @pytest.mark.slow
-def test_the_same_with_continuous_actions():
+def test_a_key_that_steps_share_is_not_blamed_on_envs_that_agree_by_chance():
+    ((_, alarm),) = alarms_in(records_of("pole", "one_key_for_all_steps", seed=70))
+    assert alarm.message.startswith("The actions of successive steps agree")
+
+
+@pytest.mark.slow
+def test_each_bug_is_named_first_with_continuous_actions_and_healthy_runs_are_silent():
     bugs = [name for name, bug in BUGS.items() if "puck" in bug.envs]
     assert unnamed("puck", bugs) == {}
     assert not loud(
@@ -53,6 +59,7 @@ def test_the_same_with_continuous_actions():
         "learning_in_bfloat16",
         "clipped_rewards truncation_folded_when_logged",
         "squashed_actions bold_first_policy",
+        "truncation_folded bootstrap_in_reward",
         "normalised_rewards lambda_of_one",
     )
 

@@ -364,7 +364,8 @@ class Loop:
             normalised_rewards=running,
             normalised_rewards_logged=running,
         )
-        bootstrap = self.gamma() * steps["final_value"] * steps["truncated"] / scale
+        bootstraps = self.on("truncation_folded", False, steps["truncated"])  # as in GAE
+        bootstrap = self.gamma() * steps["final_value"] * bootstraps / scale
         rollout = Rollout(
             reward=self.first_of(
                 steps["reward"],

@@ -44,33 +44,48 @@ def _partners(update: Update, marks: np.ndarray) -> Iterator[tuple[str, str, np.
 def fresh_noise(update: Update) -> Verdict | None:
     if not update.rollout.keys() >= {"action", "log_prob"} or update.rollout["valid"].sum() < _LEAST_DRAWS:
         return None
-    marks, rollout = _marks(update), update.rollout
-    dimensions = rollout["action_dimensions"]
+    return _correlated_noise(update) if update.rollout["is_continuous"] else _agreeing_actions(update)
+
+
+def _pairs(update: Update) -> Iterator[tuple[str, str, np.ndarray, np.ndarray, np.ndarray]]:
+    """Give each kind of partner that enough draws have: its name, its fix, a mask, and both sides' marks."""
+    marks = _marks(update)
     for partners, fix, others in _partners(update, marks):
-        paired = ~np.isnan(marks + others)
-        if (count := paired.sum()) < _LEAST_DRAWS / 2:
-            continue
-        own, other = marks[paired], others[paired]
-        if rollout["is_continuous"]:
-            # Noise that is held for some steps on purpose, as by gSDE, still changes a little with the state.
-            spread, distance = own.var(), (own - other).var()
-            limit = 1e-4 * spread if "steps" in partners else min(0.4 * spread, dimensions / 4)
-            if spread > 0.05 and distance < limit:
-                return departs(
-                    f"The log-probabilities of {partners} have a correlation of "
-                    f"{1 - distance / spread / 2:.3f}, so their actions have the same noise, from the same "
-                    f"random key. {fix}",
-                    "random_key_reused",
-                )
-            continue
+        if (paired := ~np.isnan(marks + others)).sum() >= _LEAST_DRAWS / 2:
+            yield partners, fix, paired, marks[paired], others[paired]
+
+
+def _correlated_noise(update: Update) -> Verdict | None:
+    dimensions = update.rollout["action_dimensions"]
+    for partners, fix, _, own, other in _pairs(update):
+        # Noise that is held for some steps on purpose, as by gSDE, still changes a little with the state.
+        spread, distance = own.var(), (own - other).var()
+        limit = 1e-4 * spread if "steps" in partners else min(0.4 * spread, dimensions / 4)
+        if spread > 0.05 and distance < limit:
+            return departs(
+                f"The log-probabilities of {partners} have a correlation of {1 - distance / spread / 2:.3f}, "
+                f"so their actions have the same noise, from the same random key. {fix}",
+                "random_key_reused",
+            )
+    return None
+
+
+def _agreeing_actions(update: Update) -> Verdict | None:
+    rollout, clear = update.rollout, []
+    if rollout["action"].shape[-1] != rollout["action_dimensions"]:
+        return None
+    for partners, fix, paired, own, other in _pairs(update):
         # For independent draws, 1(a = a′) ÷ π(a) has a mean of at most 1.
         likeness = (own == other) * np.minimum(np.exp(-rollout["log_prob"][paired]), _LARGEST_WEIGHT)
-        excess, deviation = likeness.sum() - count, np.sqrt(likeness @ likeness - count)
-        is_clear = likeness.mean() > 1.25 and excess > 7 * deviation
-        if is_clear and rollout["action"].shape[-1] == dimensions:
+        excess, deviation = likeness.sum() - own.size, np.sqrt(likeness @ likeness - own.size)
+        if likeness.mean() > 1.25 and excess > 7 * deviation:
+            clear.append((likeness.mean(), partners, fix))
+    # A shared key leaves few distinct draws, so other partners may agree by chance, but clearly less often.
+    for times, partners, fix in clear:
+        if times > 0.95 * max(clear)[0]:
             return departs(
-                f"The actions of {partners} agree {likeness.mean():.2f} times as often as independent draws "
-                f"from the policy would, so they share a random key, or are not sampled at all. {fix}",
+                f"The actions of {partners} agree {times:.2f} times as often as independent draws from the "
+                f"policy would, so they share a random key, or are not sampled at all. {fix}",
                 "random_key_reused",
             )
     return None
