@@ -80,15 +80,16 @@ def _agreeing_actions(update: Update) -> Verdict | None:
         excess, deviation = likeness.sum() - own.size, np.sqrt(likeness @ likeness - own.size)
         if likeness.mean() > 1.25 and excess > 7 * deviation:
             clear.append((likeness.mean(), partners, fix))
+    if not clear:
+        return None
     # A shared key leaves few distinct draws, so other partners may agree by chance, but clearly less often.
-    for times, partners, fix in clear:
-        if times > 0.95 * max(clear)[0]:
-            return departs(
-                f"The actions of {partners} agree {times:.2f} times as often as independent draws from the "
-                f"policy would, so they share a random key, or are not sampled at all. {fix}",
-                "random_key_reused",
-            )
-    return None
+    most = max(times for times, _, _ in clear)
+    times, partners, fix = next(each for each in clear if each[0] > 0.95 * most)
+    return departs(
+        f"The actions of {partners} agree {times:.2f} times as often as independent draws from the policy "
+        f"would, so they share a random key, or are not sampled at all. {fix}",
+        "random_key_reused",
+    )
 
 
 def _softmax_twice(update: Update) -> Verdict | None:

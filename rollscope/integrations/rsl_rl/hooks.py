@@ -32,10 +32,7 @@ def watching(runner: OnPolicyRunner, relay: Relay, iterations: int) -> Iterator[
     name = type(getattr(env, "unwrapped", env)).__name__
     config = {**runner.cfg, "num_envs": env.num_envs, "env": name, "env_options": env.cfg}
     model, steps = {"actor": algorithm.actor, "critic": algorithm.critic}, EnvSteps("same_step")
-    total_steps, ignore = (
-        step + iterations * size,
-        _expected_alarms(algorithm) if relay.wants(Level.HEALTH) else [],
-    )
+    ignore = _expected_alarms(algorithm) if relay.wants(Level.HEALTH) else []
 
     def act(act: Callable[[TensorDict], torch.Tensor], obs: TensorDict) -> torch.Tensor:
         if scope.stop_reason:
@@ -83,7 +80,7 @@ def watching(runner: OnPolicyRunner, relay: Relay, iterations: int) -> Iterator[
             relay,
             steps,
             config=config,
-            total_steps=total_steps,
+            total_steps=step + iterations * size,
             step=step,
             ignore=ignore,
         ) as scope,

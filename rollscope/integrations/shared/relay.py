@@ -215,7 +215,7 @@ class _AvailableParts(Preset):
 
     def select(self, signals: Signals) -> Sequence[Callback]:
         if self.gives_notice:
-            self._metrics.select(signals)
+            self._metrics.select(signals)  # it warns or raises, but its parts ignore no alarms
         return [part for part in self.parts if all(map(signals.has, part.needs))]
 
     def keeps(self, key: str) -> bool:
