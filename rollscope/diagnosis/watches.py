@@ -82,7 +82,8 @@ def first_ratio_error(row: Row, notes: Notes, config: HealthConfig) -> str | Non
     return (
         f"The probability ratio was off by {error:.3g} before any gradient step, so the stored "
         "log-probabilities are not those of the policy being trained. Look for stale log-probabilities, "
-        "clipped actions, dropout, or a normaliser or a precision that differs between acting and learning."
+        "clipped actions, dropout, or a normaliser that changes between acting and learning. "
+        "Learning in another precision than acting has the same effect."
     )
 
 
