@@ -58,6 +58,9 @@ def reduce_together(kinds: Sequence[Kind], arrays: Sequence[jax.Array]) -> Seque
     """Reduce the last axis of arrays of one shape, in one pass."""
     if arrays[0].shape[-1] == 1:
         return [array[..., 0] for array in arrays]
+    if len(arrays) == 1 and kinds[0] != "sum":  # alone, an operand would be written to memory first
+        opposite: Kind = "max" if kinds[0] == "min" else "min"
+        return [_COMBINERS[kinds[0]](*reduce_together([kinds[0], opposite], [*arrays, *arrays]))]
 
     def combine(lefts: Sequence[jax.Array], rights: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
         return tuple(_COMBINERS[kind](*pair) for kind, *pair in zip(kinds, lefts, rights, strict=True))
@@ -110,12 +113,7 @@ def reduce_each(kind: Kind, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     found: dict[int, jax.Array] = {}
     for size in dict.fromkeys(array.size for array in arrays):
         alike = {at: array.ravel() for at, array in enumerate(arrays) if array.size == size}
-        operands = list(alike.values())
-        if kind == "min" and len(alike) == 1:  # alone, it would be written to memory first
-            results: Sequence[jax.Array] = [jnp.minimum(*reduce_together(["min", "max"], operands * 2))]
-        else:
-            results = reduce_together([kind] * len(alike), operands)
-        found.update(zip(alike, results, strict=True))
+        found.update(zip(alike, reduce_together([kind] * len(alike), list(alike.values())), strict=True))
     return [found[at] for at in range(len(arrays))]
 
 

@@ -72,8 +72,7 @@ def norm(values: jax.Array) -> jax.Array:
 
 def largest_size(values: jax.Array) -> jax.Array:
     """Find the greatest absolute value along the last axis, or NaN if there is one."""
-    bits = _size_bits(values)  # as two operands, since a reduction of one takes several kernels
-    return jnp.maximum(*reduce_together(["max", "min"], [bits, bits])).view(values.dtype)
+    return reduce_together(["max"], [_size_bits(values)])[0].view(values.dtype)
 
 
 def _size_bits(values: jax.Array) -> jax.Array:
