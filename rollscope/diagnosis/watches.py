@@ -9,7 +9,7 @@ from rollscope.diagnosis.config import HealthConfig
 from rollscope.diagnosis.notes import Notes, Row
 
 _SCHEDULES = "An optax schedule counts gradient steps, of which each update has epochs × minibatches."
-_STRICT_LOOKS = 4
+_STRICT_CHECKS = 4
 
 
 def _limit(config: HealthConfig, setting: str, eased: float | None) -> float:
@@ -71,8 +71,8 @@ def first_ratio_error(row: Row, notes: Notes, config: HealthConfig) -> str | Non
     """Allow for rounding, which creeps up as the weights grow, while a bug shows at once or as a jump."""
     if not math.isfinite(error := row["first_ratio_error"]):
         return None
-    # A stale log-probability creeps up too while the policy is near uniform, so the first looks allow little.
-    ceiling = 1 if notes.ratio_looks >= _STRICT_LOOKS or notes.improved else 0.02
+    # A stale log-probability creeps up too while the policy is near uniform, so early checks are strict.
+    ceiling = 1 if notes.ratio_looks >= _STRICT_CHECKS or notes.improved else 0.02
     crept = min(ceiling, 8 * notes.rounding) if notes.ratio_looks else notes.improved
     eased = max(0.25 * notes.sixteen_bits, crept)
     notes.ratio_looks += 1

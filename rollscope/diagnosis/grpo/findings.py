@@ -84,7 +84,7 @@ def reward_hacking(run: RunCurves) -> Conclusion | None:
         if not reward.rose() or (success and change_of(success[1], start, errors=2).rose(0.05)):
             continue
         if cause := _paid_for_length(seed, start) or _component_given_up(components, start):
-            return _seen(seed, "reward_hacking", f"The reward rose {reward}, while {cause}")
+            return _with_example(seed, "reward_hacking", f"The reward rose {reward}, while {cause}")
     return None
 
 
@@ -123,7 +123,7 @@ def length_runaway(run: RunCurves) -> Conclusion | None:
         growth = 0.25 if cut_off.rose(0.1) else 1 if np.isnan(cut_off.after) else 2
         if length.rose(growth * length.before) and not gain.rose(0.03) and not np.isnan(gain.after):
             cut = f" and the share cut off {cut_off}" * cut_off.rose()
-            return _seen(
+            return _with_example(
                 seed,
                 "length_runaway",
                 f"The mean length rose {length}{cut}, while {name} went {gain}. Look for repetition, "
@@ -153,7 +153,7 @@ def no_signal(run: RunCurves) -> Conclusion | None:
         advice = "The tasks are too hard, or the verifier passes nothing: try it on a right answer."
     shaped = f", and {shaping:.0%} differ only by shaping" * bool(shaping >= 0.05)
     went = f", while {name} went {gain}" * bool(progress.values.size)
-    return _seen(
+    return _with_example(
         seed,
         "no_signal",
         f"At the end, {equal.after:.0%} of groups have equal rewards{shaped}{went}. {advice}",
@@ -170,5 +170,6 @@ def _curve(run: RunCurves, key: str, wanted: str) -> Curve:
     return curve
 
 
-def _seen(seed: Seed, name: str, message: str) -> Conclusion:
+def _with_example(seed: Seed, name: str, message: str) -> Conclusion:
+    """Conclude at the last step, and add the run's example of this finding if it has one."""
     return Conclusion(seed.rows[-1].step, f"{message} {seed.examples.get(name, '')}".strip())
