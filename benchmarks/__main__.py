@@ -5,6 +5,7 @@ import sys
 
 NAMES = (
     "overhead",
+    "report_cost",
     "releases",
     "kernels",
     "percentiles",
